@@ -2,20 +2,76 @@
 
 from collections import Counter
 
-from moorage.engine.records import LEAVING, RUNNING
+from moorage.engine.records import HELD, LEAVING, PROMISED, RUNNING, WAITING
 from moorage.model.quantity import UNIT
 
 
 def books(engine, runs):
     assert engine.check() == []
-    believed = {
-        task.name: task.node.id
-        for partition in engine.partitions.values()
-        for job in partition.jobs.values()
-        for task in job.tasks.values()
-        if task.state in (RUNNING, LEAVING)
-    }
-    assert believed == {name: run.node for name, run in runs.items()}
+    tally(engine, runs)
+
+
+def tally(engine, runs):
+    """The engine runs what the world runs, and every node, device, job and account is charged for just its tasks.
+
+    It is cheap enough to follow every event of a long storm. `Engine.check` also recounts the order of what waits.
+    """
+    assert sum(_tally_partition(partition, runs) for partition in engine.partitions.values()) == len(runs)
+
+
+def _tally_partition(partition, runs):
+    running = leaving = promised = booked = 0
+    charged = {}
+    for job in partition.jobs.values():
+        used = 0
+        for task in job.tasks.values():
+            state, node = task.state, task.node
+            if state is WAITING:
+                assert node is None, task
+                assert task.strand or task.gang or task.follows or task in partition.heirs, f"{task} is forgotten"
+                continue
+            assert task in node.tasks and task.strand is None, task
+            booked += 1
+            used += task.shape.need
+            if state is RUNNING or state is LEAVING:
+                assert runs[task.name].node == node.id, task
+                running += 1
+                leaving += state is LEAVING
+            elif state is PROMISED:
+                promised += 1
+            else:
+                assert state is HELD and task.spec.hold, task
+        assert job.used == used, job
+        if job.has_slot:
+            assert job.tasks, job
+            for account in job.accounts:
+                so_far, jobs = charged.get(account, (0, 0))
+                charged[account] = so_far + used, jobs + 1
+        else:
+            assert not used, job
+    assert (leaving, promised) == (len(partition.leaving), sum(map(len, partition.promises.values())))
+    assert booked == sum(map(_tally_node, partition.fleet.nodes.values()))
+    for queue in partition.tree.by_path.values():
+        assert (queue.used, queue.jobs) == charged.pop(queue, (0, 0)), queue.path
+        for account in queue.allowances.values():
+            assert (account.used, account.jobs) == charged.pop(account, (0, 0)), queue.path
+    assert not charged
+    return running
+
+
+def _tally_node(node):
+    free, busy = node.size.vector, 0
+    for use in node.foreign.values():
+        free -= use.need
+        if use.grant:
+            busy += use.grant.load
+    assert (node.emptied, node.foreign_busy) == (free, busy), node
+    for task in node.tasks:
+        free -= task.shape.need
+        if task.grant:
+            busy += task.grant.load
+    assert (node.free, node.busy) == (free, busy), node
+    return len(node.tasks)
 
 
 def placement(engine, runs, new):

@@ -6,7 +6,7 @@ from random import Random
 from msgspec.structs import replace
 
 from moorage.model.constraints import Constraints, HostPort, Identity, Peers, Requirement, Spread
-from moorage.model.events import Configure, RemoveForeign
+from moorage.model.events import Configure, Observe, RemoveForeign
 from moorage.model.topology import Claim, Device, Pick
 from tests.engine import build
 
@@ -37,10 +37,12 @@ CLAIMS = (_FAST,), (_FAST, _TWO), (_TWO, _SLOW)
 
 
 class Chance(Random):
-    def __init__(self, seed, features=PLAIN):
+    """For one partition. The ids of its nodes, jobs and foreign users begin with `prefix`."""
+
+    def __init__(self, seed, features=PLAIN, prefix=""):
         super().__init__(seed)
-        self.features = features
-        self.node_ids = [f"n{number}" for number in range(self.choice((1, 2, 3, 4, 4, 12)))]
+        self.features, self.prefix = features, prefix
+        self.node_ids = [f"{prefix}n{number}" for number in range(self.choice((1, 2, 3, 4, 4, 12)))]
         self.leaves = self.sample(LEAVES, self.choice((1, 2, 3, 6)))
         self.timed = self.choice((0, 0.5, 1))
         self.jobs = 0
@@ -65,11 +67,11 @@ class Chance(Random):
         return 150_000 if self.one_in(60) else self.choice((0, 0, 0, 0, 1, 7, 20, 45, 70, 300, 2500))
 
     def event(self, at):
-        job = f"j{max(0, self.jobs - self.randrange(12))}"
+        job = f"{self.prefix}j{max(0, self.jobs - self.randrange(12))}"
         task, node, kind = f"{job}-{self.randrange(3)}", self.choice(self.node_ids), self.randrange(32)
         if kind < 16:
             self.jobs += 1
-            return self.job(job if kind == 0 else f"j{self.jobs}", at)
+            return self.job(job if kind == 0 else f"{self.prefix}j{self.jobs}", at)
         return self.choice(
             (
                 lambda: build.finish(job, self.choice((None, 1)), at),
@@ -81,13 +83,16 @@ class Chance(Random):
                 lambda: self.node(node, at),
                 lambda: self.node(node, at),
                 lambda: build.node(node, at, schedulable=self.one_in(2)),
-                lambda: build.foreign(f"f{self.randrange(3)}", node, at, **self.request()),
-                lambda: RemoveForeign(at=at, id=f"f{self.randrange(3)}"),
+                lambda: build.foreign(f"{self.prefix}f{self.randrange(3)}", node, at, **self.request()),
+                lambda: RemoveForeign(at=at, id=f"{self.prefix}f{self.randrange(3)}"),
                 lambda: Configure(at=at, yaml="partitions: [") if self.one_in(5) else self.config(at),
             )
         )()
 
     def config(self, at=0):
+        return build.config(self.partition(), at=at)
+
+    def partition(self):
         preempt = "preemption" in self.features
         x, y = self.leaf(), self.leaf()
         below = sum(leaf.get("resources", {}).get("guaranteed", {}).get("vcore", 0) for leaf in (x, y))
@@ -104,7 +109,7 @@ class Chance(Random):
             del queues[self.choice(sorted(queues))]
         orders = ("fair", "binpacking", "least-fragmentation")[: 2 + ("devices" in self.features)]
         options = self.some(weights=(4, ({"cpu": 1, "gpu": 3}, {"mem": 1})), by_priority=(5, ("disabled",)))
-        return build.config(at=at, nodes=self.choice(orders), preempt=preempt, create=True, **options, **queues)
+        return build.partition(nodes=self.choice(orders), preempt=preempt, create=True, **options, **queues)
 
     def leaf(self, limits=True):
         guarantees = (2, 4, 4, {"cpu": 4, "gpu": 2}, {"gpu": 2}, {"cpu": 2, "mem": 4})
@@ -125,11 +130,22 @@ class Chance(Random):
         fields = {"at": at, "schedulable": True, "labels": {"host": id, "rack": self.choice("rs")}}
         fields |= {"cpu": self.choice((4, 4, 8)), "mem": self.choice((8, 16))}
         # Whether a node lists its devices goes by its name, so that it never has both those and a plain count.
-        if "devices" in self.features and int(id[1:]) % 2 == 0:
+        if "devices" in self.features and int(id[-1]) % 2 == 0:
             policy = self.choice(("none", "none", "best-effort", "restricted", "single-numa-node"))
             machine = build.machine(id, self.choice((2, 4)), topology_policy=policy, **fields)
             return replace(machine, devices=machine.devices + NICS) if "claims" in self.features else machine
         return build.node(id, gpu=self.choice((0, 2, 4)), **fields)
+
+    def observation(self, node, at):
+        """A kubelet's report. It has seen most users of the node, and put some of their devices elsewhere."""
+        users = {task.name: task.grant for task in node.tasks} | {id: use.grant for id, use in node.foreign.items()}
+        started = tuple(name for name in users if not self.one_in(5))
+        given = {id for name in started if users[name] for id in users[name].devices}
+        used = {zone.id: Counter(cpu=self.choice((0, 0, 0, 1))) for zone in node.numa}
+        for device in node.devices:
+            if (device.id in given) != self.one_in(10):
+                used[self.choice(node.numa).id if self.one_in(3) else device.numa[0]][device.resource] += 1
+        return Observe(node.id, {zone: build.resources(**counts) for zone, counts in used.items()}, started, at=at)
 
     def request(self):
         gpus = (1, 1, 2, 0.5, 0.25) if "devices" in self.features else (1, 1, 2)

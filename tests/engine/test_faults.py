@@ -1,12 +1,31 @@
 import pytest
 
 from moorage.engine import lifecycle
-from tests.engine import faults
+from tests.engine import audit, build, faults
+from tests.engine.world import World
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_all_feasible_work_runs_after_a_storm(seed):
     assert faults.weather(seed, check_every=1 if seed < 3 else 20) > faults.EPISODE
+
+
+def test_a_seed_plays_the_same_however_often_it_is_checked():
+    assert faults.weather(8, check_every=3) == faults.weather(8, check_every=1000)
+
+
+def test_episodes_are_spread_over_processes(capsys):
+    assert faults.season(first_seed=0, events=2000, check_every=50, jobs=2) == []
+    assert capsys.readouterr().out.endswith(": 0 failed\n")
+
+
+@pytest.mark.parametrize("field", ["used", "jobs"])
+def test_the_quick_check_sees_a_wrong_account(field):
+    world = World(*build.nodes(4), build.config(), build.job("j"))
+    queue = world.engine.job("j").queue
+    setattr(queue, field, getattr(queue, field) + 1)
+    with pytest.raises(AssertionError, match=r"root\.a"):
+        audit.tally(world.engine, world.runs)
 
 
 def test_memory_stays_flat_under_churn(monkeypatch):

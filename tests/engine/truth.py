@@ -11,13 +11,16 @@ def total(tasks):
     return sum((task.shape.resources for task in tasks), NOTHING)
 
 
+def jobs_of(engine):
+    return [(partition, job) for partition in engine.partitions.values() for job in partition.jobs.values()]
+
+
 def explanations(world):
     """Every waiting task is explained once, by a cause whose numbers are those of the raw records."""
     engine = world.engine
-    partition = engine.partitions["default"]
     surveyed = [name for wait in engine.survey() for name in wait.tasks]
     waiting = []
-    for job in partition.jobs.values():
+    for partition, job in jobs_of(engine):
         explanation = engine.explain(job.id)
         names = [name for name, task in job.tasks.items() if task.state in (WAITING, PROMISED) and not task.spec.hold]
         assert sorted(name for wait in explanation.waits for name in wait.tasks) == sorted(names), explanation
@@ -72,8 +75,7 @@ def _free(node):
 
 def only_hopeless_work_waits(world):
     """With nothing running, what still waits must be beyond its quotas or, by brute force, beyond the nodes."""
-    partition = world.engine.partitions["default"]
-    for job in partition.jobs.values():
+    for partition, job in jobs_of(world.engine):
         units = [gang.waiting() for gang in job.gangs]
         units += [
             [task] for task in job.tasks.values() if not task.gang and not (task.follows and task.follows.members)
