@@ -1,4 +1,7 @@
+import fcntl
 import os
+import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -68,6 +71,39 @@ def test_killing_the_keeper_harms_no_job(server):
     keeper.kill()
     server.open("gate")
     assert [server.client.wait(each).exit_status for each in (job, server.submit("true"))] == [6, 0]
+
+
+def test_a_shepherd_takes_quick_tasks_in_turn_and_passes_nothing_from_one_to_the_next(server):
+    require(len(os.sched_getaffinity(0)) > 1, "two CPUs")
+    server.prefix = ["nohup"]
+    files = "$(ls /proc/self/fd | wc -l) $(ls /proc/$PPID/fd | wc -l)"
+    line = f"unset OMP_NUM_THREADS; echo $PPID {files} $(nproc) $(grep ^SigIgn /proc/self/status)"
+    job = server.start().submit(line, count=60)
+    shared = server.submit("unset OMP_NUM_THREADS; nproc; head -1 /proc/self/numa_maps", cpus=0.5, after=[job])
+    rows = [line.split() for line in server.output(job).splitlines()]
+    assert len({row[0] for row in rows}) < 30
+    assert {(row[1], row[3], int(row[5], 16) & 0x7FFFFFFF) for row in rows} == {("4", "1", 0)}
+    assert max(int(row[2]) for row in rows) < 20
+    assert int(server.output(shared).split()[0]) == len(os.sched_getaffinity(0))
+    assert "prefer" not in server.log(shared)
+    eventually(lambda: len(psutil.Process(server.process.pid).children(recursive=True)) == 1)
+
+
+def test_a_start_that_hangs_can_be_cancelled_and_timed_out(box, tmp_path):
+    """A lease makes the kernel hold up whoever opens the program, as a file server that is down would."""
+    program = shutil.copy("/bin/true", tmp_path)
+    before = signal.signal(signal.SIGIO, signal.SIG_IGN)
+    try:
+        with Path(program).open() as file:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            cancelled, timed = box.client.submit([program]).id, box.client.submit([program], time=0.5).id
+            assert box.client.wait(timed).state == "timed-out"
+            box.client.cancel(cancelled)
+            assert box.client.wait(cancelled).state == "cancelled"
+            assert fcntl.fcntl(file, fcntl.F_GETLEASE) == fcntl.F_RDLCK
+            assert " BREAKING " in Path("/proc/locks").read_text()
+    finally:
+        signal.signal(signal.SIGIO, before)
 
 
 def test_a_time_limit_sends_sigterm_and_then_sigkill(host):

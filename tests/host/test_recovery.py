@@ -145,7 +145,7 @@ def test_a_second_server_refuses_to_start(host):
 
 def test_old_jobs_and_logs_expire_and_their_ids_are_not_used_again(server):
     server.start("--keep-days", 0.5 / 86_400, cpus=2)
-    running, old = server.hold("gate"), server.submit("echo old")
+    running, old = server.submit("echo new; sleep 600"), server.submit("echo old")
     eventually(lambda: [job.id for job in server.client.jobs().jobs] == [running])
     eventually(lambda: [path.name for path in server.state.glob("logs/*")] == [f"{running}-0.log"])
     server.restart()

@@ -11,7 +11,7 @@ import pytest
 
 from moorage.devices.nvml import Nvml
 from moorage.engine.engine import Engine
-from moorage.host import keeper, machine, places, processes
+from moorage.host import handover, machine, places, processes
 from moorage.host.runs import Runs
 from moorage.model.errors import MoorageError
 from moorage.runtime.live import Runtime
@@ -54,7 +54,7 @@ def test_a_signal_in_the_middle_of_a_launch_loses_none_of_it():
             return True
 
     def send():
-        far.sendall((4).to_bytes(keeper.LENGTH_BYTES) + b"ab")
+        far.sendall((4).to_bytes(handover.LENGTH_BYTES) + b"ab")
         eventually(has_read_all)
         signal.pthread_kill(reader, signal.SIGUSR1)
         eventually(lambda: heard)
@@ -64,7 +64,7 @@ def test_a_signal_in_the_middle_of_a_launch_loses_none_of_it():
     try:
         with near, far, ThreadPoolExecutor(1) as sender:
             sender.submit(send)
-            assert keeper._receive(near) == (b"abcd", [])
+            assert handover.receive(near) == (b"abcd", [])
     finally:
         signal.signal(signal.SIGUSR1, before)
 

@@ -115,6 +115,31 @@ def test_only_the_owner_root_and_administrators_control_a_job(shared):
         assert client.wait(submit_as(uid, shared, "true", priority=priority)).state == "completed"
 
 
+def test_many_large_logs_stop_neither_the_jobs_nor_the_logs_of_others(shared):
+    shared.state.mkdir()
+    subprocess.run([*shared.prefix, "mount", "-t", "tmpfs", "-o", "size=128m,mode=755", "x", shared.state], check=True)
+    disk = Path(f"/proc/{shared.prefix[-1]}/root{shared.state}")
+    shared.client = Client(disk, start_server=False)
+    flood = shared.start(cpus=4).submit("head -c 20M /dev/zero", count=20)
+    assert "because the state's disk is short of room" in shared.client.wait(flood).reason
+    shared.restart()
+    assert "left out from here on" in shared.output(shared.submit("echo more"))
+    assert shutil.disk_usage(disk).free > 16 << 20
+
+    # Only root can reach the namespace's disk from outside, so the other user is given its folder already open.
+    folder = os.open(disk, os.O_PATH)
+    other = Client(f"/proc/self/fd/{folder}", start_server=False)
+    small, large = (
+        as_user(V, lambda line=line: other.submit(shell(line), folder="/").id)
+        for line in ("echo mine", "sleep 0.1; head -c 200M /dev/zero")
+    )
+    os.close(folder)
+    assert shared.output(small) == "mine\n"
+    assert (shared.client.wait(large).state, len(shared.log(large)) > 5 << 20) == ("completed", True)
+    assert shutil.disk_usage(disk).free > 6 << 20
+    assert shared.client.wait(shared.submit("true")).state == "completed"
+
+
 def test_a_newcomer_gets_the_next_gpu_even_after_a_restart_and_cannot_stop_the_service(shared):
     """Eight GPUs. One user queues a hundred jobs, and then another queues one."""
     client = shared.start(cpus=16, gpus=8).client

@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 
 from moorage.cli.output import plain
 from moorage.host.client import Client
-from moorage.host.jobs import Job
+from moorage.host.jobs import LOG_LOSS, Job
 from moorage.model.errors import MoorageError
 
 _COMPLETIONS = 50
@@ -58,10 +58,13 @@ def exit_like(job: Job, status: int | None = None) -> NoReturn:
 @click.option("--task", type=click.IntRange(0, 2**31), metavar="INDEX", help="Only this task, and not each in turn.")
 def logs(job: int, follow: bool, task: int | None) -> None:
     """Print what JOB has written to its standard output and error, in all its starts."""
-    output = sys.stdout.buffer
-    for chunk in _local_client().logs(job, task=task, follow=follow):
+    client, output = _local_client(), sys.stdout.buffer
+    for chunk in client.logs(job, task=task, follow=follow):
         output.write(chunk)
         output.flush()
+    for shown in client.job(job).tasks:
+        if task in (None, shown.index) and LOG_LOSS in (shown.reason or ""):
+            remark(f"task {shown.index}: {shown.reason}")
 
 
 @click.command()

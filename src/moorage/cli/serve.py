@@ -9,11 +9,19 @@ from click.core import ParameterSource
 from moorage.cli.listen import listen_options
 from moorage.cli.output import plain
 from moorage.host.protocol import About
-from moorage.host.settings import GRACE_SECONDS, KEEP_DAYS, Settings
+from moorage.host.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, Settings
+from moorage.host.wishes import read_bytes
+from moorage.model.quantity import MEMORY, UNIT, round_quantity
 from moorage.server.settings import Listen
 
 _FILE = click.Path(exists=True, dir_okay=False)
-_HOST_ONLY = ("config", "topology", "grace", "keep_days")
+_HOST_ONLY = ("config", "topology", "grace", "keep_days", "log_limit")
+
+
+def _log_limit(text: str) -> int:
+    if size := read_bytes(text):
+        return size
+    raise ValueError("give a size above 0, such as 10Gi")
 
 
 @click.command()
@@ -38,6 +46,14 @@ _HOST_ONLY = ("config", "topology", "grace", "keep_days")
     help="Remove a job and its logs this long after its end.",
 )
 @click.option(
+    "--log-limit",
+    type=_log_limit,
+    default=round_quantity(LOG_LIMIT_BYTES * UNIT, MEMORY),
+    show_default=True,
+    metavar="SIZE",
+    help="Of a task's output beyond this, keep only the end.",
+)
+@click.option(
     "--record",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write what the scheduler hears, without commands or environments, for `moorage simulate` to replay.",
@@ -52,6 +68,7 @@ def serve(
     topology: str | None,
     grace: float,
     keep_days: float,
+    log_limit: int,
     record: Path | None,
     listen: Listen,
     kubernetes: bool,
@@ -74,7 +91,7 @@ def serve(
     else:
         # Links are left as they are, so that pointing one at another file counts as an edit.
         config, topology = (file and str(Path(file).absolute()) for file in (config, topology))
-        _serve_host(Settings(config, topology, grace, keep_days), listen, record)
+        _serve_host(Settings(config, topology, grace, keep_days, log_limit), listen, record)
 
 
 def _serve_host(settings: Settings, listen: Listen, record: Path | None) -> None:

@@ -68,6 +68,13 @@ class Active:
                 return Verdict("failed", outcome.status or 137, f"it used more than its {limit} of memory")
         return Verdict("failed", outcome.status, outcome.detail or None) if outcome.status else COMPLETED
 
+    def note_log_loss(self, task: Task, loss: str) -> None:
+        """It becomes the job's reason unless that has a graver one."""
+        verdict = self.entry.verdict or COMPLETED
+        task.reason = f"{task.reason}; {loss}" if task.reason else loss
+        reason = loss if self.job.request.count == 1 else f"task {task.index}: {loss}"
+        self.entry.verdict = replace(verdict, reason=verdict.reason or reason)
+
     def attach(self, streams: Sequence[int], *, terminal: bool) -> None:
         self.detach()
         self.streams, self.terminal = [os.dup(stream) for stream in streams], terminal

@@ -12,6 +12,7 @@ from moorage.host.jobs import CANCELLED, Command, Task, task_name
 from moorage.host.launch import Outcome
 from moorage.host.launcher import Launcher
 from moorage.host.runs import Runs
+from moorage.host.settings import Settings
 from moorage.host.store import Entry, Store, StoreError, Verdict
 from moorage.model.decisions import Accept, Decision, Place, Preempt, Reject
 from moorage.model.errors import MoorageError
@@ -26,9 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class Driver:
-    def __init__(self, runtime: Runtime, node: str, state: Path, store: Store, runs: Runs, grace: float) -> None:
+    def __init__(self, runtime: Runtime, node: str, state: Path, store: Store, runs: Runs, settings: Settings) -> None:
         self.active: dict[int, Active] = {}
-        self.launcher = Launcher(state, store, runs, grace, self._task_ended)
+        self.launcher = Launcher(state, store, runs, settings, self._task_ended)
         self._runtime, self._node, self._store, self._runs = runtime, node, store, runs
         self._loop = asyncio.get_running_loop()
         self._last_id = store.last_id()
@@ -171,6 +172,8 @@ class Driver:
             task.state, task.exit_status, task.reason = verdict.state, verdict.exit_status, verdict.reason
             self._runtime.tell(End(str(job.id), name, at=now))
             self._count(active, task, verdict)
+        if outcome and outcome.log_loss:
+            active.note_log_loss(task, outcome.log_loss)
         self._changed(active, task)
 
     def _count(self, active: Active, task: Task, verdict: Verdict) -> None:
@@ -182,7 +185,8 @@ class Driver:
             if job.request.count > 1:
                 reason = f"task {task.index}: {verdict.reason or f'it exited with status {verdict.exit_status}'}"
                 verdict = Verdict(verdict.state, verdict.exit_status, reason)
-            entry.verdict = entry.verdict or verdict
+            if entry.verdict is None or entry.verdict.state == "completed":
+                entry.verdict = verdict
             # The others would wait for their dead peer for ever, and keep their GPUs.
             if job.request.gang:
                 self._stop(active, verdict)

@@ -14,6 +14,9 @@ TIMED_OUT = 124
 LOST = 125
 CANCELLED = 143
 
+LOG_LOSS = "bytes of output are missing from its log"
+"""These words are in the reason of a task whose log is not whole."""
+
 State = Literal["waiting", "running", "completed", "failed", "timed-out", "cancelled", "lost"]
 JobId = Annotated[int, Meta(ge=0, le=2**62)]
 Bytes = Annotated[int, Meta(ge=0, le=2**62)]
@@ -74,7 +77,7 @@ class Job(Struct, gc=False):
     exit_status: int | None = None
     """Once the job has ended: 0, or that of the first task to fail."""
     reason: str | None = None
-    """Why it did not complete, or else what last happened to it."""
+    """Why it did not complete or lacks some output, or else what last happened to it."""
 
 
 class Task(Struct, gc=False):

@@ -20,6 +20,7 @@ class Launch(Struct, frozen=True):
     record: str
     log: str | None
     """None if the task comes with its own three streams."""
+    log_limit: int
     terminal: bool
     cpus: tuple[int, ...]
     numa: tuple[int, ...]
@@ -34,6 +35,8 @@ class Outcome(Struct, frozen=True):
     status: int
     at: float
     detail: str = ""
+    log_loss: str = ""
+    """What is missing from its log, and why."""
 
 
 class Record(Struct, frozen=True):

@@ -15,6 +15,7 @@ from moorage.host.active import Active
 from moorage.host.jobs import LOST, Command, Task, task_name
 from moorage.host.launch import Launch, Outcome, Record
 from moorage.host.runs import Runs
+from moorage.host.settings import Settings
 from moorage.host.store import Store, StoreError
 
 RETRY_SECONDS = 1
@@ -29,14 +30,14 @@ class Launcher:
         state: Path,
         store: Store,
         runs: Runs,
-        grace: float,
+        settings: Settings,
         ended: Callable[[Active, Task, Outcome | None], None],
     ) -> None:
         """`ended` is called once for each task that was handed over, with None if it never started."""
         self.complaint: str | None = None
         self._logs = state / "logs"
         self._logs.mkdir(mode=0o700, exist_ok=True)
-        self._store, self._runs, self._grace, self._ended = store, runs, grace, ended
+        self._store, self._runs, self._settings, self._ended = store, runs, settings, ended
         self._loop = asyncio.get_running_loop()
         self._placed: dict[str, tuple[Active, Task]] = {}
         self._spent: list[str] = []
@@ -111,12 +112,13 @@ class Launcher:
             owner=active.entry.owner,
             record=str(self._runs.record_path(name)),
             log=None if job.attached else str(self.log_path(job.id, task.index)),
+            log_limit=self._settings.log_limit,
             terminal=active.terminal,
             cpus=self._cpus_for(task),
             numa=task.numa,
             memory=job.request.memory,
             time_limit=job.request.time,
-            grace=self._grace,
+            grace=self._settings.grace,
             cgroup=str(cgroup) if cgroup else None,
         )
         try:

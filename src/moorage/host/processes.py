@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MPOL_PREFERRED, _MPOL_PREFERRED_MANY = 1, 5
+_MPOL_DEFAULT, _MPOL_PREFERRED, _MPOL_PREFERRED_MANY = 0, 1, 5
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261, "s390x": 270}.get(os.uname().machine)
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -25,13 +25,15 @@ def adopt_orphans() -> None:
 
 def prefer_memory(numa: Sequence[int]) -> None:
     """It is only a preference, so a kernel or container that refuses it is no fault."""
-    if numa and _SET_MEMPOLICY:
-        words = max(numa) // 64 + 1
+    if _SET_MEMPOLICY:
+        words = max(numa, default=0) // 64 + 1
         mask = (ctypes.c_uint64 * words)()
         for node in numa:
             mask[node // 64] |= 1 << node % 64
-        mode = _MPOL_PREFERRED if len(numa) == 1 else _MPOL_PREFERRED_MANY
-        _syscall(ctypes.c_long(_SET_MEMPOLICY), ctypes.c_long(mode), mask, ctypes.c_ulong(words * 64 + 1))
+        mode = {0: _MPOL_DEFAULT, 1: _MPOL_PREFERRED}.get(len(numa), _MPOL_PREFERRED_MANY)
+        # A kernel that refuses the preference must not leave that of the task before.
+        if _syscall(ctypes.c_long(_SET_MEMPOLICY), ctypes.c_long(mode), mask, ctypes.c_ulong(words * 64 + 1)) and numa:
+            prefer_memory(())
 
 
 def can_find_children() -> bool:

@@ -17,9 +17,8 @@ from pathlib import Path
 
 import msgspec
 
-from moorage.host import processes
+from moorage.host import handover, processes
 from moorage.host.cgroups import TaskCgroup
-from moorage.host.keeper import LENGTH_BYTES
 from moorage.host.launch import STOP, Launch, Record
 from moorage.model.errors import MoorageError
 
@@ -35,6 +34,7 @@ class Runs:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._subtree = subtree
         self._pipes: dict[str, int] = {}
+        self._offers, self._offers_far_end = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._start_keeper()
 
     def record_path(self, name: str) -> Path:
@@ -53,10 +53,9 @@ class Runs:
         try:
             self._listen(name, ended)
             body = msgspec.msgpack.encode(launch)
-            # If the keeper dies at this moment, the pipe closes and says so.
-            with suppress(OSError):
-                socket.send_fds(self._channel, [len(body).to_bytes(LENGTH_BYTES)], [orders, *streams])
-                self._channel.sendall(body)
+            # If whoever gets it dies at this moment, the pipe closes and says so.
+            if not handover.send_to_volunteer(self._offers, body, [orders, *streams]):
+                handover.send(self._channel, body, [orders, *streams])
         finally:
             os.close(orders)
 
@@ -107,7 +106,8 @@ class Runs:
 
     def close(self) -> None:
         """Let go of the runs, which carry on."""
-        self._channel.close()
+        for channel in self._channel, self._offers, self._offers_far_end:
+            channel.close()
         for pipe in self._pipes.values():
             asyncio.get_running_loop().remove_reader(pipe)
             os.close(pipe)
@@ -131,7 +131,7 @@ class Runs:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "moorage.host.keeper"],
                 stdin=far_end.fileno(),
-                stdout=subprocess.DEVNULL,
+                stdout=self._offers_far_end.fileno(),
                 stderr=log,
                 start_new_session=True,
             )

@@ -87,7 +87,7 @@ async def serve(
         runs = stack.enter_context(closing(Runs(state, subtree)))
         machine = Machine(settings.topology, runtime, runs.process_ids)
         store.note_fact("settings", settings)
-        driver = Driver(runtime, machine.name, state, store, runs, settings.grace)
+        driver = Driver(runtime, machine.name, state, store, runs, settings)
         stack.callback(driver.launcher.close)
         machine.announce()
         driver.recover()

@@ -53,7 +53,7 @@ class Entry(Struct, gc=False):
     queued: float | None = None
     """When it joined its queue; None while it waits for other jobs."""
     verdict: Verdict | None = None
-    """How it will end, once a task has failed or it has been cancelled."""
+    """How it will end, once a task has failed or lost output, or it has been cancelled."""
     stopping: bool = False
     """None of its tasks will start again."""
 

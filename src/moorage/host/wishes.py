@@ -111,7 +111,7 @@ def _read_gpus(wish: object) -> float:
     return amount / UNIT
 
 
-def _read_bytes(wish: object) -> int:
+def read_bytes(wish: object) -> int:
     size = parse_quantity(wish, MEMORY) // UNIT
     if 0 < size < _SMALLEST_MEMORY:
         raise ValueError(f"`{wish}` is only {size} bytes; give a unit, as in 512Mi or 4Gi")
@@ -129,7 +129,7 @@ def _read_seconds(wish: object) -> float:
 _READERS = {
     "cpus": lambda wish: parse_quantity(wish, VCORE) / UNIT,
     "gpus": _read_gpus,
-    "memory": _read_bytes,
-    "gpu_memory": _read_bytes,
+    "memory": read_bytes,
+    "gpu_memory": read_bytes,
     "time": _read_seconds,
 }
