@@ -26,8 +26,6 @@ from moorage.engine.lines import Line
 from moorage.engine.queues import Queue
 from moorage.engine.records import Gang, Job, Task
 from moorage.engine.reservations import Reservation
-from moorage.engine.shapes import Shapes
-from moorage.model.resources import parse_resources
 from tests.engine.storm import Storm
 
 EPISODE = 200
@@ -80,17 +78,6 @@ def churn(days, measure, seed=0):
         yield storm.events, measure()
 
 
-def blocks_beside_caches():
-    """Caches have caps that take months to reach, so they are emptied first. The notes of past jobs fill in 12 days."""
-    for each in gc.get_objects():
-        if isinstance(each, Shapes):
-            each._known.clear()
-        elif isinstance(each, type(parse_resources)) and each.__module__.startswith("moorage"):
-            each.cache_clear()
-    gc.collect()
-    return sys.getallocatedblocks()
-
-
 def records_alive():
     return sum(type(each) in (Job, Task, Gang, Line, Reservation, Account, Queue, Node) for each in gc.get_objects())
 
@@ -104,7 +91,7 @@ def main():
     parser.add_argument("--month", action="store_true", help="show the memory in use over 30 days of churn instead")
     options = parser.parse_args()
     if options.month:
-        for day, (events, blocks) in enumerate(churn(30, blocks_beside_caches, options.seed), 1):
+        for day, (events, blocks) in enumerate(churn(30, sys.getallocatedblocks, options.seed), 1):
             print(f"day {day:2}: {events:9,} events, {blocks:9,} blocks of memory", flush=True)
     elif season(options.seed, options.events, options.check_every, options.jobs):
         sys.exit(1)
