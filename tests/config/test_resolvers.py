@@ -1,45 +1,13 @@
 import getpass
-import os
-import shutil
 import socket
 import subprocess
-import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
-from moorage.config.resolvers import GroupResolver, resolver_for
+from moorage.config.resolvers import OUTAGE_USERS, GroupResolver, GroupsUnknown, resolver_for
 from moorage.model.errors import MoorageError
-from tests.support import free_port, require
-
-PEOPLE = r"""
-dn: dc=example,dc=org
-objectClass: dcObject
-objectClass: organization
-o: example
-
-dn: uid=user1,dc=example,dc=org
-objectClass: account
-objectClass: extensibleObject
-memberOf: cn=ops,ou=groups,dc=example,dc=org
-memberOf: CN=dev,OU=groups,DC=example,DC=org
-memberOf: cn=a\, b,ou=groups,dc=example,dc=org
-ou: plain
-"""
-SERVER = """
-include /etc/ldap/schema/core.schema
-include /etc/ldap/schema/cosine.schema
-modulepath /usr/lib/ldap
-moduleload back_mdb
-moduleload memberof
-TLSCertificateFile certificate.pem
-TLSCertificateKeyFile key.pem
-database mdb
-directory .
-suffix dc=example,dc=org
-rootdn cn=admin,dc=example,dc=org
-rootpw right-password
-"""
+from tests.config.slapd import Slapd
 
 
 def test_by_default_a_user_has_one_group_of_the_same_name():
@@ -69,7 +37,8 @@ def test_hits_are_kept_for_300_seconds_and_failures_for_30(user, asked_at):
     resolver = GroupResolver(look_up, clock=lambda: clock[-1])
     for now in (0, 29, 30, 299, 300):
         clock.append(now)
-        resolver.groups(user)
+        with suppress(GroupsUnknown):
+            resolver.groups(user)
     assert asked == asked_at
 
 
@@ -82,59 +51,50 @@ def test_known_groups_outlast_an_outage_for_a_day():
         return ("staff",)
 
     resolver = GroupResolver(look_up, clock=lambda: clock[-1])
-    answers = [clock.append(now) or resolver.groups("user1") for now in (0, 400, 80_000, 90_000)]
-    assert answers == [("staff",)] * 3 + [()]
+    answers = [clock.append(now) or resolver.groups("user1") for now in (0, 400, 80_000)]
+    assert answers == [("staff",)] * 3
+    clock.append(90_000)
+    assert "no answer" in failure_of(resolver)
 
 
-def is_listening(port):
-    with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-        return True
-    return False
+@pytest.mark.parametrize(("failing", "asked"), [(OUTAGE_USERS - 1, True), (OUTAGE_USERS, False)])
+def test_only_the_failures_of_many_users_count_as_an_outage(failing, asked):
+    clock, heard = [0], []
+
+    def look_up(name):
+        heard.append(name)
+        if name != "user1":
+            raise MoorageError("no answer")
+        return ("staff",)
+
+    resolver = GroupResolver(look_up, clock=lambda: clock[-1])
+    for name in [*map(str, range(failing)), "user1"]:
+        with suppress(GroupsUnknown):
+            resolver.groups(name)
+    assert ("user1" in heard) == asked
+    clock.append(30)
+    assert resolver.groups("user1") == ("staff",)
 
 
 @pytest.fixture(scope="module")
 def slapd(tmp_path_factory):
-    """A real directory server on loopback: its plain port, its TLS port and its certificate."""
-    program = shutil.which("slapd", path=f"{os.environ['PATH']}:/usr/sbin")
-    require(program and shutil.which("openssl"), "Debian's slapd and openssl")
-    folder = tmp_path_factory.mktemp("slapd")
-    (folder / "slapd.conf").write_text(SERVER)
-    certify = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out certificate.pem -subj /CN=localhost"
-    subprocess.run(["openssl", *certify.split()], cwd=folder, check=True, capture_output=True)
-    subprocess.run([program, "-T", "add", "-f", "slapd.conf"], input=PEOPLE, text=True, cwd=folder, check=True)
-    plain, secure = free_port(), free_port()
-    addresses = f"ldap://127.0.0.1:{plain} ldaps://127.0.0.1:{secure}"
-    with subprocess.Popen([program, "-d", "0", "-f", "slapd.conf", "-h", addresses], cwd=folder) as server:
-        try:
-            while not is_listening(secure):
-                assert server.poll() is None
-                time.sleep(0.05)
-            yield plain, secure, folder / "certificate.pem"
-        finally:
-            server.terminate()
+    with closing(Slapd(tmp_path_factory.mktemp("slapd"))) as server:
+        yield server.start()
 
 
 @pytest.fixture
 def ldap(slapd, tmp_path, monkeypatch):
     def resolver(**changes):
-        settings = {
-            "Host": "127.0.0.1",
-            "Port": slapd[0],
-            "BaseDN": "dc=example,dc=org",
-            "Filter": "(&(uid=%s))",
-            "GroupAttr": "memberOf",
-            "ReturnAttr": "memberOf",
-            "BindUser": "cn=admin,dc=example,dc=org",
-            "BindPassword": "right-password",
-            "SSL": "false",
-        }
-        for name, value in (settings | changes).items():
-            if value is not None:
-                (tmp_path / name).write_text(f"{value}\n")
-        monkeypatch.setenv("MOORAGE_LDAP_DIR", str(tmp_path))
+        monkeypatch.setenv("MOORAGE_LDAP_DIR", slapd.write_settings(tmp_path, **changes))
         return resolver_for("ldap")
 
     return resolver
+
+
+def failure_of(resolver):
+    with pytest.raises(GroupsUnknown, match="the groups of `user1` cannot be looked up") as raised:
+        resolver.groups("user1")
+    return str(raised.value)
 
 
 GROUPS = ("user1", "ops", "dev", r"a\, b")
@@ -155,12 +115,13 @@ def test_a_user_name_stays_text_in_the_ldap_filter(ldap, user):
     ("changes", "cause"),
     [
         ({"BindPassword": "wrong-password"}, "invalidCredentials"),
-        ({"BaseDN": "dc=elsewhere"}, "noSuchObject"),
+        ({"BaseDN": "dc=missing,dc=example,dc=org"}, "noSuchObject"),
+        ({"BaseDN": "dc=elsewhere"}, "referral"),
         ({"Filter": "((uid=%s"}, "filter"),
     ],
 )
-def test_a_failed_look_up_grants_nothing_and_is_logged(ldap, caplog, changes, cause):
-    assert ldap(**changes).groups("user1") == ()
+def test_a_failed_look_up_is_an_error_and_is_logged(ldap, caplog, changes, cause):
+    assert cause in failure_of(ldap(**changes))
     assert cause in caplog.text
     assert "-password" not in caplog.text
 
@@ -168,15 +129,15 @@ def test_a_failed_look_up_grants_nothing_and_is_logged(ldap, caplog, changes, ca
 def test_a_server_that_never_answers_is_given_up_on(ldap, monkeypatch):
     monkeypatch.setattr("moorage.config.ldap.TIMEOUT_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        assert ldap(Port=silent.getsockname()[1]).groups("user1") == ()
+        assert "timed out" in failure_of(ldap(Port=silent.getsockname()[1]))
 
 
 def test_tls_checks_the_certificate_and_its_name_unless_told_not_to(ldap, slapd, monkeypatch):
-    _, port, certificate = slapd
-    assert ldap(Host="localhost", Port=port, SSL="true").groups("user1") == ()
+    port, certificate = slapd.secure_port, slapd.certificate
+    assert "certificate" in failure_of(ldap(Host="localhost", Port=port, SSL="true"))
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     assert ldap(Host="localhost", Port=port, SSL="true").groups("user1") == GROUPS
-    assert ldap(Port=port, SSL="true").groups("user1") == ()
+    assert "match" in failure_of(ldap(Port=port, SSL="true"))
     assert ldap(Port=port, SSL="True", Insecure="true").groups("user1") == GROUPS
 
 

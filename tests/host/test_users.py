@@ -14,6 +14,7 @@ from moorage.host import protocol
 from moorage.host.client import Client, enqueue_call
 from moorage.host.connection import Connection
 from moorage.model.errors import MoorageError
+from tests.config.slapd import Slapd
 from tests.host.harness import Mounts, Server, can_unshare, shell
 from tests.support import MOORAGE, eventually, require
 
@@ -113,6 +114,34 @@ def test_only_the_owner_root_and_administrators_control_a_job(shared):
         submit_as(U, shared, "true", priority=1)
     for uid, priority in ((U, -1), (ADMIN, 1)):
         assert client.wait(submit_as(uid, shared, "true", priority=priority)).state == "completed"
+
+
+def test_while_the_directory_is_down_no_job_is_taken_without_its_groups_and_owners_keep_control(shared, tmp_path):
+    config = WITH_ADMINS.replace("    queues:", "    usergroupresolver: {type: ldap}\n    queues:", 1)
+    with closing(Slapd(tmp_path)) as slapd:
+        shared.env["MOORAGE_LDAP_DIR"] = slapd.write_settings(tmp_path)
+        slapd.start()
+        client = shared.start(cpus=4, config=config.replace(" lab", " ops")).client
+        mine, other = (submit_as(U, shared, "echo private; sleep 600") for _ in range(2))
+        with shared.spawn("run", "--queue", "ops", "cat", stdin=subprocess.PIPE) as attached:
+            eventually(lambda: len(client.jobs(state="running").jobs) == 3)
+            assert shared.job(other + 1).queue == "root.ops"
+            slapd.close()
+            assert client.wait(submit_as(U, shared, "true")).state == "completed"
+            shared.restart()
+            with pytest.raises(MoorageError, match=r"`user-u` cannot be looked up: LDAP.*try again in 30 s"):
+                submit_as(U, shared, "true")
+        assert attached.returncode == 0
+    assert len(client.jobs().jobs) == 4
+    assert as_user(V, lambda: client.job(mine)).command is None
+    with pytest.raises(MoorageError, match="try again"):
+        as_user(V, lambda: client.cancel(mine))
+    assert as_user(U, lambda: eventually(lambda: shared.log(mine))) == "private\n"
+    as_user(U, lambda: client.cancel(mine))
+    client.cancel(other)
+    assert [client.wait(job).reason for job in (mine, other)] == [
+        f"{n} asked for it to stop" for n in ("user-u", "root")
+    ]
 
 
 def test_many_large_logs_stop_neither_the_jobs_nor_the_logs_of_others(shared):

@@ -60,6 +60,9 @@ class Directory(Struct, frozen=True, kw_only=True, rename="pascal"):
         )
         with connection:
             connection.search(self.base, query, dereference_aliases=ldap3.DEREF_NEVER, attributes=[self.group_attr])
+            # A referral, or a search cut short by the server's limits, raises nothing and may list nothing.
+            if connection.result["result"]:
+                raise LDAPException(f"the search ended with {connection.result['description']}")
             entries = [entry for entry in connection.response or () if entry["type"] == "searchResEntry"]
         return [value for entry in entries for value in entry["attributes"].get(self.group_attr, [])]
 

@@ -8,16 +8,24 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from moorage.model.errors import MoorageError
+from moorage.model.errors import MoorageError, quoted
 
 HIT_SECONDS = 300
 FAILURE_SECONDS = 30
 OUTAGE_SECONDS = 86_400
+OUTAGE_USERS = 16
+"""Once so many have failed in a row the source is left alone, so that nobody waits for the time-outs of all others."""
 MAX_CACHED_USERS = 100_000
+LOOK_UPS_AT_ONCE = 16
+_NO_FAILURE = "", -inf
 
 Groups = tuple[str, ...]
 
 log = logging.getLogger(__name__)
+
+
+class GroupsUnknown(MoorageError):
+    """The source has failed. To go on with no groups would reject a job for good, or let it escape a limit."""
 
 
 class GroupResolver:
@@ -26,22 +34,40 @@ class GroupResolver:
     def __init__(self, look_up: Callable[[str], Groups], clock: Callable[[], float] = time.monotonic) -> None:
         self._look_up = look_up
         self._clock = clock
-        self._cache: dict[str, tuple[Groups, float, float]] = {}
+        self._answers: dict[str, tuple[Groups, float]] = {}
+        self._failures: dict[str, tuple[str, float]] = {}
+        self._failed_in_a_row: set[str] = set()
+        self._outage = _NO_FAILURE
 
     def groups(self, user: str) -> Groups:
         """The user's groups, the primary one first. While the source fails, its last answer holds for a while."""
-        groups, found_at, good_until = self._cache.get(user, ((), -inf, -inf))
-        if self._clock() < good_until:
+        groups, found_at = self._answers.get(user, ((), -inf))
+        if self._clock() < found_at + (HIT_SECONDS if groups else FAILURE_SECONDS):
             return groups
         try:
-            groups, found_at, lifetime = self._look_up(user), self._clock(), HIT_SECONDS
+            return self._ask(user)
+        except MoorageError as error:
+            if self._clock() < found_at + OUTAGE_SECONDS:
+                return groups
+            raise GroupsUnknown(f"the groups of {quoted(user)} cannot be looked up: {error}") from None
+
+    def _ask(self, user: str) -> Groups:
+        for cause, retry_at in self._outage, self._failures.get(user, _NO_FAILURE):
+            if self._clock() < retry_at:
+                raise MoorageError(cause)
+        for cache in self._answers, self._failures:
+            if len(cache) >= MAX_CACHED_USERS:
+                cache.clear()
+        try:
+            groups = self._look_up(user)
         except MoorageError as error:
             log.warning("cannot find the groups of %r: %s", user, error)
-            # Without them a user's jobs would be rejected, or would escape their group's limit.
-            groups, lifetime = groups if self._clock() < found_at + OUTAGE_SECONDS else (), FAILURE_SECONDS
-        if len(self._cache) >= MAX_CACHED_USERS:
-            self._cache.clear()
-        self._cache[user] = groups, found_at, self._clock() + lifetime
+            failure = self._failures[user] = str(error), self._clock() + FAILURE_SECONDS
+            self._failed_in_a_row.add(user)
+            if len(self._failed_in_a_row) >= OUTAGE_USERS:
+                self._outage, self._failed_in_a_row = failure, set()
+            raise
+        self._answers[user], self._failed_in_a_row = (groups, self._clock()), set()
         return groups
 
 
@@ -60,7 +86,7 @@ def _system_groups(user: str) -> Groups:
     try:
         primary = pwd.getpwnam(user).pw_gid
     except (KeyError, ValueError):
-        raise MoorageError("this machine has no such user") from None
+        return ()
     return tuple(map(_group_name, dict.fromkeys([primary, *os.getgrouplist(user, primary)])))
 
 

@@ -3,15 +3,18 @@
 import asyncio
 import os
 import pwd
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 from msgspec.structs import replace
 
 from moorage.config.policy import Policy
-from moorage.config.resolvers import GroupResolver, resolver_for
+from moorage.config.resolvers import FAILURE_SECONDS, LOOK_UPS_AT_ONCE, GroupResolver, GroupsUnknown, resolver_for
 from moorage.engine.engine import Engine
 from moorage.host.active import submission
 from moorage.host.jobs import Owner, Request
+from moorage.host.store import Entry
 from moorage.model.decisions import Accept, Place, Reject
 from moorage.model.errors import MoorageError
 from moorage.model.events import SetNode
@@ -25,22 +28,48 @@ def resolver_of(policy: Policy) -> GroupResolver:
     return _resolver_for(policy.main_partition.resolver or "os")
 
 
-async def identify(uid: int, gid: int, policy: Policy) -> Owner:
-    """A look-up may go over the network, so it is kept off the loop."""
-    return await asyncio.to_thread(_look_up, uid, gid, resolver_of(policy))
+class Identities:
+    """A look-up may go over the network, so it is kept off the loop, and one user's calls hold only one thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._threads = ThreadPoolExecutor(LOOK_UPS_AT_ONCE)
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def with_groups(self, uid: int, gid: int) -> Owner:
+        """Raises GroupsUnknown."""
+        resolver = resolver_of(self._engine.policy)
+        async with self._turns[uid]:
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._threads, _look_up, uid, gid, resolver)
+            except GroupsUnknown as error:
+                raise GroupsUnknown(f"{error}. Nothing was done; try again in {FAILURE_SECONDS} s") from None
+
+    async def controller(self, uid: int, gid: int, entry: Entry) -> Owner | None:
+        """The caller, if they may control the job. Its owner and root need no directory for that."""
+        if uid == entry.owner.uid:
+            return entry.owner
+        if _is_superuser(uid):
+            return await asyncio.to_thread(_look_up, uid, gid, None)
+        caller = await self.with_groups(uid, gid)
+        return caller if may_administer(self._engine, caller, entry.job.queue) else None
 
 
-def _look_up(uid: int, gid: int, resolver: GroupResolver) -> Owner:
+def _look_up(uid: int, gid: int, resolver: GroupResolver | None) -> Owner:
     try:
         account = pwd.getpwuid(uid)
     except KeyError:
         return Owner(f"uid{uid}", uid, gid, (gid,), ())
     gids = tuple(os.getgrouplist(account.pw_name, account.pw_gid))
-    return Owner(account.pw_name, uid, gid, gids, resolver.groups(account.pw_name))
+    return Owner(account.pw_name, uid, gid, gids, resolver.groups(account.pw_name) if resolver else ())
+
+
+def _is_superuser(uid: int) -> bool:
+    return uid in (0, os.geteuid())
 
 
 def may_administer(engine: Engine, caller: Owner, queue: str) -> bool:
-    return caller.uid in (0, os.geteuid()) or engine.may_administer(caller.name, caller.groups, queue)
+    return _is_superuser(caller.uid) or engine.may_administer(caller.name, caller.groups, queue)
 
 
 def admit(policy: Policy, machine: SetNode, request: Request, owner: Owner) -> str:

@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from moorage.config.resolvers import GroupsUnknown
 from moorage.engine.views.queues import queue_views
 from moorage.host import protocol
 from moorage.host.active import Active, submission
-from moorage.host.admission import admit, identify, may_administer
+from moorage.host.admission import Identities, admit
 from moorage.host.driver import Driver
 from moorage.host.jobs import Details, Job, Owner, Request
 from moorage.host.listener import Caller
@@ -32,6 +33,7 @@ class Desk:
         self._runtime, self._machine, self._store, self._driver = runtime, machine, store, driver
         self._about, self._step_down = about, step_down
         self._explainer = whatif.Explainer(runtime)
+        self._identities = Identities(runtime.engine)
 
     async def answer(self, caller: Caller, call: Call) -> None:
         match call:
@@ -52,9 +54,7 @@ class Desk:
                 self._driver.launcher.save()
                 return self._store.listing(call)
             case protocol.Show(job):
-                entry = self._entry(job)
-                command = self._store.command(job) if self._controls(await self._identify(caller), entry) else None
-                return Details(entry.job, [task for _, task in sorted(self._store.tasks(job).items())], command)
+                return await self._details(caller, self._entry(job))
             case protocol.Why(job):
                 return await self._account(self._entry(job).job)
             case protocol.AwaitEnd(job, task):
@@ -64,7 +64,7 @@ class Desk:
             case protocol.ListQueues():
                 return list(queue_views(self._runtime.engine))
             case protocol.Rehearse(request):
-                owner = await self._identify(caller)
+                owner = await self._identities.with_groups(caller.uid, caller.gid)
                 self._admit(request, owner)
                 await self._machine.glance()
                 trial = submission(str(self._driver.next_id()), request, owner, self._runtime.now())
@@ -74,12 +74,10 @@ class Desk:
         return self._about()
 
     async def _enqueue(self, caller: Caller, call: protocol.Enqueue) -> None:
-        owner = await self._identify(caller)
-        await self._machine.glance()
         if len(caller.files) not in (0, 3):
             raise MoorageError("an attached job needs standard input, output and error")
-        token = f"{owner.uid}:{call.token}"
-        job = self._entry(self._store.id_for(token) or self._submit(call, token, owner, bool(caller.files))).job
+        token = f"{caller.uid}:{call.token}"
+        job = self._entry(self._store.id_for(token) or await self._submit(caller, call, token)).job
         if job.attached and caller.files and (active := self._driver.active.get(job.id)):
             active.attach(caller.files, terminal=call.terminal)
             caller.close_files()
@@ -87,16 +85,20 @@ class Desk:
             await self._accompany(caller, active)
         await caller.send(Reply(job))
 
-    def _submit(self, call: protocol.Enqueue, token: str, owner: Owner, attached: bool) -> int:
+    async def _submit(self, caller: Caller, call: protocol.Enqueue, token: str) -> int:
         if call.accepted:
             raise MoorageError("the server no longer knows this job; has its state been removed?")
+        owner = await self._identities.with_groups(caller.uid, caller.gid)
+        await self._machine.glance()
+        if repeated_meanwhile := self._store.id_for(token):
+            return repeated_meanwhile
         request = call.request
         queue = self._admit(request, owner)
         for earlier in (self._entry(job).job for job in request.after):
             if earlier.ended and earlier.state != "completed":
                 raise MoorageError(f"this job could never start: job {earlier.id} has ended as {earlier.state}")
         name = request.name or call.command.words[0].rpartition(b"/")[2][:255].decode(errors="replace")
-        job = Job(self._driver.next_id(), name, owner.name, queue, request, self._runtime.now(), attached)
+        job = Job(self._driver.next_id(), name, owner.name, queue, request, self._runtime.now(), bool(caller.files))
         self._driver.submit(Entry(job, owner), token, call.command)
         return job.id
 
@@ -133,15 +135,16 @@ class Desk:
         return job
 
     async def _cancel(self, caller: Caller, job: int) -> Job:
-        who = await self._identify(caller)
-        entry = self._controlled_entry(who, job, "cancel it")
+        who = await self._controller(caller, job, "cancel it")
+        entry = self._entry(job)
         if active := self._driver.active.get(job):
             self._driver.cancel(active, f"{who.name} asked for it to stop")
             self._driver.launcher.save()
         return entry.job
 
     async def _open_log(self, caller: Caller, call: protocol.OpenLog) -> None:
-        job = self._controlled_entry(await self._identify(caller), call.job, "read its output").job
+        await self._controller(caller, call.job, "read its output")
+        job = self._entry(call.job).job
         if job.attached:
             raise MoorageError(f"job {job.id} has no log: its output goes straight to its `moorage run`")
         if call.task >= job.request.count:
@@ -151,6 +154,13 @@ class Desk:
             with suppress(FileNotFoundError):
                 files.append(stack.enter_context(self._driver.launcher.log_path(job.id, call.task).open("rb")).fileno())
             await caller.send(Reply(job), files)
+
+    async def _details(self, caller: Caller, entry: Entry) -> Details:
+        job, command = entry.job.id, None
+        with suppress(GroupsUnknown):
+            if await self._identities.controller(caller.uid, caller.gid, entry):
+                command = self._store.command(job)
+        return Details(entry.job, [task for _, task in sorted(self._store.tasks(job).items())], command)
 
     async def _account(self, job: Job) -> Account:
         active = self._driver.active.get(job.id)
@@ -165,15 +175,9 @@ class Desk:
             return entry
         raise MoorageError(f"there is no job {job}" + (" any more" if 0 < job < self._driver.next_id() else ""))
 
-    def _controlled_entry(self, who: Owner, job: int, act: str) -> Entry:
+    async def _controller(self, caller: Caller, job: int, act: str) -> Owner:
         entry = self._entry(job)
-        if not self._controls(who, entry):
-            allowed = f"{entry.job.user} and the administrators of {entry.job.queue}"
-            raise MoorageError(f"job {job} is not yours; only {allowed} may {act}")
-        return entry
-
-    def _controls(self, who: Owner, entry: Entry) -> bool:
-        return who.uid == entry.owner.uid or may_administer(self._runtime.engine, who, entry.job.queue)
-
-    async def _identify(self, caller: Caller) -> Owner:
-        return await identify(caller.uid, caller.gid, self._runtime.engine.policy)
+        if who := await self._identities.controller(caller.uid, caller.gid, entry):
+            return who
+        allowed = f"{entry.job.user} and the administrators of {entry.job.queue}"
+        raise MoorageError(f"job {job} is not yours; only {allowed} may {act}")

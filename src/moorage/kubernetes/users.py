@@ -7,7 +7,14 @@ from functools import lru_cache
 
 import msgspec
 
-from moorage.config.resolvers import FAILURE_SECONDS, MAX_CACHED_USERS, GroupResolver, Groups
+from moorage.config.resolvers import (
+    FAILURE_SECONDS,
+    LOOK_UPS_AT_ONCE,
+    MAX_CACHED_USERS,
+    GroupResolver,
+    Groups,
+    GroupsUnknown,
+)
 from moorage.kubernetes import labels
 from moorage.kubernetes.cluster import Cluster
 from moorage.kubernetes.extension import PodMustWait
@@ -16,7 +23,6 @@ from moorage.kubernetes.task_groups import MalformedAnnotation
 
 GUARD = "moorage-identity"
 TRUSTS_OLDER_PODS = "moorage.io/trusts-older-pods"
-LOOK_UPS_AT_ONCE = 16
 
 
 class User(msgspec.Struct, frozen=True):
@@ -55,6 +61,7 @@ class Users:
         self._believe_all = believe_all
         self._groups: dict[str, tuple[Groups, float]] = {}
         self._waiting: dict[str, set[str]] = {}
+        self._faults: dict[str, str] = {}
         # A slow directory must not fill the loop's own threads, because renewing the Lease may need one.
         self._threads = ThreadPoolExecutor(LOOK_UPS_AT_ONCE)
         self._guards: dict[str, Object] = {}
@@ -80,13 +87,13 @@ class Users:
         return User(user.name, self._groups[user.name][0])
 
     def demand_groups(self, pod: Pod) -> None:
-        """Raises PodMustWait while the resolver is asked, so that a slow directory holds up only its own users."""
+        """Raises PodMustWait until the resolver answers, so that a slow directory holds up only its own users."""
         if not self.resolver or not self._lacks_groups(user := self._believed(pod)):
             return
         if user.name not in self._waiting:
-            self._cluster.spawn(self._resolve(user.name))
+            self._cluster.spawn(self._resolve_for_pods(user.name))
         self._waiting.setdefault(user.name, set()).add(pod.key)
-        raise PodMustWait(f"looking up the groups of {user.name}")
+        raise PodMustWait(self._faults.get(user.name) or f"looking up the groups of {user.name}")
 
     async def resolve_all(self) -> None:
         """Look up every present pod's user at once, so that a rebuild takes the jobs in their true order."""
@@ -103,12 +110,30 @@ class Users:
     def _lacks_groups(self, user: User) -> bool:
         return not user.groups and self._groups.get(user.name, ((), 0.0))[1] < time.monotonic()
 
-    async def _resolve(self, user: str) -> None:
+    async def _resolve_for_pods(self, user: str) -> None:
+        """Ask until there is an answer, or no pod is left to wait for one."""
+        while fault := await self._resolve(user):
+            self._faults[user] = f"{fault}; it is tried again"
+            self._retranslate(self._waiting[user])
+            await asyncio.sleep(FAILURE_SECONDS)
+            if not self._waiting[user]:
+                break
+        self._faults.pop(user, None)
+        self._retranslate(self._waiting.pop(user))
+
+    def _retranslate(self, keys: set[str]) -> None:
+        while keys:
+            self._cluster.retranslate_pod(keys.pop())
+
+    async def _resolve(self, user: str) -> str | None:
+        """Why it failed, if it did."""
         loop = asyncio.get_running_loop()
-        groups = await loop.run_in_executor(self._threads, self.resolver.groups, user) if self.resolver else ()
+        try:
+            groups = await loop.run_in_executor(self._threads, self.resolver.groups, user) if self.resolver else ()
+        except GroupsUnknown as error:
+            return str(error)
         if len(self._groups) >= MAX_CACHED_USERS:
             self._groups.clear()
         # The resolver has the real cache. This copy lasts as long as the shortest-lived of its entries.
         self._groups[user] = groups, time.monotonic() + FAILURE_SECONDS
-        for key in self._waiting.pop(user, ()):
-            self._cluster.retranslate_pod(key)
+        return None
