@@ -1,10 +1,11 @@
 import json
+import sys
 
 import pytest
 
 from moorage.model.errors import MoorageError
-from tests.host.harness import gpu_uuid
-from tests.support import eventually, moorage
+from tests.host.harness import can_unshare, gpu_uuid
+from tests.support import eventually, moorage, require
 
 TEAMS = """
 partitions:
@@ -126,3 +127,35 @@ def test_declared_gpu_memory_is_what_counts_and_an_outsider_keeps_their_gpu(serv
     report_gpus(server, users=[(ours, 0)], broken=[7])
     eventually(lambda: gpus_in_use().count(gpu_uuid(4)) == 4)
     assert server.client.about().remarks == [f"{gpu_uuid(7)} is out of order"]
+
+
+def test_in_a_container_the_hosts_process_ids_of_our_jobs_are_not_taken_for_outsiders(server):
+    require(can_unshare("--pid", "--fork", "--mount-proc"), "root with PID namespaces")
+    (server.folder / "pynvml.py").write_text(STAND_IN_NVML)
+    (server.folder / "libcuda.so.1").write_text("a stand-in")
+    server.env["PYTHONPATH"] = str(server.folder)
+    server.prefix = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+    report_gpus(server)
+    server.start(cpus=8, gpus=2)
+    computes = (
+        "import mmap, time; f = open('libcuda.so.1', 'r+'); m = mmap.mmap(f.fileno(), 0); print(); time.sleep(600)"
+    )
+    ours = server.submit(f'{sys.executable} -uc "{computes}"; true', gpus=0.5)
+    eventually(lambda: server.log(ours))
+    (gpu,) = server.client.job(ours).tasks[0].devices
+    used, other = (0, 1) if gpu == gpu_uuid(0) else (1, 0)
+
+    def until_outsiders(**by_gpu):
+        expected = [f"{name} is used outside the queue, by {who}" for name, who in by_gpu.items()]
+        eventually(lambda: server.client.about().remarks == expected)
+
+    report_gpus(server, users=[(90_001, used), (90_002, other)])
+    until_outsiders(**{gpu_uuid(other): "process 90002"})
+    assert server.output(server.submit("echo $CUDA_VISIBLE_DEVICES", gpus=0.5)) == f"{gpu}\n"
+    report_gpus(server, users=[(90_001, used), (90_003, used)])
+    until_outsiders(**{gpu: "processes 90001, 90003"})
+    report_gpus(server, users=[(90_001, used)])
+    until_outsiders()
+    server.hold("gate")  # An idle server looks only now and then.
+    server.client.cancel(ours)
+    until_outsiders(**{gpu: "process 90001"})

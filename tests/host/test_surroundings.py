@@ -75,7 +75,7 @@ def test_a_gpu_that_hangs_holds_up_no_submission_for_long(monkeypatch):
     monkeypatch.setattr(machine, "GLANCE_SECONDS", 0.05)
 
     async def submit_twice():
-        node = machine.Machine(None, Runtime(Engine()), set)
+        node = machine.Machine(None, Runtime(Engine()), dict)
         await node.glance()
         await node.glance()
 

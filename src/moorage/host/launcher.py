@@ -41,7 +41,7 @@ class Launcher:
         self._loop = asyncio.get_running_loop()
         self._placed: dict[str, tuple[Active, Task]] = {}
         self._spent: list[str] = []
-        self._pinned: dict[str, tuple[int, ...]] = {}
+        self._holders: dict[str, Task] = {}
         self._own_cpus = os.sched_getaffinity(0)
         self._save_due = self._closing = False
 
@@ -50,13 +50,13 @@ class Launcher:
 
     def start(self, active: Active, task: Task) -> None:
         name = active.run_name(task)
-        self._placed[name], self._pinned[name] = (active, task), task.cpus
+        self._placed[name], self._holders[name] = (active, task), task
         self.save_soon()
 
     def adopt(self, active: Active, task: Task, *, rebooted: bool) -> None:
         """Take over a task that an earlier server had placed."""
         name = active.run_name(task)
-        self._pinned[name] = task.cpus
+        self._holders[name] = task
         if not self._runs.adopt(name, partial(self._closed, active, task)):
             # A power cut may have taken the record with it, so after one its absence proves nothing.
             self._settle(active, task, self._runs.record(name) or (Record(shepherd=0) if rebooted else None))
@@ -67,6 +67,10 @@ class Launcher:
             self._loop.call_soon(self._settle, active, task, None)
         else:
             self._runs.stop(name)
+
+    def process_gpus(self) -> dict[int, tuple[str, ...]]:
+        """Each process of a running task, with the task's GPUs."""
+        return {pid: task.devices for name, task in self._holders.items() for pid in self._runs.process_ids(name)}
 
     def save_soon(self) -> None:
         """The engine's next slice comes first, so that an end and the start that follows it share one write."""
@@ -129,7 +133,7 @@ class Launcher:
 
     def _cpus_for(self, task: Task) -> tuple[int, ...]:
         """A task with a fraction of a CPU has none of its own, and shares those that nobody has."""
-        cpus = task.cpus or self._own_cpus.difference(*self._pinned.values())
+        cpus = task.cpus or self._own_cpus.difference(*(holder.cpus for holder in self._holders.values()))
         # A described machine (--topology) may have CPUs that this one lacks.
         return tuple(sorted(self._own_cpus.intersection(cpus)))
 
@@ -143,7 +147,7 @@ class Launcher:
 
     def _settle(self, active: Active, task: Task, record: Record | None) -> None:
         name = active.run_name(task)
-        del self._pinned[name]
+        del self._holders[name]
         if record:
             self._spent.append(name)
             self._ended(active, task, record.outcome or Outcome("lost", LOST, time.time()))

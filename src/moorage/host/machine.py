@@ -15,6 +15,7 @@ from moorage.devices.discovery import discover
 from moorage.devices.hardware import AMD_GPU
 from moorage.devices.hwloc import read_hwloc
 from moorage.devices.nvml import GpuState, Nvml
+from moorage.host.outsiders import Ours, outsiders_on
 from moorage.model.events import RemoveForeign, SetForeign, SetNode
 from moorage.model.wording import plural
 from moorage.runtime.live import Runtime
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Machine:
-    def __init__(self, topology: str | None, runtime: Runtime, our_processes: Callable[[], set[int]]) -> None:
+    def __init__(self, topology: str | None, runtime: Runtime, our_processes: Callable[[], Ours]) -> None:
         self.name = os.uname().nodename
         self._runtime, self._our_processes = runtime, our_processes
         self._nvml, self._answers = Nvml(), True
@@ -74,13 +75,14 @@ class Machine:
             if not self._answers or time.monotonic() < self._looked + stale_after:
                 return
             # A process of ours may start or end during the poll, so it is looked for on both sides of it.
-            ours = self._our_processes()
-            states = await asyncio.get_running_loop().run_in_executor(self._thread, self._nvml.poll)
-            ours |= self._our_processes()
+            ours, loop = self._our_processes(), asyncio.get_running_loop()
+            states = await loop.run_in_executor(self._thread, self._nvml.poll)
+            ours = {**ours, **self._our_processes()}
             states = {device.id: states[device.id] for device in self._hardware.devices if device.id in states}
+            outsiders = await loop.run_in_executor(self._thread, _find_outsiders, states, ours)
             self._looked, self._answers = time.monotonic(), bool(states)
             self._report_health(states)
-            self._report_outsiders({gpu: sorted(state.processes.keys() - ours) for gpu, state in states.items()})
+            self._report_outsiders(outsiders)
 
     def _report_outsiders(self, users: dict[str, list[int]]) -> None:
         outsiders, now = {gpu: pids for gpu, pids in users.items() if pids}, self._runtime.now()
@@ -98,6 +100,10 @@ class Machine:
             self._unhealthy = unhealthy
             self._hardware = self._hardware.with_health({gpu: state.healthy for gpu, state in states.items()})
             self.announce()
+
+
+def _find_outsiders(states: dict[str, GpuState], ours: Ours) -> dict[str, list[int]]:
+    return {gpu: outsiders_on(gpu, state.processes, ours) for gpu, state in states.items()}
 
 
 def _foreign_id(gpu: str) -> str:

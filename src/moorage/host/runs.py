@@ -85,10 +85,9 @@ class Runs:
         except msgspec.DecodeError:
             return Record(shepherd=0)
 
-    def process_ids(self) -> set[int]:
-        """Every process of every running task."""
-        records = (self.record(name) for name in self._pipes)
-        return set(processes.with_descendants(record.shepherd for record in records if record))
+    def process_ids(self, name: str) -> list[int]:
+        record = self.record(name) if name in self._pipes else None
+        return processes.with_descendants(processes.children(record.shepherd)) if record else []
 
     def forget(self, name: str) -> None:
         """Remove the files of a run whose end has been stored."""

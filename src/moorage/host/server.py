@@ -85,9 +85,9 @@ async def serve(
 
         subtree = claim_subtree(own_cgroup())
         runs = stack.enter_context(closing(Runs(state, subtree)))
-        machine = Machine(settings.topology, runtime, runs.process_ids)
+        machine = Machine(settings.topology, runtime, lambda: driver.launcher.process_gpus())
         store.note_fact("settings", settings)
-        driver = Driver(runtime, machine.name, state, store, runs, settings)
+        driver: Driver = Driver(runtime, machine.name, state, store, runs, settings)
         stack.callback(driver.launcher.close)
         machine.announce()
         driver.recover()

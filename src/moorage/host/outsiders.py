@@ -1,0 +1,32 @@
+"""Which of the processes that NVML lists on a GPU are not those of our tasks.
+
+In a container, older drivers give the host's process ids, and nothing in the container can translate them. There an
+unknown id passes for ours while the GPU's tasks have as many processes that may compute and are not listed.
+"""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
+
+Ours = Mapping[int, Collection[str]]
+"""Each process of a running task, with the task's GPUs."""
+
+
+def outsiders_on(gpu: str, listed: Collection[int], ours: Ours) -> list[int]:
+    """It may block."""
+    strangers = set(listed) - ours.keys()
+    if strangers and Path("/proc/self/ns/pid").stat().st_ino != _INITIAL_PID_NAMESPACE:
+        unknown = {pid for pid in strangers if not _has_cuda(pid, if_unseen=False)}
+        unlisted = [pid for pid, gpus in ours.items() if gpu in gpus and pid not in listed]
+        if len(unknown) <= sum(_has_cuda(pid, if_unseen=True) for pid in unlisted):
+            strangers -= unknown
+    return sorted(strangers)
+
+
+def _has_cuda(pid: int, *, if_unseen: bool) -> bool:
+    """No process computes on a GPU without the driver's library."""
+    try:
+        return b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
+    except OSError:
+        return if_unseen
