@@ -208,4 +208,3 @@ def test_an_id_from_another_server_cancels_nothing_here(host):
     job = host.submit("exec sleep 600")
     refused = host.cli("cancel", job, env=host.env | {"MOORAGE_SERVER": host.url})
     assert (refused.returncode, "unset it" in refused.stderr, host.job(job).ended) == (1, True, None)
-    assert "own machine" in host.cli("jobs", "--server", host.url, "--state", "cancelled").stderr

@@ -59,15 +59,17 @@ def jobs(
         return _show(Client().job(job), as_json)
     limit = 2**31 if everything else limit if limit is not None else JSON_ROWS if as_json else ROWS
     if server:
-        if state in ("cancelled", "timed-out", "lost"):
-            raise MoorageError(f"only a job's own machine knows it as {state}; over HTTP it is `completed`")
-        page = _remote(server).jobs(limit, user=user, queue=queue and queue_path(queue), state=state)
+        by_state = {"outcome" if state in ("cancelled", "timed-out", "lost") else "state": state}
+        page = _remote(server).jobs(limit, user=user, queue=queue and queue_path(queue), **by_state)
         found: object = page.items
         left_out, headings = (
             page.total - len(page.items),
             ["JOB", "USER", "QUEUE", "STATE", ">RUNNING", ">WAITING", "USES"],
         )
-        rows = ([j.id, j.user, j.queue or "", j.state, j.running, j.waiting, _amounts(j.used)] for j in page.items)
+        rows = (
+            [j.id, j.user, j.queue or "", j.outcome or j.state, j.running, j.waiting, _amounts(j.used)]
+            for j in page.items
+        )
     else:
         listing = Client().jobs(limit=limit, user=user, queue=queue, state=state)
         found = listing.jobs

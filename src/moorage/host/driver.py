@@ -18,6 +18,7 @@ from moorage.model.decisions import Accept, Decision, Place, Preempt, Reject
 from moorage.model.errors import MoorageError
 from moorage.model.events import Cancel, End, Event, Requeue, Restore
 from moorage.model.sentences import describe_eviction
+from moorage.runtime.endings import Ending
 from moorage.runtime.live import Runtime
 
 MAX_UNFINISHED_TASKS_PER_USER = 1_000_000
@@ -219,6 +220,7 @@ class Driver:
         job, verdict = active.job, active.entry.verdict or COMPLETED
         job.state, job.exit_status, job.ended = verdict.state, verdict.exit_status, at
         job.reason = verdict.reason
+        self._runtime.endings.note(str(job.id), Ending(verdict.state, verdict.exit_status, verdict.reason))
         active.detach()
         del self.active[job.id]
         self._tasks_by_user[active.entry.owner.uid] -= job.request.count

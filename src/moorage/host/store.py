@@ -13,10 +13,11 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from moorage.host.jobs import Command, Job, Listing, Owner, State, Task
+from moorage.host.jobs import Command, Job, Listing, Owner, Task
 from moorage.host.protocol import ListJobs
 from moorage.model.codec import decoder, encoder
 from moorage.model.errors import MoorageError
+from moorage.runtime.endings import Outcome
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ _SCHEMA = f"""
 
 
 class Verdict(Struct, frozen=True, gc=False):
-    state: State
+    state: Outcome
     exit_status: int
     reason: str | None = None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
 from moorage.model.events import Event, Slice
+from moorage.runtime.endings import Endings
 
 # Steps of scheduling between two looks at the event loop: a few milliseconds, which is all that a burst can delay
 # an HTTP reply or the Lease. It is a count and not a time, so that a recording replays exactly.
@@ -34,6 +35,7 @@ class Runtime:
     def __init__(self, engine: Engine, clock: Callable[[], float] = time.time) -> None:
         self.engine = engine
         self.listeners: list[Listener] = []
+        self.endings = Endings()
         self._clock = clock
         self._paused = False
         self._stirred = asyncio.Event()

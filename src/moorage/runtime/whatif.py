@@ -28,7 +28,7 @@ class Explainer:
         engine = self._runtime.engine
         record = engine.job(job)
         records = sum(len(each.jobs) + len(each.fleet.nodes) + each.timed for each in engine.partitions.values())
-        if record and is_waiting(record) and records > _EXPLAINED_IN_PLACE:
+        if record and len(record.tasks) + records * is_waiting(record) > _EXPLAINED_IN_PLACE:
             async with self._one_at_a_time:
                 explanation = await aside(lambda: engine.explain(job))
         else:

@@ -49,7 +49,7 @@ async def serving(
     """
     site = site or Site()
     guard = Guard(listen, site)
-    observer = observer or Observer(runtime.engine)
+    observer = observer or Observer(runtime.engine, runtime.endings)
     application = web.Application(middlewares=[_gate(guard)], client_max_size=MAX_BODY_BYTES)
     application[DESK] = Desk(runtime, site, observer)
     application.on_response_prepare.append(_add_safety_headers)

@@ -17,6 +17,7 @@ from moorage.model import events
 from moorage.model.reasons import JobState
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.sentences import describe_eviction
+from moorage.runtime.endings import Endings
 from moorage.server.journal import MAX_ENTRIES, Entry, Happening, Journal
 from moorage.server.tallies import Tallies
 
@@ -42,7 +43,8 @@ class _Story(Struct, gc=False):
 
 
 class Chronicler:
-    def __init__(self, engine: Engine, journal: Journal, tallies: Tallies) -> None:
+    def __init__(self, engine: Engine, journal: Journal, tallies: Tallies, endings: Endings) -> None:
+        self._endings = endings
         self._engine, self._note, self._tallies = engine, journal.add, tallies
         self._stories: dict[str, _Story] = {}
         self._idle: OrderedDict[str, _Story] = OrderedDict()
@@ -190,7 +192,7 @@ class Chronicler:
 
     def _close(self, story: _Story) -> None:
         job, now = story.job, self._engine.now
-        state: JobState = "failed" if job.failed else "completed"
+        state = self._endings.true_state(job.id, "failed" if job.failed else "completed")
         del self._stories[job.id]
         self._idle.pop(job.id, None)
         self._past_peaks[job.id] = story.peak

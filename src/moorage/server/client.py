@@ -11,10 +11,11 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import msgspec
 
-from moorage.engine.views.structs import MAX_PAGE, ConfigPreview, JobView, Page, QueueView
+from moorage.engine.views.structs import MAX_PAGE, ConfigPreview, Page, QueueView
 from moorage.model.codec import decoder
 from moorage.model.errors import MoorageError
 from moorage.model.reasons import Explanation
+from moorage.server.reports import JobReport
 from moorage.server.settings import is_loopback
 
 T = TypeVar("T")
@@ -31,9 +32,9 @@ class Remote:
         if not self.url.startswith(("http://", "https://")):
             raise MoorageError(f"{url} is not a server's address; write one such as http://127.0.0.1:9080")
 
-    def jobs(self, limit: int = 100, **filters: str | None) -> Page[JobView]:
-        """The newest jobs that match `state`, `queue`, `user` and `search`."""
-        return self._pages("jobs", Page[JobView], limit, filters)
+    def jobs(self, limit: int = 100, **filters: str | None) -> Page[JobReport]:
+        """The newest jobs that match `state`, `outcome`, `queue`, `user` and `search`."""
+        return self._pages("jobs", Page[JobReport], limit, filters)
 
     def queues(self) -> list[QueueView]:
         """Every queue, each after its parent."""

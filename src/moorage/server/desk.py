@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import TypeVar
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from moorage.config.names import ROOT, path_fault
 from moorage.engine.fleet import Node
@@ -18,7 +19,6 @@ from moorage.engine.views import jobs, nodes, queues
 from moorage.engine.views.structs import (
     ConfigPreview,
     DryRun,
-    JobView,
     NodeView,
     Page,
     PartitionView,
@@ -28,12 +28,14 @@ from moorage.engine.views.structs import (
 from moorage.model.decisions import Preempt
 from moorage.model.errors import quoted
 from moorage.model.events import Submit
-from moorage.model.reasons import Explanation
+from moorage.model.reasons import Explanation, JobState
 from moorage.runtime import whatif
+from moorage.runtime.endings import Endings
 from moorage.runtime.live import Runtime
 from moorage.server import questions
 from moorage.server.observer import Observer
 from moorage.server.replies import JSON, Pacer, Refusal, json_pieces, send
+from moorage.server.reports import JobReport, report
 from moorage.server.settings import Site
 from moorage.server.timeline import Sample
 
@@ -73,26 +75,26 @@ class Desk:
         timeline = self.observer.timelines.get(self.partition(question.partition).policy.name)
         return timeline.since(self.runtime.now() - question.seconds if question.seconds else 0) if timeline else []
 
-    async def jobs(self, question: questions.AboutJobs) -> Page[JobView]:
+    async def jobs(self, question: questions.AboutJobs) -> Page[JobReport]:
         """Live jobs from the newest, then those that have ended."""
         partitions = self._partitions(question.partition)
         found: list[Job | PastJob] = []
         ends = []
         for partition in partitions:
             candidates = jobs.all_jobs(partition)
-            for test in _job_tests(question):
+            for test in _job_tests(question, self.runtime.endings):
                 candidates = await self._sift(candidates, test)
             found += candidates
             ends.append((len(found), partition))
 
-        def view(place: int) -> JobView:
-            return jobs.job_view(next(partition for end, partition in ends if place < end), found[place])
+        def view(place: int) -> JobReport:
+            return self.report(next(partition for end, partition in ends if place < end), found[place])
 
         return await self._page(range(len(found)), question, view)
 
-    async def job(self, job: str) -> JobView:
+    async def job(self, job: str) -> JobReport:
         """One job, live or lately ended."""
-        return jobs.job_view(*self._job(job))
+        return self.report(*self._job(job))
 
     async def tasks_of_job(self, job: str, question: questions.AboutTasks) -> Page[TaskView]:
         """A job's tasks that have not ended."""
@@ -101,8 +103,11 @@ class Desk:
 
     async def explanation(self, job: str) -> Explanation:
         """Why a job waits and when it should start, or what became of it. Amounts in causes are thousandths."""
-        self._job(job)
+        partition, record = self._job(job)
         if explanation := await self._explainer.explain(job):
+            if self.runtime.endings.of(job):
+                ended = self.report(partition, record)
+                return replace(explanation, state=ended.state, message=ended.message)
             return explanation
         raise Refusal(404, f"Job {quoted(job)} has just been forgotten")
 
@@ -141,6 +146,12 @@ class Desk:
     async def preview_job(self, body: Submit, question: questions.AboutFuture) -> DryRun:
         """Where and when the job in the body, a line of a workload, would start if it were submitted now."""
         return await whatif.dry_run(self.runtime, body, question.horizon)
+
+    def report(self, partition: Partition, job: Job | PastJob) -> JobReport:
+        return report(jobs.job_view(partition, job), self.runtime.endings)
+
+    def state_of(self, job: Job | PastJob) -> JobState:
+        return self.runtime.endings.true_state(job.id, job.state)
 
     def partition(self, name: str | None) -> Partition:
         known = {each.lower(): partition for each, partition in self.engine.partitions.items()}
@@ -201,7 +212,7 @@ class Desk:
 DESK = web.AppKey("desk", Desk)
 
 
-def _job_tests(question: questions.AboutJobs) -> Iterable[JobTest]:
+def _job_tests(question: questions.AboutJobs, endings: Endings) -> Iterable[JobTest]:
     if question.user:
         yield lambda job: job.user == question.user
     if question.state == "waiting":
@@ -209,7 +220,9 @@ def _job_tests(question: questions.AboutJobs) -> Iterable[JobTest]:
     elif question.state in ("active", "finished"):
         yield lambda job: (job.state in jobs.ENDED) == (question.state == "finished")
     elif question.state:
-        yield lambda job: job.state == question.state
+        yield lambda job: endings.true_state(job.id, job.state) == question.state
+    if question.outcome:
+        yield lambda job: (ending := endings.of(job.id)) is not None and ending.outcome == question.outcome
     if question.queue:
         prefix = f"{question.queue.lower()}."
         yield lambda job: f"{jobs.queue_path(job)}.".startswith(prefix)

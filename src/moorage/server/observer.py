@@ -11,6 +11,7 @@ from moorage.engine.partition import Partition
 from moorage.engine.views.queues import booked_tasks
 from moorage.model.decisions import Decision, Place, Preempt
 from moorage.model.events import Event, Slice
+from moorage.runtime.endings import Endings
 from moorage.server.chronicler import Chronicler
 from moorage.server.journal import Journal
 from moorage.server.tallies import Tallies
@@ -32,11 +33,11 @@ class Census(Struct, frozen=True, gc=False):
 class Observer:
     """A listener for a runtime or a simulation."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, endings: Endings | None = None) -> None:
         self._engine = engine
         self.journal = Journal()
         self.tallies = Tallies()
-        self.chronicler = Chronicler(engine, self.journal, self.tallies)
+        self.chronicler = Chronicler(engine, self.journal, self.tallies, endings or Endings())
         self.evictions: deque[Preempt] = deque(maxlen=EVICTIONS_KEPT)
         self.timelines: dict[str, Timeline] = {}
         self.censuses: deque[Census] = deque(maxlen=MINUTES_KEPT)

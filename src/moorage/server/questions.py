@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from moorage.engine.views.structs import MAX_PAGE, TaskState
 from moorage.model.reasons import JobState
+from moorage.runtime.endings import Outcome
 from moorage.runtime.whatif import CONFIG_HORIZON
 
 _YEAR = 365 * 86_400
@@ -33,6 +34,7 @@ class AboutJobs(Paging, frozen=True, kw_only=True):
     queue: Annotated[Text, Meta(description="In this queue or below it.")] | None = None
     user: Text | None = None
     state: JobState | Literal["waiting", "active", "finished"] | None = None
+    outcome: Annotated[Outcome, Meta(description="How it ended on a host.")] | None = None
     search: Annotated[
         Text, Meta(description="Words that are each part of the id, name, user or queue, in any case.")
     ] = ""

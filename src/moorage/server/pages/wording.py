@@ -4,11 +4,11 @@ import time
 
 from msgspec import Struct
 
-from moorage.engine.views.structs import JobView
 from moorage.model.quantity import GPU, MEMORY, VCORE, round_quantity
 from moorage.model.resources import Resources
 from moorage.model.spans import describe_span
 from moorage.model.wording import main_first
+from moorage.server.reports import JobReport
 
 _LABELS = {VCORE: "CPU", MEMORY: "Memory", GPU: "GPU"}
 _LONGEST_SIMULATION = 1e9
@@ -43,8 +43,10 @@ def amounts(resources: Resources) -> str:
     )
 
 
-def plain_state(job: JobView) -> str:
+def plain_state(job: JobReport) -> str:
     """What people call it: a job whose tasks all wait is waiting, even if it has run before."""
+    if job.outcome:
+        return job.outcome
     if job.waiting and not job.running:
         return "waiting"
     return "finished" if job.state in ("completing", "completed") else job.state

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from operator import attrgetter
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS
 from moorage.engine.fleet import Foreign, Node
@@ -13,7 +12,7 @@ from moorage.engine.partition import Partition
 from moorage.engine.queues import Queue
 from moorage.engine.records import LEAVING, PROMISED, Job, PastJob, Task, Unit
 from moorage.engine.trial import Trial
-from moorage.engine.views.jobs import UNSTARTED, all_jobs, job_view
+from moorage.engine.views.jobs import UNSTARTED, all_jobs
 from moorage.engine.views.nodes import reservers, used_by_others, used_by_tasks
 from moorage.engine.views.queues import Waiting, booked_tasks, leaving_by_queue
 from moorage.model.sentences import describe
@@ -57,7 +56,7 @@ class Objects:
     def partition(self) -> Fields:
         partition, policy = self._partition, self._partition.policy
         used = self._unpack(partition.tree.root.used)
-        states = Counter(map(attrgetter("state"), all_jobs(partition)))
+        states = Counter(map(self._desk.state_of, all_jobs(partition)))
         return {
             "clusterId": self._cluster,
             "name": self._name,
@@ -135,8 +134,9 @@ class Objects:
         return room
 
     def application(self, job: Job | PastJob) -> Fields:
-        view = job_view(self._partition, job)
+        view = self._desk.report(self._partition, job)
         tasks = list(job.tasks.values()) if isinstance(job, Job) else []
+        log = [*job.log[:-1], (job.log[-1][0], view.state)] if view.outcome else job.log
         priority = job.priority if isinstance(job, Job) else None
         return {
             "applicationID": view.id,
@@ -148,9 +148,7 @@ class Objects:
             "submissionTime": nanoseconds(view.submitted),
             "startTime": _NEVER_STARTED if view.started is None else round(view.started * 1000),
             "stateLog": [
-                {"time": nanoseconds(at), "applicationState": state.capitalize()}
-                for at, state in job.log
-                if state != "new"
+                {"time": nanoseconds(at), "applicationState": state.capitalize()} for at, state in log if state != "new"
             ],
             "maxRequestPriority": LOWEST_PRIORITY if priority is None else priority,
             "resourceHistory": {},

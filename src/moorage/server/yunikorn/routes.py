@@ -117,7 +117,8 @@ async def _applications(desk: Desk, request: web.Request) -> object:
         status = request.query.get("status", "").lower()
         if status and status not in _ACTIVE:
             raise Refusal(400, f"Only following active statuses are allowed: {','.join(_ACTIVE)}")
-        jobs = [job for job in (queue.residents if queue else partition.jobs).values() if status in ("", job.state)]
+        live = (queue.residents if queue else partition.jobs).values()
+        jobs = [job for job in live if status in ("", desk.state_of(job))]
     else:
         jobs = [job for job in partition.past.values() if (job.state == "rejected") == (state == "rejected")]
     return map(Objects(desk, partition).application, jobs)
