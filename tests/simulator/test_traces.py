@@ -146,6 +146,23 @@ def test_unusable_rows_are_counted_by_cause(saved):
     }
 
 
+def test_a_resource_with_no_number_gets_a_default_and_a_note(saved):
+    rows = "a,2,n/a,1Gi,\nb,1,,1Gi,\nc,1,0,1Gi,-\nd,1,4,N/A,1\ne,1,n/a,n/a,\n"
+    workload = read_workload(saved("id,nodes,Cores,memory,gpus\n" + rows))
+    assert {id: parts(job) for id, job in jobs_of(workload).items()} == {
+        "a": [(2, {"memory": "512Mi", "vcore": "1"})],
+        "b": [(1, {"memory": "1Gi", "vcore": "1"})],
+        "c": [(1, {"memory": "1Gi"})],
+        "d": [(1, {GPU: "1", "vcore": "4"})],
+    }
+    assert [note for note in workload.notes if "no number" in note] == [
+        "Jobs with no number under `Cores` take one CPU on each node: 2, the first on line 2.",
+        "Jobs with no number under `gpus` take no GPU: 1, the first on line 4.",
+        "Jobs with no number under `memory` take no memory: 1, the first on line 5.",
+    ]
+    assert left_out(workload) == {"the job asks for nothing": [6]}
+
+
 def test_repeated_ids_stay_separate_jobs(saved):
     assert list(jobs_of(read_workload(saved("id,cpus\n7,1\n7,1\n7.2,1\n7,1\n")))) == ["7", "7.3", "7.2", "7.4"]
 
@@ -246,6 +263,7 @@ def test_nodes_from_a_list_from_sizes_and_from_hwloc(saved):
         ("999999xcpus=1", "at most 200,000 nodes"),
         ("name,cpus\na,1\na,2\n", "line 3: there already is a node called `a`"),
         ("name,cpus\na,lots\n", "line 2: `cpus` is not a number"),
+        ("name,cpus,gpus\na,n/a,8\nb,4,\n", "line 2: other nodes state their `cpus`"),
     ],
 )
 def test_a_doubtful_cluster_is_refused(saved, nodes, message):

@@ -1,5 +1,6 @@
 """A CSV of jobs: a plain one, or one of the public Alibaba, Philly, Helios and Eagle traces."""
 
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from moorage.simulator.traces.trace import EIGHT_GPUS, Trace, TraceJob, Unusable
 
 _UNITS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "min": 60, "minutes": 60, "h": 3600, "hours": 3600}
 _INSTANTS = ("submit", "start", "end")
+_UNSTATED = {"cpus": "take one CPU on each node", "memory": "take no memory", "gpus": "take no GPU"}
 
 
 def _timed(field: str, reader: Any, headings: str) -> Columns:
@@ -67,11 +69,21 @@ def read_job_table(table: Table) -> Trace:
     _settle_dates(table)
     _allow_for_public_traces(table, trace)
     trace.notes += _assumptions(table)
+    gaps: dict[str, list[int]] = defaultdict(list)
     for line, row in table.rows():
         try:
-            trace.jobs.append(_job(table.read(line, row), table, trace))
+            values = table.read(line, row)
+            trace.jobs.append(_job(values, table, trace))
         except Unusable as cause:
             trace.skip(line, cause)
+            continue
+        for field in _UNSTATED:
+            # Most jobs have no GPU, and people leave that cell blank.
+            if field not in values and field in fields and (field != "gpus" or row[fields[field][0]].strip()):
+                gaps[field].append(line)
+    for field, lines in gaps.items():
+        heading, where = table.headings[fields[field][0]], f"{len(lines):,}, the first on line {lines[0]}"
+        trace.notes.append(f"Jobs with no number under `{heading}` {_UNSTATED[field]}: {where}.")
     return trace
 
 
@@ -127,6 +139,8 @@ def _job(values: dict[str, Any], table: Table, trace: Trace) -> TraceJob:
         job.cpus = (nodes or 1) * UNIT
     if not (job.cpus or job.memory or job.gpus) or not job.copies:
         raise Unusable("the job asks for nothing")
+    if "cpus" in table.fields and "cpus" not in values:
+        job.cpus = (nodes or 1) * UNIT
     if job.copies * (nodes or 1) > MAX_TASKS_PER_EVENT:
         raise Unusable(f"the job has more than {MAX_TASKS_PER_EVENT:,} tasks")
     return job

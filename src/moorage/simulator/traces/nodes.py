@@ -104,6 +104,8 @@ def _listed(content: str, source: str) -> Iterator[tuple[str, SetNode, int | Non
         column: OWNER_LABEL if key(heading) == key(OWNER_LABEL) else heading.lower()
         for column, heading in table.unbound().items()
     }
+    stated: set[str] = set()
+    first_gaps: dict[str, str] = {}
     for line, row in table.rows():
         place = f"{source}, line {line}"
         try:
@@ -114,12 +116,19 @@ def _listed(content: str, source: str) -> Iterator[tuple[str, SetNode, int | Non
             continue
         if "count" in table.fields and "count" not in values and row[table.fields["count"][0]].strip():
             raise MoorageError(f"{place}: the count is not a number")
+        stated.update(values)
+        first_gaps = {field: place for field in ("cpus", "memory") if field not in values} | first_gaps
         if is_philly:
             values.setdefault("gpus", EIGHT_GPUS[GPU])
         labels = {name: row[column].strip() for column, name in label_columns.items() if row[column].strip()}
         if is_philly and "name" in values:
             labels[OWNER_LABEL] = values["name"]
         yield place, _node(values, labels, place), values.get("count", None if "name" in values else 1)
+    for field, place in first_gaps.items():
+        if field in stated:
+            raise MoorageError(
+                f"{place}: other nodes state their `{field}` and this one does not; fill it in, or write 0"
+            )
 
 
 def _node(values: dict[str, Any], labels: dict[str, str], place: str) -> SetNode:
