@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import gzip
+import os
 import socket
 from contextlib import closing
 from unittest.mock import Mock
@@ -18,6 +19,7 @@ from moorage.server import app, guard, replies
 from moorage.server.client import Remote
 from moorage.server.settings import Listen, Site
 from tests.server.harness import Server
+from tests.support import require
 
 STATE = ("/", "/jobs", "/static/moorage.css", "/metrics", "/api/v1/jobs", "/ws/v1/partitions", "/debug/fullstatedump")
 
@@ -48,6 +50,28 @@ def test_by_default_it_is_on_loopback_checks_the_host_and_sends_no_cors_header(e
     assert {empty.ask("/", Host=host).status for host in ("localhost:1234", "[::1]:9080", "LOCALHOST")} == {200}
     assert {empty.ask("/", Host=host).status for host in ("localhost.example", "[", "")} == {403}
     assert empty.ask("/healthz", Host="pod.example").status == 200
+
+
+@pytest.mark.parametrize(("kind", "status"), [("simulation", 403), ("host", 200)])
+def test_other_local_users_see_only_the_metrics_of_a_server_that_is_not_theirs(kind, status):
+    require(os.geteuid() == 0, "root")
+
+    def status_for_another_user(server, path):
+        os.seteuid(61_001)  # A socket belongs to whoever made it.
+        try:
+            theirs = socket.socket()
+        finally:
+            os.seteuid(0)
+        with closing(server.connect()) as connection:
+            theirs.connect((connection.host, connection.port))
+            connection.sock = theirs
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+    with Server(site=Site(kind=kind)) as server:
+        for path in STATE:
+            assert server.ask(path).status == 200
+            assert status_for_another_user(server, path) == (200 if path == "/metrics" else status)
 
 
 def test_another_sites_page_cannot_start_a_preview(empty):
@@ -126,7 +150,9 @@ def test_reviews_are_remembered_and_rationed(monkeypatch):
         assert list(map(status, ["reader", "reader", "stranger", "other", "outage"])) == [200, 200, 403, 401, 503]
         assert {status(f"made-up-{n}") for n in range(guard.REVIEWS_PER_SECOND)} == {401, 429}
         assert status("reader") == 200
-    assert (reviewed.count("reader"), len(reviewed)) == (1, guard.REVIEWS_PER_SECOND)
+        assert (reviewed.count("reader"), len(reviewed)) == (1, guard.REVIEWS_PER_SECOND)
+        monkeypatch.setattr(guard, "time", Mock(monotonic=lambda: 1060.0))
+        assert (status("reader"), reviewed.count("reader")) == (200, 2)
 
 
 def test_settings_that_look_secret_are_not_shown():

@@ -17,7 +17,7 @@ from moorage.runtime.aside import Busy
 from moorage.runtime.live import Runtime
 from moorage.server import api
 from moorage.server.desk import DESK, Desk
-from moorage.server.guard import Guard
+from moorage.server.guard import METRICS_PATHS, Guard
 from moorage.server.observer import Observer
 from moorage.server.pages import site as pages
 from moorage.server.replies import JSON, MAX_BODY_BYTES, Problem, Refusal
@@ -54,7 +54,7 @@ async def serving(
     application[DESK] = Desk(runtime, site, observer)
     application.on_response_prepare.append(_add_safety_headers)
     application.add_routes([web.get(probe, _probe) for probe in _PROBES])
-    application.add_routes([web.get(path, _scrape) for path in ("/metrics", "/ws/v1/metrics")])
+    application.add_routes([web.get(path, _scrape) for path in METRICS_PATHS])
     for route in *api.routes(), *yunikorn.routes(), *pages.routes():
         # By default a part of the path may hold no braces, but a job's id may.
         application.router.add_route(route.method, route.path.replace("}", ":[^/]+}"), route.handler)

@@ -1,10 +1,13 @@
-"""Who may ask: the Host check for those without a token, and the token check for everybody else."""
+"""Who may ask: the checks of Host and local user for those without a token, and the token check for everybody else."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
+import os
 import secrets
 import time
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,6 +17,7 @@ from moorage.model.errors import MoorageError
 from moorage.server.replies import Refusal
 from moorage.server.settings import Authoriser, Listen, Site, Verdict, is_loopback
 
+METRICS_PATHS = ("/metrics", "/ws/v1/metrics")
 SHORTEST_TOKEN = 16
 REVIEWS_PER_SECOND = 20
 _VERDICT_SECONDS = {"allowed": 60, "forbidden": 5, "unknown": 5}
@@ -26,6 +30,8 @@ class Guard:
         self._authorise: Authoriser | None = None
         # Only `kubectl port-forward`, which the API server has authorised, reaches a pod's loopback from outside.
         self._trusts_loopback = site.kind == "kubernetes" and not listen.token_required_locally
+        # Root's host is everybody's. Another user's jobs or trace are their own, though all users share loopback.
+        self._is_personal = site.kind == "simulation" or (site.kind == "host" and os.geteuid() != 0)
         if not listen.needs_token:
             return
         if listen.token_file:
@@ -48,6 +54,8 @@ class Guard:
             if not _names_loopback(request.headers.get("Host", "")):
                 # A page elsewhere can point its own name at this machine, and then read what it is answered.
                 raise Refusal(403, "Unknown Host; use localhost or 127.0.0.1, or start the server with a token")
+            if self._is_personal and request.path not in METRICS_PATHS and await _is_another_users(request):
+                raise Refusal(403, "This server shows its jobs only to the user who runs it, unless it has a token")
             return
         token = _token_of(request)
         verdict = await self._authorise(token) if token else "unknown"
@@ -60,6 +68,20 @@ class Guard:
 def _arrived_on_loopback(request: web.Request) -> bool:
     own_address = request.get_extra_info("sockname")
     return bool(own_address) and is_loopback(own_address[0])
+
+
+async def _is_another_users(request: web.Request) -> bool:
+    near, far = request.get_extra_info("sockname"), request.get_extra_info("peername")
+    return bool(near and far and await asyncio.to_thread(_socket_owners, far[1], near[1]) - {0, os.geteuid()})
+
+
+def _socket_owners(from_port: int, to_port: int) -> set[int]:
+    """Empty for a caller that is no process of this machine, as through a virtual machine's forwarded port."""
+    rows: list[list[str]] = []
+    for table in "tcp", "tcp6":
+        with suppress(FileNotFoundError):
+            rows += map(str.split, Path("/proc/net", table).read_text().splitlines())
+    return {int(row[7]) for row in rows if row[1].endswith(f":{from_port:04X}") and row[2].endswith(f":{to_port:04X}")}
 
 
 def _names_loopback(host: str) -> bool:
