@@ -87,6 +87,13 @@ def report_task_spooler(folder, jobs):
         subprocess.run(["tsp", "-K"], env=env)
 
 
+def report_log(mebibytes=512):
+    began = time.perf_counter()
+    client = Client()
+    client.wait(client.submit(["head", "-c", f"{mebibytes}M", "/dev/zero"]).id)
+    print(f"a task's output: {mebibytes / (time.perf_counter() - began):.0f} MiB a second into its log")
+
+
 def lengthen_history(state, jobs):
     """Copy a real finished job, since running them all would take minutes."""
     with closing(sqlite3.connect(state / "jobs.sqlite")) as database, database:
@@ -114,6 +121,7 @@ def main():
             report_idle(server)
             report_rate(f"array of {options.jobs:,} trivial tasks", options.jobs, lambda: drain_array(options.jobs))
             report_rate(f"{options.jobs:,} jobs from Python", options.jobs, lambda: drain_single_jobs(options.jobs))
+            report_log()
         report_task_spooler(folder, options.jobs)
         lengthen_history(state, options.on_record)
         with serving():

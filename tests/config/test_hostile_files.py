@@ -71,6 +71,11 @@ def test_a_flood_of_errors_is_cut_short():
     assert "mend these first" in problems[-1].message
 
 
+def test_a_flood_of_warnings_is_cut_short():
+    queues = ",".join(f"{{name: q{n}, properties: {{colour: red}}}}" for n in range(2 * MAX_PROBLEMS))
+    assert [problem.severity for problem in check(text_of(queues))] == ["warning"] * MAX_PROBLEMS
+
+
 def test_a_python_tag_builds_nothing(tmp_path):
     witness = tmp_path / "made"
     assert check(f"partitions: !!python/object/apply:os.mkdir ['{witness}']")[0].severity == "error"

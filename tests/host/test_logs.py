@@ -1,10 +1,12 @@
+import os
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from moorage.host.client import Client
-from moorage.host.logs import TAIL_BYTES
+from moorage.host.logs import TAIL_BYTES, Log
 from moorage.host.settings import Settings
 from tests.host.harness import Mounts, can_unshare
 from tests.support import eventually, moorage, require
@@ -50,6 +52,19 @@ def test_a_log_that_just_fits_is_whole_and_a_failure_outranks_a_cut_log(server):
     fails = server.submit("[ $MOORAGE_TASK_INDEX = 1 ] && exit 3; seq 1000000", count=2, cpus=2)
     assert server.client.wait(fails).reason == "task 1: it exited with status 3"
     assert "moorage: task 0: " in server.cli("logs", fails).stderr
+
+
+@pytest.mark.parametrize(
+    ("free", "held", "kept"), [(1025, 300, True), (1023, 300, False), (257, 255, True), (255, 0, False)]
+)
+def test_a_large_disk_keeps_a_fixed_reserve(tmp_path, monkeypatch, free, held, kept):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_frsize=MIB, f_blocks=10**6, f_bavail=free))
+    with (tmp_path / "1-0.log").open("w") as earlier:
+        earlier.truncate(held * MIB)
+    log = Log(tmp_path / "2-0.log", os.geteuid(), 2**30)
+    log.add(b"hello\n")
+    log.close()
+    assert ((tmp_path / "2-0.log").read_text() == "hello\n", not log.loss) == (kept, kept)
 
 
 def test_opening_standard_error_again_overwrites_nothing(host):

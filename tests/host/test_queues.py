@@ -64,6 +64,11 @@ def test_an_edit_is_loaded_and_a_bad_one_is_reported_and_ignored(server):
     assert server.client.about().remarks == []
 
 
+def test_a_setting_that_has_no_effect_is_logged(server):
+    server.start(cpus=2, config=TEAMS.format(most=1, delay="soon"))
+    assert "queues.yaml, line 10: queue root.a: " in server.errors()
+
+
 def test_a_preempted_job_is_warned_waits_again_and_keeps_its_log_and_the_recording_replays(server):
     recording = server.folder / "recording.jsonl"
     server.start("--record", recording, cpus=2, config=TEAMS.format(most=2, delay="1h"))

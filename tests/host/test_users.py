@@ -14,6 +14,7 @@ from moorage.host import protocol
 from moorage.host.client import Client, enqueue_call
 from moorage.host.connection import Connection
 from moorage.model.errors import MoorageError
+from moorage.server.client import Remote
 from tests.config.slapd import Slapd
 from tests.host.harness import Mounts, Server, can_unshare, shell
 from tests.support import MOORAGE, eventually, require
@@ -144,6 +145,16 @@ def test_while_the_directory_is_down_no_job_is_taken_without_its_groups_and_owne
     ]
 
 
+def test_an_account_that_the_machine_cannot_find_for_now_escapes_no_limit(shared):
+    shared.start()
+    submit_as(U, shared, "true")
+    (shared.folder / "passwd").write_text(PASSWD.replace(f"user-u:x:{U}", "other:x:1"))
+    with pytest.raises(MoorageError, match=f"account of user id {U}.*try again"):
+        submit_as(U, shared, "true")
+    (shared.folder / "passwd").write_text(PASSWD)
+    assert shared.job(submit_as(U, shared, "true")).user == "user-u"
+
+
 def test_many_large_logs_stop_neither_the_jobs_nor_the_logs_of_others(shared):
     shared.state.mkdir()
     subprocess.run([*shared.prefix, "mount", "-t", "tmpfs", "-o", "size=128m,mode=755", "x", shared.state], check=True)
@@ -221,3 +232,6 @@ def test_an_ordinary_users_server_serves_only_that_user(shared):
         (shared.state / "socket").chmod(mode)
         with pytest.raises(MoorageError, match="serves only the user who runs it"):
             as_user(V, shared.client.jobs)
+    assert Remote(shared.url).jobs().total == 1
+    with pytest.raises(MoorageError, match="only to the user who runs it"):
+        as_user(V, Remote(shared.url).jobs)

@@ -16,7 +16,16 @@ from moorage.config.section import Section
 from moorage.config.tree import TreeReader
 from moorage.model.errors import quoted
 
-__all__ = ["ConfigError", "Problem", "check", "checksum", "default_policy", "load_policy", "read_config"]
+__all__ = [
+    "ConfigError",
+    "Problem",
+    "check",
+    "checksum",
+    "default_policy",
+    "load_policy",
+    "load_with_warnings",
+    "read_config",
+]
 
 MAX_BYTES = 8 * 2**20
 
@@ -51,6 +60,10 @@ def read_config(path: str | Path) -> str:
 
 def load_policy(text: str, source: str = "") -> Policy:
     """Raises ConfigError, with every error in the text. `source` says where the text came from."""
+    return load_with_warnings(text, source)[0]
+
+
+def load_with_warnings(text: str, source: str = "") -> tuple[Policy, list[Problem]]:
     report = Report()
     try:
         policy = _read_policy(text, report)
@@ -58,7 +71,7 @@ def load_policy(text: str, source: str = "") -> Policy:
         raise ConfigError(error.problems, source) from None
     if errors := report.errors():
         raise ConfigError(errors, source)
-    return policy
+    return policy, report.problems()
 
 
 def check(text: str) -> list[Problem]:

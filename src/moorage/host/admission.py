@@ -35,13 +35,14 @@ class Identities:
         self._engine = engine
         self._threads = ThreadPoolExecutor(LOOK_UPS_AT_ONCE)
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._named: set[int] = set()
 
     async def with_groups(self, uid: int, gid: int) -> Owner:
         """Raises GroupsUnknown."""
-        resolver = resolver_of(self._engine.policy)
         async with self._turns[uid]:
             try:
-                return await asyncio.get_running_loop().run_in_executor(self._threads, _look_up, uid, gid, resolver)
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._threads, self._look_up, uid, gid, self._engine.policy)
             except GroupsUnknown as error:
                 raise GroupsUnknown(f"{error}. Nothing was done; try again in {FAILURE_SECONDS} s") from None
 
@@ -50,18 +51,30 @@ class Identities:
         if uid == entry.owner.uid:
             return entry.owner
         if _is_superuser(uid):
-            return await asyncio.to_thread(_look_up, uid, gid, None)
+            return await asyncio.to_thread(_account, uid, gid) or _nameless(uid, gid)
         caller = await self.with_groups(uid, gid)
         return caller if may_administer(self._engine, caller, entry.job.queue) else None
 
+    def _look_up(self, uid: int, gid: int, policy: Policy) -> Owner:
+        if account := _account(uid, gid):
+            self._named.add(uid)
+            return replace(account, groups=resolver_of(policy).groups(account.name))
+        # The C library answers alike for an account that does not exist and for one whose directory is down.
+        if uid in self._named or policy.main_partition.resolver:
+            raise GroupsUnknown(f"this machine cannot find the account of user id {uid}, and so its groups")
+        return _nameless(uid, gid)
 
-def _look_up(uid: int, gid: int, resolver: GroupResolver | None) -> Owner:
+
+def _account(uid: int, gid: int) -> Owner | None:
     try:
         account = pwd.getpwuid(uid)
     except KeyError:
-        return Owner(f"uid{uid}", uid, gid, (gid,), ())
-    gids = tuple(os.getgrouplist(account.pw_name, account.pw_gid))
-    return Owner(account.pw_name, uid, gid, gids, resolver.groups(account.pw_name) if resolver else ())
+        return None
+    return Owner(account.pw_name, uid, gid, tuple(os.getgrouplist(account.pw_name, account.pw_gid)), ())
+
+
+def _nameless(uid: int, gid: int) -> Owner:
+    return Owner(f"uid{uid}", uid, gid, (gid,), ())
 
 
 def _is_superuser(uid: int) -> bool:
