@@ -80,6 +80,7 @@ SAME_CSV = {
     "clocks and words": CSV.replace(",90,", ",0:01:30,").replace("5400", "1h 30min"),
     "minutes": CSV.replace("duration", "duration_min").replace(",90,", ",1.5,").replace("5400", "90"),
     "sizes": CSV.replace("memory", "memory_gb").replace("4Gi", "4").replace("512Mi", "512 MB"),
+    "full-width digits": CSV.replace("1.5", "\uff11\uff0e\uff15"),
     "unsorted": "\n".join(CSV.split("\n")[index] for index in (0, 2, 1)),
 }
 
@@ -161,6 +162,12 @@ def test_a_resource_with_no_number_gets_a_default_and_a_note(saved):
         "Jobs with no number under `memory` take no memory: 1, the first on line 5.",
     ]
     assert left_out(workload) == {"the job asks for nothing": [6]}
+
+
+def test_a_last_row_of_totals_is_no_job_and_no_node(saved):
+    workload = read_workload(saved("job,hours,gpus\nsum,1,1\nb,2,1\nTotal,3,2\n"))
+    assert (list(jobs_of(workload)), left_out(workload)) == (["sum", "b"], {"the row is a total": [4]})
+    assert [node.id for node in read_nodes([str(saved("```\nname,gpus\na,8\nTotal:,8\n```\n"))])] == ["a"]
 
 
 def test_repeated_ids_stay_separate_jobs(saved):

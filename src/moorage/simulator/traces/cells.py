@@ -15,6 +15,7 @@ LARGEST = 1e15
 MOST_BYTES = 1 << 60
 MIB = 1 << 20
 _GROUP_MARKS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_FULL_WIDTH_MARKS = str.maketrans("\uff0e\uff0c", ".,")
 _GROUPED_ONCE = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _COMMA_GROUPS = re.compile(r"\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?")
 _DECIMAL_COMMA = re.compile(r"(\d{1,3}(\.\d{3})+|\d*)(,\d+([eE][-+]?\d+)?)?")
@@ -45,7 +46,7 @@ def number(text: str, decimal_comma: bool = False) -> float:
 
 
 def _without_marks(text: str, decimal_comma: bool) -> str:
-    text = _GROUP_MARKS.sub("", text)
+    text = _GROUP_MARKS.sub("", text).translate(_FULL_WIDTH_MARKS)
     if "," not in text and not decimal_comma:
         return text
     if _GROUPED_ONCE.fullmatch(text):

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from functools import partial
+from itertools import tee
 from typing import Any
 
 from moorage.model.errors import MoorageError
 from moorage.model.events import MAX_TASKS_PER_EVENT
 from moorage.model.quantity import UNIT
 from moorage.simulator.traces import cells
-from moorage.simulator.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, text
+from moorage.simulator.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, is_total, text
 from moorage.simulator.traces.trace import EIGHT_GPUS, Trace, TraceJob, Unusable
 
 _UNITS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "min": 60, "minutes": 60, "h": 3600, "hours": 3600}
@@ -70,8 +71,12 @@ def read_job_table(table: Table) -> Trace:
     _allow_for_public_traces(table, trace)
     trace.notes += _assumptions(table)
     gaps: dict[str, list[int]] = defaultdict(list)
-    for line, row in table.rows():
+    rows, later_rows = tee(table.rows())
+    next(later_rows, None)
+    for line, row in rows:
         try:
+            if next(later_rows, None) is None and is_total(row):
+                raise Unusable("the row is a total")
             values = table.read(line, row)
             trace.jobs.append(_job(values, table, trace))
         except Unusable as cause:

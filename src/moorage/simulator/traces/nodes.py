@@ -16,7 +16,7 @@ from moorage.model.resources import NOTHING, Resources
 from moorage.model.topology import Device
 from moorage.simulator.files import read_bytes, text_of
 from moorage.simulator.traces import cells
-from moorage.simulator.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, key, text
+from moorage.simulator.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, is_total, key, text
 from moorage.simulator.traces.trace import EIGHT_GPUS, Unusable
 
 MAX_NODES = 200_000
@@ -107,13 +107,13 @@ def _listed(content: str, source: str) -> Iterator[tuple[str, SetNode, int | Non
     stated: set[str] = set()
     first_gaps: dict[str, str] = {}
     for line, row in table.rows():
+        if is_total(row):
+            continue
         place = f"{source}, line {line}"
         try:
             values = table.read(line, row)
         except Unusable as fault:
             raise MoorageError(f"{place}: {fault}") from None
-        if key(values.get("name", "")) in ("total", "totals", "sum"):
-            continue
         if "count" in table.fields and "count" not in values and row[table.fields["count"][0]].strip():
             raise MoorageError(f"{place}: the count is not a number")
         stated.update(values)

@@ -33,6 +33,11 @@ def columns(field: str, reader: Reader, headings: str) -> Columns:
     return {key(heading): (field, reader) for heading in headings.split()}
 
 
+def is_total(row: list[str]) -> bool:
+    """Whether it is headed like the row of sums that ends a spreadsheet."""
+    return key(next(cell for cell in row if cell.strip())) in ("total", "totals", "grandtotal", "sum")
+
+
 def text(cell: str, _: bool) -> str:
     return cell
 
@@ -97,7 +102,7 @@ class Table:
         try:
             for row in reader:
                 start, line = line, self._header_line + reader.line_num + 1
-                if not "".join(row).strip() or (row[0].startswith("#") and len(row) < width):
+                if not "".join(row).strip() or (row[0].startswith(("#", "```")) and len(row) < width):
                     continue
                 if len(row) < width and line - start > 1:
                     raise MoorageError(f"{self.source}, line {start}: a quote is opened and never closed")
