@@ -15,6 +15,7 @@ from tests.kubernetes.faults import Relay, refusal
 from tests.kubernetes.lab import NAMESPACE, eventually
 from tests.kubernetes.scenes import (
     GPU,
+    Y,
     bound,
     create_all,
     event,
@@ -97,6 +98,18 @@ def test_a_quota_cut_keeps_its_deadline_and_a_deleted_queue_its_pods(lab, api):
     api.patch("leases", memory.NAME, {"metadata": {"annotations": {memory.KEY: memory.encode(aged)}}}, NAMESPACE)
     lab.start_scheduler()
     eventually(lambda: sum("deletionTimestamp" in each["metadata"] for each in api.list("pods")) == 2)
+
+
+def test_a_slip_in_a_namespace_s_quota_lifts_it_not_even_after_a_restart(lab, api):
+    api.create("nodes", node("n1"))
+    api.add_namespace("team-a", annotations={Y + "namespace.quota": '{"cpu": "1"}'})
+    scheduler = ready(lab.start_scheduler("--no-leader-elect"))
+    api.patch("namespaces", "team-a", {"metadata": {"annotations": {Y + "namespace.quota": '{"cpu": "2 cores"}'}}})
+    eventually(lambda: remembered(api).namespaces)
+    scheduler.kill()
+    api.create("pods", job_pod("large", "large", cpu=2, namespace="team-a"))
+    lab.start_scheduler("--no-leader-elect")
+    waits(api, "large", "OverQuota", namespace="team-a")
 
 
 def test_a_restarted_job_is_charged_in_full(lab, api, kubelet):

@@ -144,6 +144,7 @@ class Driver:
 
     async def _rebuild(self, memory: Memory | None) -> None:
         self._jobs.recall(memory.jobs if memory else (), memory.engine.at if memory else 0)
+        self._jobs.namespaces.recall(memory.namespaces if memory else {})
         await self._users.resolve_all()
         await self._catch_up()
         gc.freeze()  # What is alive now mostly stays, and the collector need not walk it again.
@@ -188,7 +189,7 @@ class Driver:
 
     def _memory(self) -> Memory:
         engine = replace(self._runtime.engine.memory(), at=self._runtime.now())
-        return Memory(engine, self._jobs.origins(), self._cluster.settings.raw)
+        return Memory(engine, self._jobs.origins(), self._cluster.settings.raw, self._jobs.namespaces.last_good())
 
     async def _save(self) -> None:
         saved: object = None
@@ -196,7 +197,8 @@ class Driver:
         while True:
             await self._cluster.tenure.held()
             deadlines = self._runtime.engine.memory().over_quota_since
-            state, size = (self._jobs.changes, self._cluster.settings, deadlines), 0
+            state = self._jobs.changes, self._cluster.settings, deadlines, self._jobs.namespaces.last_good()
+            size = 0
             if state != saved or time.monotonic() > saved_at + SAVE_USAGE_SECONDS:
                 try:
                     size = await self._store.save(self._memory())

@@ -10,7 +10,7 @@ from moorage.kubernetes import labels
 from moorage.kubernetes.announcer import Announcer
 from moorage.kubernetes.cluster import Cluster
 from moorage.kubernetes.extension import PodMustWait
-from moorage.kubernetes.namespaces import NamespaceTags
+from moorage.kubernetes.namespaces import NamespaceTags, Tags
 from moorage.kubernetes.objects import Pod
 from moorage.kubernetes.records import MALFORMED, REJECTED, Explanation, JobRecord, PodRecord
 from moorage.kubernetes.task_groups import MalformedAnnotation, Role, declared_roles, gang_parameters
@@ -57,11 +57,11 @@ class Jobs:
         """In the order of submission."""
         self.changes = 0
         """How many jobs have come or gone."""
+        self.namespaces = NamespaceTags(cluster, self._retag)
         self._cluster = cluster
         self._translator = translator
         self._users = users
         self._announcer = announcer
-        self._namespaces = NamespaceTags(cluster)
         self._origins: dict[str, tuple[int, Origin]] = {}
         self._origins_at = 0.0
         self._declared: Counter[str] = Counter()
@@ -120,6 +120,14 @@ class Jobs:
             record.task = record.node = None
             self._cluster.retranslate_pod(record.pod.key)
 
+    def _retag(self, namespace: str, tags: Tags) -> None:
+        """A new quota cannot wait for a new job: pods without an id share one that may never end."""
+        for job in self.by_id.values():
+            if job.first_pod.metadata.namespace == namespace:
+                job.header = replace(job.header, tags=tags)
+                if any(record.task for record in job.pods.values()):
+                    self._cluster.tell(job.header)
+
     def _id_of(self, pod: Pod) -> str:
         metadata = pod.metadata
         parts = [metadata.namespace, labels.app_id(metadata, self._cluster.settings.unique_job_ids)]
@@ -165,7 +173,7 @@ class Jobs:
                 yield
 
     def _open(self, job_id: str, first: Pod, origin: Origin | None) -> JobRecord:
-        tags, faults = self._namespaces.of(first.metadata.namespace)
+        tags, faults = self.namespaces.of(first.metadata.namespace)
         for fault in faults:
             self._warn(first, MALFORMED, fault)
         if origin is None:

@@ -11,6 +11,7 @@ from moorage.kubernetes.client import ApiError
 from moorage.kubernetes.cluster import Cluster
 from moorage.kubernetes.jobs import Origin
 from moorage.kubernetes.lease import leases_path
+from moorage.kubernetes.namespaces import Tags
 from moorage.kubernetes.objects import Object
 from moorage.model.errors import quoted
 from moorage.model.events import Restore
@@ -31,6 +32,8 @@ class Memory(msgspec.Struct, frozen=True):
     """In the order of submission."""
     settings: dict[str, str] | None = None
     """The last good content of the ConfigMaps."""
+    namespaces: dict[str, Tags] = {}
+    """By uid, the last good tags of those with a malformed annotation."""
 
 
 class MemoryStore:
@@ -71,14 +74,14 @@ class MemoryStore:
 
 
 def encode(memory: Memory) -> str:
-    """What does not fit is left out: first the newest jobs, then the settings, then the users' past usage."""
+    """What does not fit is left out: first the newest jobs, then last good values, then the users' past usage."""
     while True:
         text = f"{FORMAT_VERSION}:{base64.b64encode(zlib.compress(msgspec.json.encode(memory))).decode()}"
-        if len(text) <= MAX_BYTES or not (memory.jobs or memory.settings or memory.engine.usage):
+        if len(text) <= MAX_BYTES or not (memory.jobs or memory.settings or memory.namespaces or memory.engine.usage):
             return text
         if memory.jobs:
             memory = msgspec.structs.replace(memory, jobs=memory.jobs[: len(memory.jobs) // 2])
-        elif memory.settings:
+        elif memory.settings or memory.namespaces:
             memory = Memory(memory.engine)
         else:
             memory = Memory(msgspec.structs.replace(memory.engine, usage={}))

@@ -17,22 +17,39 @@ MAX_JOBS = PREFIX + "namespace.maxApps"
 PARENT_QUEUE = PREFIX + "parentqueue"
 OLD_QUOTAS = {"cpu": PREFIX + "namespace.max.cpu", "memory": PREFIX + "namespace.max.memory"}
 
+Tags = dict[str, str]
+
 
 class NamespaceTags:
     """A malformed annotation keeps its last good value, so that a slip of the finger lifts no quota."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._read: dict[str, tuple[dict[str, str], list[str]]] = {}
+    def __init__(self, cluster: Cluster, on_edit: Callable[[str, Tags], None]) -> None:
+        self._namespaces = cluster.namespaces.items
+        self._on_edit = on_edit
+        self._read: dict[str, tuple[Tags, list[str]]] = {}
         cluster.namespaces.handlers.append(self._changed)
 
-    def of(self, namespace: str) -> tuple[dict[str, str], list[str]]:
+    def of(self, namespace: str) -> tuple[Tags, list[str]]:
         """The tags, and what is wrong with the annotations."""
         return self._read.get(namespace) or ({"namespace": namespace}, [])
 
+    def last_good(self) -> dict[str, Tags]:
+        """By uid, the tags of the namespaces whose annotations no longer tell them."""
+        return {self._namespaces[name].metadata.uid: tags for name, (tags, faults) in self._read.items() if faults}
+
+    def recall(self, last_good: Mapping[str, Tags]) -> None:
+        """Take over what an earlier leader knew."""
+        for namespace in self._namespaces.values():
+            if known := last_good.get(namespace.metadata.uid):
+                self._take(namespace, known | self.of(namespace.key)[0])
+
     def _changed(self, old: Namespace | None, new: Namespace | None) -> None:
-        before, _ = self._read.pop(old.key) if old else ({}, [])
-        if new is None:
-            return
+        if new:
+            self._take(new, self.of(new.key)[0])
+        elif old:
+            self._read.pop(old.key, None)
+
+    def _take(self, new: Namespace, before: Tags) -> None:
         annotations = {key: value for key, value in new.metadata.annotations.items() if value}
         tags, faults = {"namespace": new.key}, []
         for key, tag, read in _readers(annotations):
@@ -42,7 +59,10 @@ class NamespaceTags:
                 outcome = "its last good value applies" if tag in before else "it is ignored"
                 faults.append(f"the annotation {key} of namespace {new.key} is malformed, and {outcome}: {error}")
                 tags |= {tag: before[tag]} if tag in before else {}
+        is_edit = new.key in self._read and self._read[new.key][0] != tags
         self._read[new.key] = tags, faults
+        if is_edit:
+            self._on_edit(new.key, tags)
 
 
 def _readers(annotations: Mapping[str, str]) -> list[tuple[str, str, Callable[[str], str]]]:
