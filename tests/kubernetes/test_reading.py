@@ -190,6 +190,11 @@ def test_a_bad_setting_is_named_with_its_map():
         settings_from(defaults={"service.disableGangScheduling": "yes"})
 
 
+def test_a_list_of_scheduler_names_must_hold_one():
+    with pytest.raises(MoorageError, match="schedulerNames is `,`; write one or more names"):
+        settings_from(defaults={"service.schedulerNames": ","})
+
+
 def test_a_memory_too_large_for_a_lease_keeps_deadlines_and_the_oldest_jobs():
     origins = [Origin(f"ns/{n * 7919**5:x}", n, f"driver.{n**5:x}", None, "user1", ()) for n in range(40_000)]
     text = memory.encode(memory.Memory(Restore(at=5, over_quota_since={"root.a": 1}), origins, {"a": "b"}))

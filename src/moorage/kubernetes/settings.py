@@ -80,7 +80,10 @@ def _parse_log_level(text: str) -> int:
 
 
 def _parse_names(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").split())
+    names = tuple(text.replace(",", " ").split())
+    if not names:
+        raise ValueError("write one or more names, with commas between them")
+    return names
 
 
 # Key: (field, parser, whether a change takes effect without a restart).

@@ -25,6 +25,7 @@ _POLICIES: dict[str, TopologyPolicy] = {
     "restricted": "restricted",
     "singlenumanode": "single-numa-node",
 }
+_DEVICE_TYPE = re.compile(r"[^/]{1,253}/[^/]{1,63}")
 _NOTHING_PINNED = (Container(NOTHING),)
 
 Unit = tuple[int, bool]
@@ -62,7 +63,7 @@ class Zone(Part):
 
     def counts(self) -> dict[str, tuple[int, int, int]]:
         """Of CPUs and devices. Memory is left to the kubelet."""
-        pinned = (each for each in self.resources if each.name == "cpu" or "/" in each.name)
+        pinned = (each for each in self.resources if each.name == "cpu" or _DEVICE_TYPE.fullmatch(each.name))
         return {resource_name(each.name): each.counts() for each in pinned}
 
 
