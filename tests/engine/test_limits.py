@@ -16,7 +16,7 @@ from moorage.model.errors import MoorageError
 from moorage.model.events import MAX_ALTERNATIVES, SetNode, TaskGroup
 from moorage.model.resources import Resources
 from tests.engine import faults
-from tests.engine.build import config, job, nodes, queue, tasks
+from tests.engine.build import config, gang, job, nodes, queue, tasks
 from tests.engine.chance import EVERYTHING, Chance, over_seeds
 from tests.engine.world import World
 
@@ -89,6 +89,13 @@ def test_a_task_has_a_limited_number_of_alternatives():
     assert len(with_claims(MAX_ALTERNATIVES).tasks[0].claims) == MAX_ALTERNATIVES
     with pytest.raises(ValueError, match=f"<= {MAX_ALTERNATIVES}"):
         with_claims(MAX_ALTERNATIVES + 1)
+
+
+def test_the_search_for_a_way_to_pack_a_gang_gives_up():
+    """Each node takes one member, so there is no way. Trying every one would take longer than a lifetime."""
+    members = [tasks(cpu=100 + size) for size in range(31)]
+    world = World(config(), nodes(*[199] * 30), gang("g", *members), job("behind"))
+    assert world.running() == {"behind": 1}
 
 
 def test_a_dry_run_has_a_limited_number_of_tasks():

@@ -36,6 +36,17 @@ class Offline:
             made = {"uid": f"{body['metadata']['name']}-uid", "resourceVersion": str(next(self._versions))}
             if item := informer._read(json.dumps(body | {"metadata": body["metadata"] | made}).encode()):
                 informer._store(item)
+        return self._catch_up()
+
+    async def wait(self, seconds):
+        """Put the running loop's clock forward."""
+        loop = asyncio.get_running_loop()
+        clock = loop.time
+        loop.time = lambda: clock() + seconds
+        await asyncio.sleep(0.001)
+        return self._catch_up()
+
+    def _catch_up(self):
         for _ in self.mirror.catch_up():
             pass
         return self

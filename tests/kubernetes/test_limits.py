@@ -1,5 +1,6 @@
 """The limits on what one object can make the driver do. None of this needs a server."""
 
+import asyncio
 import base64
 import zlib
 
@@ -7,14 +8,15 @@ import pytest
 
 from moorage.kubernetes import memory
 from moorage.kubernetes.announcer import Announcer
+from moorage.kubernetes.dra.extension import HEAD_START_SECONDS, LINGER_SECONDS
 from moorage.kubernetes.dra.objects import MAX_CONSUMERS
-from moorage.kubernetes.mirror import MAX_APP_ID_LENGTH
+from moorage.kubernetes.mirror import MAX_APP_ID_LENGTH, SHUN_SECONDS
 from moorage.kubernetes.stand_ins import MAX_PER_ROLE, StandIns
 from moorage.kubernetes.task_groups import MAX_MEMBERS, MAX_TIMEOUT_SECONDS
 from moorage.kubernetes.zones import MAX_UNITS
 from moorage.model.codec import encoder, event_decoder
 from tests.kubernetes.builders import node, pod, user_info
-from tests.kubernetes.claims import using, wants
+from tests.kubernetes.claims import FINALIZER, GPUS, exact, gpu, resource_slice, using, wants
 from tests.kubernetes.offline import Offline
 from tests.kubernetes.scenes import GPU, Y, group, member
 
@@ -77,11 +79,55 @@ def test_a_zone_with_a_name_that_no_resource_can_have(driver):
     assert driver.put("pods", pod("p")).schedule() == ["p"]
 
 
+def add_claim(driver, status):
+    driver.put("nodes", node("n1")).put("resourceslices", resource_slice("n1", [gpu(0)]))
+    driver.put("deviceclasses", {"metadata": {"name": GPUS}})
+    metadata = {"name": "c", "namespace": "default", "finalizers": [FINALIZER]}
+    driver.put("resourceclaims", {"metadata": metadata, "spec": wants(gpu=exact()), "status": status})
+
+
+def test_the_head_start_of_the_first_pod_of_a_shared_claim(driver):
+    async def scene():
+        add_claim(driver, {})
+        driver.put("pods", pod("first", **using(claim="c")), pod("second", **using(claim="c")))
+        assert "goes first" in driver.complaint("second")
+        assert (await driver.wait(HEAD_START_SECONDS + 2)).complaint("second") is None
+
+    asyncio.run(scene())
+
+
+def test_how_long_an_ended_pod_is_charged_for_a_claim_that_nobody_frees(driver):
+    async def scene():
+        results = [{"request": "gpu", "driver": GPUS, "pool": "n1", "device": "gpu-0"}]
+        consumer = {"resource": "pods", "name": "p", "uid": "p-uid"}
+        add_claim(driver, {"allocation": {"devices": {"results": results}}, "reservedFor": [consumer]})
+        running = pod("p", nodeName="n1", **using(claim="c"))
+        driver.put("pods", running).put("pods", running | {"status": {"phase": "Succeeded"}})
+        root = driver.engine.partitions["default"].tree.root
+        await driver.wait(LINGER_SECONDS / 2)
+        assert root.used
+        await driver.wait(LINGER_SECONDS / 2 + 2)
+        assert not root.used
+
+    asyncio.run(scene())
+
+
+def test_how_long_pods_stay_off_a_node_that_has_refused_their_like(driver):
+    async def scene():
+        refused = pod("refused", nodeName="n1")
+        driver.put("nodes", node("n1")).put("pods", refused)
+        driver.put("pods", refused | {"status": {"phase": "Failed", "reason": "TopologyAffinityError"}}, pod("next"))
+        assert (await driver.wait(SHUN_SECONDS / 2)).schedule() == []
+        assert (await driver.wait(SHUN_SECONDS / 2)).schedule() == ["next"]
+
+    asyncio.run(scene())
+
+
 @pytest.mark.parametrize(("users", "is_full"), [(MAX_CONSUMERS - 1, False), (MAX_CONSUMERS, True)])
 def test_the_pods_that_share_a_claim(driver, users, is_full):
     consumers = [{"resource": "pods", "name": f"p{number}", "uid": str(number)} for number in range(users)]
     status = {"allocation": {"devices": {}}, "reservedFor": consumers}
-    driver.put("resourceclaims", {"metadata": {"name": "c", "namespace": "default"}, "spec": wants(), "status": status})
+    add_claim(driver, status)
     driver.put("pods", pod("late", **using(claim="c")))
     full = "resource claim default/c is used by 256 pods, which is the most allowed"
     assert driver.complaint("late") == (full if is_full else None)
