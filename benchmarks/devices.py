@@ -9,7 +9,8 @@ import time
 
 from moorage.config.load import load_policy
 from moorage.devices import allocator, machine
-from moorage.devices.machine import Request, machine_for
+from moorage.devices.machine import machine_for
+from moorage.devices.usage import Request
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Place
 from moorage.model.events import Finish, SetNode, Submit, TaskGroup

@@ -2,7 +2,8 @@
 
 from hypothesis import strategies as st
 
-from moorage.devices.machine import Request, machine_for
+from moorage.devices.machine import machine_for
+from moorage.devices.usage import Request
 from moorage.model.quantity import GPU
 from moorage.model.resources import Resources
 from moorage.model.topology import Device, NumaNode

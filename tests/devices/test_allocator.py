@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from moorage.devices.machine import EMPTY_GRANT, machine_for
+from moorage.devices.machine import machine_for
+from moorage.devices.usage import EMPTY_GRANT
 from moorage.model.quantity import GPU
 from moorage.model.topology import Device, NumaNode
 from tests.devices.machines import COUNTS, GIB, NIC, devices, hardware, in_use, machine, request, using

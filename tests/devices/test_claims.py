@@ -6,7 +6,8 @@ from itertools import combinations, product
 from msgspec.structs import replace
 
 from moorage.devices.claims import shares_of
-from moorage.devices.machine import Request, machine_for
+from moorage.devices.machine import machine_for
+from moorage.devices.usage import Request
 from moorage.model.decisions import Reject
 from moorage.model.events import Observe, SetForeign
 from moorage.model.quantity import GPU

@@ -9,7 +9,8 @@ import atheris
 
 with atheris.instrument_imports(include=["moorage.devices"]):
     from moorage.devices.hwloc import parse_hwloc
-    from moorage.devices.machine import Request, TopologyError, machine_for
+    from moorage.devices.machine import TopologyError, machine_for
+    from moorage.devices.usage import Request
     from moorage.model.codec import encoder, event_decoder
     from moorage.model.resources import Resources
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from moorage.devices.allocator import Choice, allocate, is_aligned, overbook, span
@@ -19,43 +18,13 @@ from moorage.devices.layout import Layout, load_of, reach_of, slots_of, union
 from moorage.devices.layout import TopologyError as TopologyError
 from moorage.devices.needs import Amounts, Ask, amounts_on, needs_of
 from moorage.devices.reports import reconcile
-from moorage.model.events import TaskGroup
+from moorage.devices.usage import EMPTY_GRANT, Grant, Request, Usage
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.reasons import Misalignment
 from moorage.model.resources import Resources
-from moorage.model.topology import Claim, Container, Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
-
-Usage = int
+from moorage.model.topology import Claim, Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
 
 _MEMO_SIZE = 16_384
-
-
-class Request(Struct, frozen=True, cache_hash=True):
-    resources: Resources
-    numa: tuple[int, ...] | None = None
-    aligned: bool = False
-    gpu_memory: int = 0
-    """Bytes that the share, or each whole GPU, must amount to."""
-    containers: tuple[Container, ...] = ()
-    """A pod's containers, which only a kubelet's policy looks at. None means one that asks for `resources`."""
-    claim: Claim | None = None
-    """`resources` includes its devices."""
-
-
-class Grant(Struct, frozen=True):
-    load: int = 0
-    devices: tuple[str, ...] = ()
-    cpus: tuple[int, ...] = ()
-    numa: tuple[int, ...] = ()
-    aligned: bool = True
-    """As narrow as an idle machine allows."""
-
-
-EMPTY_GRANT = Grant()
-
-
-def request_of(spec: TaskGroup, resources: Resources, claim: Claim | None = None) -> Request:
-    return Request(resources, spec.numa, spec.aligned, spec.gpu_memory, spec.containers, claim)
 
 
 class Machine:

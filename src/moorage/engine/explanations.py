@@ -9,7 +9,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from moorage.engine.accounts import Account, first_refusing
+from moorage.engine.accounts import Account
 from moorage.engine.forecast import forecast
 from moorage.engine.gang_plans import is_possible, plan_unit
 from moorage.engine.gangs import repairs_in_order
@@ -17,7 +17,7 @@ from moorage.engine.lines import Entry, Line, Strand
 from moorage.engine.obstacles import preemption_obstacle, quota_obstacle, room_obstacle, slot_obstacle
 from moorage.engine.partition import Partition
 from moorage.engine.records import LEAVING, PROMISED, RUNNING, WAITING, Job, Task, Unit, tasks_of
-from moorage.engine.reservations import Reservations
+from moorage.engine.reservations import Reservations, may_reserve
 from moorage.engine.shapes import Shape
 from moorage.engine.trial import Trial
 from moorage.model import reasons
@@ -68,7 +68,7 @@ def survey(partition: Partition) -> Iterator[Wait]:
     jobs = {unit.job: None for unit in outside} | {job: None for job in partition.jobs.values() if job.gangs}
     for job in jobs:
         yield from inquiry.out_of_line(job)
-    strands = [strand for line in partition.backlog.lines() for strand in line.all_strands()]
+    strands = [strand for line in partition.backlog.lines() for *_, strand in line.entries()]
     for strand in sorted(strands, key=lambda strand: (inquiry.path_key(strand.line), inquiry.strand_key(strand))):
         for cause, units in groupby(strand.units, judge):
             yield _wait(list(units), cause)
@@ -160,7 +160,7 @@ class _Inquiry:
             yield _wait(list[Unit](heirs), reasons.AwaitingGang() if partition.leaving else reasons.AwaitingTurn())
 
     def place_in_line(self, strand: Strand) -> tuple[int, int]:
-        return len({entry[-1].job for entry in self._ahead_of(strand)}) + 1, strand.line.branch.waiting
+        return len({entry[-1].job for entry in self._ahead_of(strand)}) + 1, len(strand.line.branch.waiting)
 
     def _units_ahead(self, strand: Strand) -> Iterator[Unit]:
         for entry in nsmallest(MAX_UNITS_FORECAST + 1, self._ahead_of(strand)):
@@ -170,34 +170,29 @@ class _Inquiry:
         """The keys of the strands that rank before this one in its leaf, each ending with its strand."""
         now, own, ahead = self._partition.now, strand.line, []
         assert strand.entry
-        key = own.sort_key(strand.entry, now)[:-1]
+        key = own.sort_key(strand.entry, now)
         for line in own.branch.lines.values():
-            entries = [entry for entry in line.heap if entry[-1].entry is entry]
+            entries = line.entries()
             if line.cohort is not None:
-                entries = [(*line.sort_key(entry, now)[:-1], entry[-1]) for entry in entries]
+                entries = [line.sort_key(entry, now) for entry in entries]
             ahead += [entry for entry in entries if entry < key]
         return ahead
 
     def _rank(self, line: Line) -> list[Entry]:
-        return [*self.path_key(line), self.strand_key(line.head)]
+        return [*self.path_key(line), self.strand_key(line.key[5])]
 
     @cached_property
     def _holders(self) -> list[Line]:
         """Each leaf's first line that may reserve and cannot start, in order."""
-        partition, holders = self._partition, []
-        for branch in partition.backlog.branches.values():
-            for line in sorted(branch.ripe, key=self._rank):
-                admitted = first_refusing(line.accounts, line.shape, line.needs_slot) is None
-                if admitted and is_possible(partition.fleet, line.shape):
-                    holders.append(line)
-                    break
+        fleet, holders = self._partition.fleet, list[Line]()
+        for lines in self._partition.backlog.ripe.by_leaf():
+            holders += islice((line for line in sorted(lines, key=self._rank) if may_reserve(fleet, line)), 1)
         return sorted(holders, key=self._rank)
 
     @cached_property
     def _reservations(self) -> Reservations:
         reservations = Reservations(self._partition, binding=False)
-        reservations.holders = [*repairs_in_order(self._partition), *(line.first() for line in self._holders)]
-        reservations.draw_up()
+        reservations.draw_up([*repairs_in_order(self._partition), *(line.first() for line in self._holders)])
         return reservations
 
     def _reserved_against(self, unit: Unit, line: Line) -> Cause:

@@ -121,6 +121,7 @@ def requeue(partition: Partition, task: Task, avoid_node: bool) -> None:
         wait_again(partition, task)
         if avoid_node:
             node.refused = (*refused, task.shape)
+            node.memo.clear()
 
 
 def update(partition: Partition, task: Task, spec: TaskGroup) -> None:

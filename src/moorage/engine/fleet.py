@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS, PartitionPolicy
-from moorage.devices.machine import EMPTY_GRANT, Grant, Machine, Request, Usage, machine_for
+from moorage.devices.usage import EMPTY_GRANT, Grant, Request, Usage
 from moorage.engine.constraints.neighbours import Neighbours
 from moorage.engine.constraints.static import exclusion, preference
 from moorage.engine.vectors import LANE, Lanes, Vector
@@ -20,8 +20,11 @@ from moorage.model.resources import NOTHING, Resources
 from moorage.model.topology import Device, NumaNode, TopologyPolicy, TopologyScope
 
 if TYPE_CHECKING:
+    from moorage.devices.machine import Machine
     from moorage.engine.records import Task
     from moorage.engine.shapes import Shape
+
+T = TypeVar("T")
 
 MAX_RANKS = 256
 MAX_VERDICTS = 256
@@ -90,6 +93,14 @@ class Node(Struct, eq=False):
     """A reservation on it ran out, and nothing has ended here since."""
     refused: tuple[Shape, ...] = ()
     verdicts: dict[Hashable, int | None] = {}
+    memo: dict[Hashable, Any] = {}
+    """What has been worked out from its tasks and their deadlines, until anything on it changes."""
+
+    def remember(self, key: Hashable, value: T) -> T:
+        if len(self.memo) >= MAX_VERDICTS:
+            self.memo.clear()
+        self.memo[key] = value
+        return value
 
     @property
     def capacity(self) -> Resources:
@@ -190,6 +201,8 @@ class Fleet:
         node.rank = node.size.rank(free)
         if grant:
             node.busy += grant.load
+        if node.memo:
+            node.memo.clear()
         if self._fullest_first:
             self.log(node)
 
@@ -198,7 +211,11 @@ class Fleet:
         node.rank = node.size.rank(free)
         if grant:
             node.busy -= grant.load
-        node.last_end, node.stalled, node.refused = now, False, ()
+        node.last_end = now
+        if node.stalled or node.refused:
+            node.stalled, node.refused = False, ()
+        if node.memo:
+            node.memo.clear()
         self.log(node)
         if not (node.known or node.tasks or node.foreign):
             self.nodes.pop(node.id, None)
@@ -224,7 +241,11 @@ class Fleet:
         numa = old.numa if event.numa is None else event.numa
         devices = old.devices if event.devices is None else event.devices
         policy, scope = event.topology_policy or old.topology_policy, event.topology_scope or old.topology_scope
-        machine = machine_for(numa, devices, policy, scope) if numa or devices else None
+        machine = None
+        if numa or devices:
+            from moorage.devices.machine import machine_for  # A twentieth of the start-up, where no node needs it.
+
+            machine = machine_for(numa, devices, policy, scope)
         size = self._size(_capacity(declared, machine))
 
         # Nothing above has changed anything, and nothing below can fail.
@@ -315,6 +336,7 @@ class Fleet:
 
     def _altered(self, node: Node) -> None:
         node.rank = node.size.rank(node.free)
+        node.memo.clear()
         self.version += 1
         self.neighbours_changed = True
         self.log(node)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from moorage.devices.machine import Usage
+from moorage.devices.usage import Usage
 from moorage.engine.fleet import Fit, Node
 from moorage.engine.shapes import Shape
 from moorage.engine.vectors import Vector

@@ -10,7 +10,7 @@ from moorage.engine.gangs import form_gang
 from moorage.engine.holds import take_place_of_hold
 from moorage.engine.lifecycle import end, line_up, remember, retire, set_state
 from moorage.engine.partition import Partition
-from moorage.engine.queues import Queue
+from moorage.engine.queues import Queue, note_quotas
 from moorage.engine.records import DONE, HELD, Job, PastJob, Task
 from moorage.engine.shapes import Shape
 from moorage.engine.tasks import new_tasks, shape_of
@@ -115,6 +115,8 @@ def _apply_namespace_tags(partition: Partition, queue: Queue, tags: dict[str, st
     queue.order.settle(partition.now)
     partition.tree.set_policy(queue, policy)
     partition.maybe_over_quota[queue] = None
+    for job in queue.residents.values():
+        note_quotas(job)
     partition.backlog.refile(unit for job in queue.residents.values() for unit in units_in_line(job))
     partition.relieved.update(dict.fromkeys(queue.residents.values()))
 

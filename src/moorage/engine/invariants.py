@@ -133,8 +133,10 @@ def _order(partition: Partition) -> Iterator[str]:
     lines = list(backlog.lines())
     yield from _differs("units in line", {line: line.units for line in lines}, dict(units))
     yield from _differs(
-        "hopeful lines", backlog.hopeful, sum(bool(line.entry) and not line.shape.full for line in lines)
+        "hopeful lines", backlog.agenda.hopeful, sum(bool(line.entry) and not line.shape.full for line in lines)
     )
     for line in lines:
-        if line.entry is None and not any(line in waitlist for waitlist in line.waitlists.values()):
+        if line.entry is None and not any(
+            line in waitlist for waitlist in (*line.waitlists.values(), line.shape.crowd or ())
+        ):
             yield f"a line of queue {line.branch.queue.path} is parked where nothing will wake it"

@@ -30,6 +30,8 @@ class Fifo:
     """Any sooner, and reservations would leave nodes idle that a wave of arrivals could have used."""
     follows_usage = False
     """Whether a `strand_key` depends on what its job has booked."""
+    follows_age = False
+    """Whether the `strand_key` of a ripe line depends on its first unit."""
     remembers = False
     """Whether it wants to hear `charge` and `finished`."""
     drifts = False
@@ -128,6 +130,7 @@ class Responsive(Fifo):
     """Short and small work first, and ahead of it whatever has waited very long."""
 
     reserve_after = 200_000.0
+    follows_age = True
     remembers = True
     assumed_limit = 365 * 24 * 3600.0
     """Stands in for a missing time limit, so that size and history still order such tasks."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from moorage.devices.machine import Usage
+from moorage.devices.usage import Usage
 from moorage.engine.accounts import Account
 from moorage.engine.fleet import Node
 from moorage.engine.gang_plans import domains, first_without_room, is_possible, members_by_shape, plan_unit

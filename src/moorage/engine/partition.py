@@ -6,7 +6,7 @@ from collections import OrderedDict
 from math import inf
 
 from moorage.config.policy import PartitionPolicy
-from moorage.devices.machine import Grant
+from moorage.devices.usage import Grant
 from moorage.engine.backlog import Backlog, units_in_line
 from moorage.engine.fleet import Fleet, Node
 from moorage.engine.node_choice import node_choice
@@ -112,15 +112,15 @@ class Partition:
     def set_deadline(self, task: Task, deadline: float) -> None:
         self.timed += (deadline != inf) - (task.deadline != inf)
         task.deadline = deadline
+        if task.node and task.node.memo:
+            task.node.memo.clear()
 
     def set_slot(self, job: Job, has_slot: bool) -> None:
         """Count the job against `maxapplications`, or stop doing so."""
         job.has_slot = has_slot
-        capped = False
+        change = 1 if has_slot else -1
         for account in job.accounts:
-            account.jobs += 1 if has_slot else -1
-            if account.max_jobs:
-                capped = True
-        if capped:
+            account.jobs += change
+        if job.is_capped:
             self.backlog.refile(units_in_line(job))
             self.relieved[job] = None

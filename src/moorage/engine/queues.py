@@ -205,6 +205,7 @@ class QueueTree:
             account.jobs += job.has_slot
             self._holders[account] = self._holders.get(account, 0) + 1
         job.accounts = lineage + tuple(personal) if personal else lineage
+        note_quotas(job)
 
     def _allowance(self, queue: Queue, user: str | None, group: str | None, allowance: Allowance) -> Account:
         account = queue.allowances.get((user, group))
@@ -219,6 +220,17 @@ class QueueTree:
             self._holders[account] -= 1
             if not self._holders[account]:
                 del self._holders[account], self.by_path[account.path].allowances[account.user, account.group]
+
+
+def note_quotas(job: Job) -> None:
+    quotas, is_capped = [], False
+    for account in job.accounts:
+        if account.max_jobs:
+            is_capped = True
+        elif not account.limited:
+            continue
+        quotas.append(account)
+    job.quotas, job.is_capped = tuple(quotas), is_capped
 
 
 def chosen_group(job: Job) -> str | None:

@@ -13,7 +13,7 @@ from moorage.model.events import GangSpec, TaskGroup
 from moorage.model.reasons import JobState
 
 if TYPE_CHECKING:
-    from moorage.devices.machine import Grant
+    from moorage.devices.usage import Grant
     from moorage.engine.accounts import Account
     from moorage.engine.fleet import Node
     from moorage.engine.lines import Line, Strand
@@ -131,6 +131,10 @@ class Job(Struct, eq=False):
 
     accounts: tuple[Account, ...] = ()
     """Everything that it is charged to: the queues from its leaf up, then its user's and group's limits."""
+    quotas: tuple[Account, ...] = ()
+    """Those of them that can refuse it."""
+    is_capped: bool = False
+    """Whether any of them has `maxapplications`."""
     used: Vector = 0
     has_slot: bool = False
     """It counts against `maxapplications`: from its first booking until it has no task left."""

@@ -4,14 +4,14 @@ A *round* walks the open lines in order, ranking again after each start. A line 
 whatever stopped it, and costs nothing more until that changes. Rounds repeat until one starts nothing.
 """
 
+from collections.abc import Iterator
 from math import inf
 
 from moorage.engine import promises
 from moorage.engine.accounts import Account, first_refusing
+from moorage.engine.agenda import join
 from moorage.engine.alternatives import choose_alternatives
-from moorage.engine.backlog import join
-from moorage.engine.fleet import Fit
-from moorage.engine.gang_plans import is_possible, plan_unit
+from moorage.engine.gang_plans import plan_unit
 from moorage.engine.gangs import regroup_changed, repairs_in_order, time_gathering
 from moorage.engine.holds import settle_heirs
 from moorage.engine.lifecycle import begin
@@ -20,9 +20,10 @@ from moorage.engine.partition import Partition
 from moorage.engine.preemption import Hopeless, carry_out, plan_eviction, rights_of
 from moorage.engine.queues import Queue
 from moorage.engine.quota_cuts import deadline_of, enforce_quotas, review_quotas
-from moorage.engine.records import Gang, Task
-from moorage.engine.reservations import Reservations
+from moorage.engine.records import Gang, Task, Unit
+from moorage.engine.reservations import Reservations, may_reserve
 from moorage.engine.rights import GuaranteeRights
+from moorage.engine.shapes import Shape
 from moorage.engine.trial import Trial
 from moorage.engine.vectors import Vector
 from moorage.engine.wakeups import Wakeups
@@ -35,13 +36,16 @@ class Scheduler:
         self.partition = partition
         self.wakeups = Wakeups(partition)
         self._backlog = partition.backlog
+        self._agenda = partition.backlog.agenda
         self._in_round = False
         self._bookings = 0
         """How many bookings there had been when this round began."""
         self._bookings_at_first_pass: int | None = None
         """And when it first passed a line over. What started before that has changed nothing for any line."""
         self._reservations = Reservations(partition)
-        self._holding: dict[Branch, None] = {}
+        self._stuck_repairs: list[Gang] = []
+        """They reserve ahead of every line."""
+        self._holding: set[Branch] = set()
         """Leaves that have had their one holder in this round."""
         self._next_round: Waitlist = {}
         """Lines stopped by a reservation or by a lack of victims: any change may help them."""
@@ -79,7 +83,7 @@ class Scheduler:
             self.wakeups.set_timers()
 
     def _begin_round(self) -> None:
-        partition, backlog = self.partition, self._backlog
+        partition, agenda = self.partition, self._agenda
         partition.stirred, self._in_round = False, True
         regroup_changed(partition)
         if partition.promises:
@@ -96,32 +100,32 @@ class Scheduler:
         self.wakeups.catch_up()
         partition.choice.learn()
         if self._next_round:
-            backlog.wake(self._next_round)
+            agenda.wake(self._next_round)
         if self._would_gather or self._gathering:
             self._gathering = {leaf: gang for leaf, gang in self._gathering.items() if gang.strand}
             for leaf in [leaf for leaf in self._would_gather if leaf not in self._gathering]:
-                backlog.wake(self._would_gather.pop(leaf))
-        backlog.unsettled.update(self._holding)
-        self._holding, self._reservations = {}, Reservations(partition)
+                agenda.wake(self._would_gather.pop(leaf))
+        self._stuck_repairs.clear()
+        self._holding.clear()
+        self._reservations.clear()
         self._bookings, self._bookings_at_first_pass = partition.bookings, None
         for gang in repairs_in_order(partition) if partition.repairs else ():
             if first_refusing(gang.job.accounts, gang.shape, needs_slot=False) is None and not self._start_gang(gang):
-                self._reservations.holders.append(gang)
+                self._stuck_repairs.append(gang)
 
     def _walk(self, budget: float) -> float:
-        partition, backlog = self.partition, self._backlog
-        while backlog.hopeful or backlog.urgent:
+        partition, agenda, now = self.partition, self._agenda, self.partition.now
+        while agenda.hopeful or agenda.urgent or agenda.crowds:
             if budget <= 0 or partition.stirred:
                 return budget
-            if backlog.unsettled and not self._reservations.is_exhausted:
-                self._nominate()
-            line = backlog.first()
-            assert line
+            line = agenda.first_with_crowds(now) if agenda.crowds else agenda.first(now)
+            if line is None:
+                break
             shape = line.shape
             account = first_refusing(line.accounts, shape, line.needs_slot) if line.accounts else None
             if account is None and not shape.full:
-                unit = line.head.units[0]
-                if isinstance(unit, Task):
+                unit = line.key[5].units[0]
+                if type(unit) is Task:
                     if self._start_task(unit):
                         budget -= 1
                         continue
@@ -157,86 +161,78 @@ class Scheduler:
 
     def _start_task(self, task: Task) -> bool:
         partition, backlog, reservations = self.partition, self._backlog, self._reservations
-        if reservations.holders or reservations.by_node:
-            fit = self._fit_behind_reservations(task)
-        elif (fit := partition.choice.best(task.shape)) is None:
-            self.wakeups.found_full(task.shape)
+        fit = partition.choice.best(task.shape, reservations.trial_for(task) if reservations.by_node else None)
         if fit is None:
+            self._found_no_room(task.shape)
             return False
         node, grant = fit
+        if (
+            (backlog.ripe.members or self._stuck_repairs)
+            and self._reserve_ahead_of(task)
+            and node in reservations.by_node
+        ):
+            return self._start_task(task)
         backlog.withdraw(task)
         partition.book(task, node, grant)
         begin(partition, task, partition.now)
         backlog.rerank(task.job)
         return True
 
-    def _fit_behind_reservations(self, task: Task) -> Fit | None:
-        choice, reservations, shape = self.partition.choice, self._reservations, task.shape
-        fit = choice.best(shape, reservations.trial_for(task) if reservations.by_node else None)
-        if fit and reservations.holders:
-            reservations.draw_up()
-            if fit[0] in reservations.by_node:
-                fit = choice.best(shape, reservations.trial_for(task))
-        if fit is None:
-            if not (reservations.by_node and choice.best(shape)):
-                self.wakeups.found_full(shape)
-            elif not reservations.may_backfill(min(shape.lines)):
-                # Not even its shortest line can slip in before a holder, so the others need not try in this round.
-                self.wakeups.found_reserved(shape)
-        return fit
+    def _found_no_room(self, shape: Shape) -> None:
+        reservations = self._reservations
+        if not (reservations.by_node and self.partition.choice.best(shape)):
+            self.wakeups.found_full(shape)
+        elif not reservations.may_backfill(min(shape.lines)):
+            # Not even its shortest line can slip in before a holder, so the others need not try in this round.
+            self.wakeups.found_reserved(shape)
 
     def _start_gang(self, gang: Gang) -> bool:
         partition, reservations = self.partition, self._reservations
         trial = plan_unit(partition, gang, reservations.trial_for(gang))
-        if trial and reservations.holders:
-            reservations.draw_up()
-            if not reservations.by_node.keys().isdisjoint(trial.touched):
-                trial = plan_unit(partition, gang, reservations.trial_for(gang))
         if trial is None:
             if gang.strand and not (reservations.by_node and plan_unit(partition, gang, Trial(partition.fleet))):
                 self.wakeups.found_full(gang.shape)
             return False
+        if self._reserve_ahead_of(gang) and not reservations.by_node.keys().isdisjoint(trial.touched):
+            return self._start_gang(gang)
         promises.start(partition, gang, trial)
         return True
 
+    def _reserve_ahead_of(self, unit: Unit) -> bool:
+        """Draw up the reservations that bind a unit which fits beside those so far. Says whether there are more."""
+        return not self._reservations.is_exhausted and self._reservations.draw_up(self._holders_ahead_of(unit))
+
+    def _holders_ahead_of(self, unit: Unit) -> Iterator[Unit]:
+        """Whatever ranks ahead of the unit in hand cannot start. Of that, each leaf's first that may reserve."""
+        while self._stuck_repairs:
+            yield self._stuck_repairs.pop(0)
+        if unit.strand is None:
+            return
+        partition, ripe, place = self.partition, self._backlog.ripe, unit.strand.line.place()
+        while line := ripe.read(place, partition.now):
+            if line.branch in self._holding:
+                ripe.skip(line.branch)
+            elif may_reserve(partition.fleet, line):
+                self._holding.add(line.branch)
+                ripe.skip(line.branch)
+                if self._bookings_at_first_pass is None:
+                    self._bookings_at_first_pass = partition.bookings
+                yield line.first()
+
     def _pass_over(self, line: Line, account: Account | None) -> bool:
         """The line's first unit cannot simply start. Says whether the next round may visit it again regardless."""
-        backlog, shape = self._backlog, line.shape
+        agenda, shape = self._agenda, line.shape
         held_back = account is None and not shape.full
         if self._bookings_at_first_pass is None:
             self._bookings_at_first_pass = self.partition.bookings
-        if held_back or line in backlog.urgent:
+        if held_back or line in agenda.urgent:
             if line.claims and self._preempt(line):
                 return False
             if line.gathers:
                 self._gather(line)
-        backlog.close(line)
-        if account:
-            line.over_quota = True
-            join(line, account.parked)
-        else:
-            join(line, self._next_round if held_back else shape.parked)
-            if line.ripe and line.branch not in self._holding and is_possible(self.partition.fleet, shape):
-                self._holding[line.branch] = None
-                self._reservations.holders.append(line.first())
+        agenda.close(line)
+        join(line, account.parked if account else self._next_round if held_back else shape.parked)
         return line.ripe or line.gathers or line in self._next_round or shape in self.wakeups.reserved
-
-    def _nominate(self) -> None:
-        """Open each leaf's first line that may reserve, so that the walk meets it at its place in the order."""
-        backlog, fleet = self._backlog, self.partition.fleet
-
-        def may_reserve(line: Line) -> bool:
-            return not line.over_quota and is_possible(fleet, line.shape)
-
-        leaves, backlog.unsettled = backlog.unsettled, {}
-        for branch in leaves:
-            if branch.ripe and branch not in self._holding:
-                lines = list(branch.ripe)
-                if not may_reserve(first := backlog.first_of(lines)):
-                    if not (lines := list(filter(may_reserve, lines))):
-                        continue
-                    first = backlog.first_of(lines)
-                backlog.open(first)
 
     def _preempt(self, line: Line) -> bool:
         partition = self.partition
@@ -249,7 +245,7 @@ class Scheduler:
             join(line, self._next_round)
             return False
         # The next unit of the line may have a claim too, whether or not its shape fits anywhere.
-        self._backlog.urgent[line] = None
+        self._agenda.urgent[line] = None
         carry_out(partition, rights, plan)
         return True
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 
-from moorage.devices.machine import Request, request_of
+from moorage.devices.usage import Request, request_of
 from moorage.engine.constraints.members import shared_label
 from moorage.engine.constraints.static import fit_key, static_key
 from moorage.engine.vectors import Demand, Lanes
@@ -16,6 +16,7 @@ from moorage.model.resources import Resources
 
 if TYPE_CHECKING:
     from moorage.engine.lines import Waitlist
+    from moorage.engine.selection import Selection
 
 Selector = tuple[tuple[str, frozenset[str]], ...]
 
@@ -27,6 +28,7 @@ class Shape(Demand):
     __slots__ = (
         "alternatives",
         "constraints",
+        "crowd",
         "filter",
         "full",
         "lines",
@@ -65,6 +67,8 @@ class Shape(Demand):
         self.full = False
         """It fitted nowhere, and no node has gained room for it since."""
         self.parked: Waitlist = {}
+        self.crowd: Selection | None = None
+        """More parked lines, once there have been too many to open at once."""
         self.lines: dict[float, int] = {}
         """How many lines it has with each time limit, where infinity is none."""
         self.open_lines = 0

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from math import inf
 from typing import TYPE_CHECKING
 
-from moorage.devices.machine import Grant, Usage
+from moorage.devices.usage import Grant, Usage
 from moorage.engine.accounts import Account
 from moorage.engine.constraints.gate import Gate
 from moorage.engine.fleet import Fit, Fleet, Node

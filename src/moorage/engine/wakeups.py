@@ -19,8 +19,8 @@ class Wakeups:
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
         self._backlog = partition.backlog
+        self._agenda = partition.backlog.agenda
         self._position = partition.fleet.position
-        self._version = -1
         self._capacity: int | None = None
         self.reserved: dict[Shape, None] = {}
         """Shapes that count as full for this round only, because all the room for them is reserved."""
@@ -28,35 +28,33 @@ class Wakeups:
         """Full shapes that their neighbours may have kept out, so that any start or end can let them in."""
 
     def found_reserved(self, shape: Shape) -> None:
-        self._backlog.mark_full(shape)
+        self._agenda.mark_full(shape)
         self.reserved[shape] = None
 
     def found_full(self, shape: Shape) -> None:
-        self._backlog.mark_full(shape)
+        self._agenda.mark_full(shape)
         neighbours = self._partition.fleet.neighbours
         for member in shape.members or (shape,):
             if neighbours.gate(member.constraints):
                 self.gated[shape] = None
 
     def catch_up(self) -> None:
-        partition, backlog, fleet = self._partition, self._backlog, self._partition.fleet
-        if fleet.version != self._version:
-            self._version = fleet.version
-            backlog.unsettled.update((branch, None) for branch in backlog.branches.values() if branch.ripe)
-            if fleet.capacity != self._capacity:
-                self._capacity = fleet.capacity
-                partition.tree.set_capacity(partition.capacity, partition.now)
-                backlog.rerank_all()
+        partition, agenda, fleet = self._partition, self._agenda, self._partition.fleet
+        self._backlog.root.epoch += 1
+        if fleet.capacity != self._capacity:
+            self._capacity = fleet.capacity
+            partition.tree.set_capacity(partition.capacity, partition.now)
+            self._backlog.rerank_all()
         if partition.relieved:
             self._wake_accounts()
 
         if self.reserved:
             self._reconsider(self.reserved)
         position = fleet.position
-        if backlog.full_shapes and position != self._position:
+        if agenda.full_shapes and position != self._position:
             changed = fleet.changed_since(self._position)
-            for shape in [shape for shape in backlog.full_shapes if _may_fit(shape, changed)]:
-                backlog.mark_hopeful(shape)
+            for shape in [shape for shape in agenda.full_shapes if _may_fit(shape, changed)]:
+                agenda.mark_hopeful(shape)
         self._position = position
         if fleet.neighbours_changed:
             fleet.neighbours_changed = False
@@ -65,27 +63,27 @@ class Wakeups:
     def _reconsider(self, shapes: dict[Shape, None]) -> None:
         for shape in shapes:
             if shape.full:
-                self._backlog.mark_hopeful(shape)
+                self._agenda.mark_hopeful(shape)
         shapes.clear()
 
     def _wake_accounts(self) -> None:
-        backlog = self._backlog
+        agenda = self._agenda
         accounts: dict[Account, None] = {}
+        self._backlog.rerank_each(self._partition.relieved)
         for job in self._partition.relieved:
-            backlog.rerank(job)
             for account in job.accounts:
                 if account.parked:
                     accounts[account] = None
             for queue in job.queue.lineage:
                 if queue.claimants:
-                    backlog.wake(queue.claimants)
+                    agenda.wake(queue.claimants)
         self._partition.relieved.clear()
         for account in accounts:
             for line in [
                 line for line in account.parked if not first_refusing((account,), line.shape, line.needs_slot)
             ]:
                 del account.parked[line]
-                backlog.open(line, urgent=True)
+                agenda.open(line, urgent=True)
 
     def set_timers(self) -> None:
         """For the units that still wait, so that they move to another line when they may reserve or preempt."""

@@ -9,7 +9,7 @@ from statistics import median_low
 import numpy as np
 from msgspec import Struct
 
-from moorage.devices.machine import Usage
+from moorage.devices.usage import Usage
 from moorage.engine.fleet import Fit, Fleet, Node
 from moorage.engine.node_choice import MAX_TIES, ByRank
 from moorage.engine.packing.mix import Mix, gpu_demand

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from moorage.devices.machine import Grant, Machine
+from moorage.devices.machine import Machine
+from moorage.devices.usage import Grant
 from moorage.engine.fleet import Node
 from moorage.engine.partition import Partition
 from moorage.engine.vectors import Vector
@@ -21,7 +22,7 @@ def used_by_others(node: Node) -> Vector:
 
 def reservers(partition: Partition) -> dict[Node, str]:
     """The job that each node was being kept for when the scheduler last had to know."""
-    firsts = (line.first() for branch in partition.backlog.branches.values() for line in branch.ripe)
+    firsts = (line.first() for lines in partition.backlog.ripe.by_leaf() for line in lines)
     return {node: unit.job.id for unit in firsts if unit.reservation for node in unit.reservation.seats}
 
 

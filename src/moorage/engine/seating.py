@@ -1,0 +1,149 @@
+"""Where and when a unit could start, if it waited for the tasks in its way in the order of their deadlines."""
+
+from collections.abc import Iterable
+from math import inf
+from operator import attrgetter
+
+from msgspec import Struct
+
+from moorage.devices.usage import Grant, Usage
+from moorage.engine.constraints.pens import Sieve
+from moorage.engine.fleet import Node
+from moorage.engine.gang_packing import emptied, pack
+from moorage.engine.gang_plans import home_of, largest_first
+from moorage.engine.partition import Partition
+from moorage.engine.records import Gang, Task, Unit
+from moorage.engine.shapes import Shape
+from moorage.engine.vectors import Vector
+
+Seat = tuple[Vector, Usage]
+"""What a holder will take of one node."""
+Outlook = tuple[float, int, Grant | None]
+"""When a node will have room, which may be past; how many tasks end before that; and the devices that it then gives."""
+_Offer = tuple[float, bool, int, Node, Grant | None]
+
+NO_SEAT: Seat = 0, 0
+_deadline = attrgetter("deadline")
+
+
+class Seating(Struct):
+    start: float
+    """By time limits; infinite where it is unknown."""
+    seats: dict[Node, Seat]
+    awaited: int = 0
+    """For a gang, how many tasks must end first."""
+
+
+def earliest(partition: Partition, unit: Unit, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
+    """Between equal starts, the nodes that it has `held` before win."""
+    if not isinstance(unit, Gang):
+        return _seat_task(partition, unit.shape, nodes, held)
+    domains: dict[str | None, list[Node]] = {}
+    if label := unit.shape.same or unit.shape.tied_by:
+        for node in nodes:
+            if label in node.labels:
+                domains.setdefault(node.labels[label], []).append(node)
+    else:
+        domains[None] = list(nodes)
+    home = unit.shape.same and home_of(unit)
+    places = [nodes for value, nodes in sorted(domains.items()) if home in (None, value)]
+    # A member would move for an earlier start of its own, which gains nothing unless the whole gang's is earlier.
+    kept = [only for nodes in places if 0 < len(only := list(filter(held.__contains__, nodes))) < len(nodes)]
+    best, lowest = None, (inf, True, inf)
+    for nodes in *kept, *places:
+        seating = _seat_gang(partition, unit, nodes, held, lowest[0])
+        if seating and (rank := (seating.start, not seating.seats.keys() <= held.keys(), seating.awaited)) < lowest:
+            best, lowest = seating, rank
+    return best
+
+
+def outlook(shape: Shape, node: Node, seat: Seat = NO_SEAT) -> Outlook | None:
+    """For one more member beside `seat`."""
+    key = shape if seat is NO_SEAT else (shape, seat)
+    found: Outlook | None = node.memo[key] if key in node.memo else node.remember(key, _look_ahead(shape, node, seat))
+    return found
+
+
+def _look_ahead(shape: Shape, node: Node, seat: Seat) -> Outlook | None:
+    if node.penalty(shape) is None or not node.fit(shape, node.emptied - seat[0], node.foreign_busy + seat[1]):
+        return None
+    free, busy, machine = node.free - seat[0], node.busy + seat[1], node.machine
+    start, count, short = 0.0, 0, shape.short(free)
+    fit = None if short else node.fit(shape, free, busy)
+    for task in () if fit else _by_deadline(node):
+        load = task.grant.load if task.grant else 0
+        if task.shape.types & short or (machine and load and not machine.choose(busy, shape.request)):
+            free, busy = free + task.shape.need, busy - load
+            start, count = task.deadline, count + 1
+            if not (short := shape.short(free)) and (fit := node.fit(shape, free, busy)):
+                break
+    return fit and (start, count, fit[1])
+
+
+def _by_deadline(node: Node) -> list[Task]:
+    tasks: list[Task] = node.memo.get(_deadline) or node.remember(_deadline, sorted(node.tasks, key=_deadline))
+    return tasks
+
+
+def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
+    now, timed, gate = partition.now, partition.timed, partition.fleet.neighbours.gate(shape.constraints)
+    best: _Offer | None = None
+    latest = inf
+    for node in nodes:
+        found = node.memo.get(shape) or outlook(shape, node)
+        if found is None or found[0] > latest or (gate and gate(node)):
+            continue
+        offer = found[0] if found[0] > now else now, node not in held, found[1], node, found[2]
+        if best is None or offer < best:
+            best, latest = offer, offer[0]
+            # With no deadlines only the number of tasks tells nodes apart, and a holder waits for at least one.
+            if not timed and found[1] <= 1 and (node in held or not held):
+                break
+    return best and Seating(best[0], {best[3]: (shape.need, best[4].load if best[4] else 0)})
+
+
+def _seat_gang(
+    partition: Partition, gang: Gang, nodes: list[Node], held: dict[Node, Seat], latest: float
+) -> Seating | None:
+    members = largest_first(partition.fleet, gang.shape)
+    if len(members) == 1:
+        return _seat_members(partition, [(*members[0], nodes)], held, latest)
+    seating = _seat_members(partition, [(shape, count, nodes) for shape, count in members], held)
+    if seating is None and (packed := pack(members, nodes, emptied)):
+        return _seat_members(partition, [(shape, 1, [node]) for shape, (node, _) in packed], held)
+    return seating
+
+
+def _seat_members(
+    partition: Partition, members: list[tuple[Shape, int, list[Node]]], held: dict[Node, Seat], latest: float = inf
+) -> Seating | None:
+    """So many of each shape, each on the earliest of its nodes, and none after `latest`."""
+    start = now = partition.now
+    seats: dict[Node, Seat] = {}
+    awaited: dict[Node, int] = {}
+    neighbours = partition.fleet.neighbours
+    if any(shape.constraints for shape, _, _ in members):
+        neighbours = neighbours.trial()
+
+    def offers(shape: Shape, nodes: Iterable[Node]) -> list[_Offer]:
+        return [
+            (found[0] if found[0] > now else now, node not in held, found[1], node, found[2])
+            for node in nodes
+            if (found := outlook(shape, node, seats.get(node, NO_SEAT))) and found[0] <= latest
+        ]
+
+    for shape, count, nodes in members:
+        heap = Sieve(offers(shape, nodes))
+        for _ in range(count):
+            heap.review(neighbours.gate(shape.constraints))
+            if not heap.first_admitted():
+                return None
+            ready, _, ending, node, grant = heap.drop_first()
+            awaited[node] = ending
+            if shape.constraints:
+                neighbours.add(shape.constraints, node)
+            need, load = seats.get(node, NO_SEAT)
+            start, seats[node] = max(start, ready), (need + shape.need, load + (grant.load if grant else 0))
+            for offer in offers(shape, (node,)):
+                heap.put_back(offer)
+    return Seating(start, seats, sum(awaited.values()))
