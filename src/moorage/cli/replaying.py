@@ -59,7 +59,7 @@ def replay_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def prepare(inputs: Iterable[Path | None], report: Path | None, decisions: Path | None = None) -> None:
     """Refuse now what would otherwise fail, or do harm, after a long run."""
     # A run makes millions of objects that live long and hold few cycles, so collecting often would only cost time.
-    gc.set_threshold(500_000, 5, 5)
+    gc.set_threshold(2_000_000, 5, 5)
     if report and not importlib.util.find_spec("matplotlib"):
         raise MoorageError("--report needs matplotlib; install it with: pip install 'moorage[report]'")
     taken = [path.resolve() for path in inputs if path]

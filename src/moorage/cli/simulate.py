@@ -77,7 +77,7 @@ def simulate(
             simulation.listeners.append(log.hear)
         stack.enter_context(progress_of(simulation, workload.name))
         simulation.run(until)
-    gc.freeze()  # The books stay as they are from here on, and taking them apart at exit would be time lost.
+    gc.freeze()  # The books stay as they are from here on, so the collector need not walk them.
     summary = summarise(simulation)
     for sequel in sequels:
         sequel(summary)

@@ -5,24 +5,22 @@ from math import inf
 
 from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.policy import Policy
-from moorage.engine import facts, intake
 from moorage.engine.gangs import regroup_changed
 from moorage.engine.job_orders import UserFair
 from moorage.engine.lifecycle import LINGER, retire_idle_jobs
-from moorage.engine.observations import observe
 from moorage.engine.partition import Partition
+from moorage.engine.queues import Queue
 from moorage.engine.records import Job
 from moorage.engine.reload import obstacle, reload
+from moorage.engine.routing import Router
 from moorage.engine.scheduler import Scheduler
 from moorage.model import events
-from moorage.model.decisions import Decision, RejectConfig, RejectNode
+from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
 from moorage.model.reasons import Explanation, Wait
 
-_ABOUT_A_JOB = events.End, events.Requeue, events.Update, events.Finish, events.Cancel
-
 # An engine that only keeps the books, as a standby's does, still has to clear its notes of what has changed.
-MAX_NOTES = 200_000
+MAX_UNSCHEDULED = 200_000
 
 
 class Engine:
@@ -31,28 +29,32 @@ class Engine:
         self.partitions: dict[str, Partition] = {}
         self._schedulers: dict[Partition, Scheduler] = {}
         self._decisions: list[Decision] = []
+        self._unscheduled = 0
         self.policy = policy or default_policy()
         if refusal := self._load(self.policy):
             raise MoorageError(refusal)
 
     def apply(self, event: events.Event) -> list[Decision]:
         """Book an event. Unknown, late and repeated ones change nothing."""
-        if isinstance(event, events.Slice):
-            return self.schedule(event.at, event.budget)
         if event.at > self.now:
             self._advance(event.at)
-        if isinstance(event, events.Configure):
+        if route := self._routes.get(type(event)):
+            if partition := route(event):
+                partition.stirred = True
+                if partition.changed_gangs:
+                    regroup_changed(partition)
+                self._unscheduled += 1
+                if self._unscheduled > MAX_UNSCHEDULED:
+                    self._clear_notes()
+        elif isinstance(event, events.Slice):
+            return self.schedule(event.at, event.budget)
+        elif isinstance(event, events.Configure):
             self._configure(event.yaml)
         elif isinstance(event, events.Restore):
             self._restore(event)
-        elif partition := self._route(event):
-            partition.stirred = True
-            if partition.changed_gangs:
-                regroup_changed(partition)
-            if len(partition.relieved) + len(partition.backlog.maturing) > MAX_NOTES:
-                self._schedulers[partition].wakeups.catch_up()
-                self._schedulers[partition].wakeups.set_timers()
-        return self._take_decisions()
+        else:
+            raise TypeError(f"{event!r} is not an event")
+        return self._take_decisions() if self._decisions else []
 
     def schedule(self, now: float, budget: int | None = None) -> list[Decision]:
         """Fire the timers that are due, and start, reserve and preempt what can be.
@@ -61,6 +63,7 @@ class Engine:
         """
         if now > self.now:
             self._advance(now)
+        self._unscheduled = 0
         for scheduler in self._schedulers.values():
             scheduler.run(budget or inf)
         return self._take_decisions()
@@ -69,7 +72,8 @@ class Engine:
         """When to call `schedule`, if no event comes first. With `housekeeping`, also to let idle jobs complete."""
         due = inf
         for partition, scheduler in self._schedulers.items():
-            due = min(due, scheduler.next_wakeup())
+            if (own := scheduler.next_wakeup()) < due:
+                due = own
             if housekeeping and partition.completing:
                 due = min(due, next(iter(partition.completing.values())) + LINGER)
         return None if due == inf else due
@@ -109,74 +113,31 @@ class Engine:
 
     def memory(self) -> events.Restore:
         """What only this engine knows. Apply it to a successor, after telling that of the tasks that run."""
-        partition = self._default
-        usage = {
-            queue.path: {user: queue.order.decayed(each, self.now) for user, each in queue.order.usage.items()}
-            for queue in partition.tree.by_path.values()
-            if isinstance(queue.order, UserFair) and queue.order.usage
-        }
-        over_quota = {queue.path: since for queue, since in partition.over_quota.items()}
+        usage, over_quota = {}, {}
+        for name, partition, queue in self._queues():
+            if isinstance(order := queue.order, UserFair) and order.usage:
+                usage[name] = {user: order.decayed(each, self.now) for user, each in order.usage.items()}
+            if queue in partition.over_quota:
+                over_quota[name] = partition.over_quota[queue]
         return events.Restore(at=self.now, usage=usage, over_quota_since=over_quota)
 
     def _restore(self, event: events.Restore) -> None:
-        partition = self._default
-        queues = partition.tree.by_path
-        for path, users in event.usage.items():
-            if path in queues and isinstance(order := queues[path].order, UserFair):
-                for user, past in users.items():
-                    order.restore(user, past, event.at, self.now)
-        partition.over_quota |= {
-            queues[path]: since for path, since in event.over_quota_since.items() if path in queues
-        }
-        partition.backlog.rerank_all()
-        partition.stirred = True
-
-    def _route(self, event: events.Event) -> Partition | None:
-        """Apply an event in the partition that it concerns, and return that."""
-        partitions = self.partitions.values()
-        if isinstance(event, _ABOUT_A_JOB):
-            for partition in partitions:
-                if job := partition.jobs.get(event.job):
-                    _apply_to_job(partition, job, event)
-                    return partition
-            return None
-        if isinstance(event, events.Submit):
-            found = next((each for each in partitions if event.id in each.jobs), None) or self._named(event.partition)
-            if found:
-                intake.submit(found, event)
-            else:
-                intake.reject(self._default, event, f"there is no partition {event.partition}")
-        elif isinstance(event, events.SetNode):
-            if found := self._with_node(event.id) or self._named(event.partition):
-                facts.set_node(found, event)
-            else:
-                self._decisions.append(RejectNode(self.now, event.id, f"there is no partition {event.partition}"))
-        elif isinstance(event, events.RemoveNode):
-            if found := self._with_node(event.id):
-                facts.remove_node(found, event.id)
-        elif isinstance(event, events.SetForeign):
-            found = self._with_node(event.node) or self._default
-            facts.set_foreign(found, event)
-        elif isinstance(event, events.Observe):
-            if found := self._with_node(event.node):
-                observe(found, event)
-        elif isinstance(event, events.RemoveForeign):
-            if found := next((each for each in partitions if event.id in each.fleet.foreign), None):
-                found.fleet.remove_foreign(event.id, self.now)
-        else:
-            raise TypeError(f"{event!r} is not an event")
-        return found
-
-    def _with_node(self, node_id: str) -> Partition | None:
+        for name, partition, queue in self._queues():
+            if isinstance(queue.order, UserFair):
+                for user, past in event.usage.get(name, {}).items():
+                    queue.order.restore(user, past, event.at, self.now)
+            if name in event.over_quota_since:
+                partition.over_quota[queue] = event.over_quota_since[name]
         for partition in self.partitions.values():
-            if node_id in partition.fleet.nodes:
-                return partition
-        return None
+            partition.backlog.rerank_all()
+            partition.stirred = True
 
-    def _named(self, name: str | None) -> Partition | None:
-        if name is None:
-            return self._default
-        return next((each for known, each in self.partitions.items() if known.lower() == name.lower()), None)
+    def _queues(self) -> Iterator[tuple[str, Partition, Queue]]:
+        """Each with the name that `Restore` has for it."""
+        for name, partition in self.partitions.items():
+            prefix = "" if partition is self._default else f"[{name}]"
+            for path, queue in partition.tree.by_path.items():
+                yield prefix + path, partition, queue
 
     def _configure(self, text: str) -> None:
         if text == self.policy.text:
@@ -202,6 +163,7 @@ class Engine:
             self.partitions[name] = partition or Partition(partition_policy, self.now, self._decisions)
         self._schedulers = {partition: Scheduler(partition) for partition in self.partitions.values()}
         self._default = self.partitions[policy.main_partition.name]
+        self._routes = Router(list(self.partitions.values()), self._default).routes
         return None
 
     def _advance(self, now: float) -> None:
@@ -211,26 +173,13 @@ class Engine:
             if partition.completing:
                 retire_idle_jobs(partition)
 
+    def _clear_notes(self) -> None:
+        self._unscheduled = 0
+        for scheduler in self._schedulers.values():
+            scheduler.wakeups.catch_up()
+            scheduler.wakeups.set_timers()
+
     def _take_decisions(self) -> list[Decision]:
         decisions = self._decisions.copy()
         self._decisions.clear()
         return decisions
-
-
-def _apply_to_job(
-    partition: Partition, job: Job, event: events.End | events.Requeue | events.Update | events.Finish | events.Cancel
-) -> None:
-    match event:
-        case events.End():
-            if task := job.tasks.get(event.task):
-                facts.end_task(partition, task, event.vacate)
-        case events.Requeue():
-            if task := job.tasks.get(event.task):
-                facts.requeue(partition, task, event.avoid_node)
-        case events.Update():
-            if task := job.tasks.get(event.task.name or ""):
-                facts.update(partition, task, event.task)
-        case events.Finish():
-            facts.finish(partition, job, event.count)
-        case events.Cancel():
-            facts.cancel(partition, job)

@@ -168,6 +168,7 @@ class Fleet:
         """The end of the change log, to give to `changed_since` later."""
         self._changes: list[Node] = []
         self._forgotten = 0
+        self._last_asked: tuple[int, int, dict[Node, None]] = 0, 0, {}
         self._views: dict[Hashable, dict[str, list[Node]]] = {}
         self.set_policy(policy)
 
@@ -187,7 +188,13 @@ class Fleet:
         """
         if position < self._forgotten:
             return self.nodes.values()
-        return dict.fromkeys(self._changes[position - self._forgotten :])
+        # Many rankings tend to have last been read at one position.
+        if self._last_asked[:2] != (position, self.position):
+            self._last_asked = position, self.position, dict.fromkeys(self._changes[position - self._forgotten :])
+        return self._last_asked[2]
+
+    def has_forgotten(self, position: int) -> bool:
+        return position < self._forgotten
 
     def log(self, node: Node) -> None:
         self._changes.append(node)

@@ -12,7 +12,6 @@ from moorage.engine.lifecycle import end, line_up, remember, retire, set_state
 from moorage.engine.partition import Partition
 from moorage.engine.queues import Queue, note_quotas
 from moorage.engine.records import DONE, HELD, Job, PastJob, Task
-from moorage.engine.shapes import Shape
 from moorage.engine.tasks import new_tasks, shape_of
 from moorage.model.decisions import Accept, Drop, Reject
 from moorage.model.errors import MoorageError
@@ -33,14 +32,26 @@ def submit(partition: Partition, event: Submit) -> None:
     try:
         shapes = [shape_of(partition, spec) for spec in event.tasks]
         path = job.queue.path if job else _queue_for(partition, event)
-        _check_gang(partition, event, path)
+        if event.gang:
+            _check_gang(partition, event, path)
+        elif any(map(_is_hold, event.tasks)):
+            raise Refused("a hold is a declared member of a gang, so the job needs `gang`")
     except (Refused, MoorageError) as refusal:
         reject(partition, event, str(refusal))
         return
-    job = job or _accept(partition, event, path)
-    tasks = _add_tasks(partition, job, event, shapes)
-    if tasks and event.patience is not None:
-        _set_patience(partition, tasks, event.patience)
+    if job is None:
+        job = _accept(partition, event, path)
+    elif event.tags and event.tags != job.tags and event.tags.get("namespace") == job.tags.get("namespace"):
+        job.tags = event.tags
+        _apply_namespace_tags(partition, job.queue, event.tags)
+    groups = []
+    for spec, shape in zip(event.tasks, shapes, strict=True):
+        if tasks := new_tasks(partition, job, spec, shape):
+            groups.append(tasks)
+    if groups:
+        _add_tasks(partition, job, event, groups)
+        if event.patience is not None:
+            _set_patience(partition, [task for tasks in groups for task in tasks], event.patience)
 
 
 def reject(partition: Partition, event: Submit, reason: str) -> None:
@@ -65,11 +76,9 @@ def _queue_for(partition: Partition, event: Submit) -> str:
 
 
 def _check_gang(partition: Partition, event: Submit, path: str) -> None:
-    holds = any(map(_is_hold, event.tasks))
-    if holds and not event.gang:
-        raise Refused("a hold is a declared member of a gang, so the job needs `gang`")
-    if not event.gang or _is_running(event):
+    if _is_running(event):
         return
+    holds = any(map(_is_hold, event.tasks))
     total = NOTHING
     for spec in event.tasks:
         if spec.hold or not spec.role or not holds:
@@ -89,7 +98,7 @@ def _check_gang(partition: Partition, event: Submit, path: str) -> None:
 
 def _accept(partition: Partition, event: Submit, path: str) -> Job:
     now, queue = partition.now, partition.tree.leaf(path)
-    if event.tags and not queue.managed and path != RECOVERY_QUEUE:
+    if event.tags:
         _apply_namespace_tags(partition, queue, event.tags)
     partition.submissions += 1
     submitted = now if event.submitted is None else min(event.submitted, now)
@@ -104,6 +113,8 @@ def _accept(partition: Partition, event: Submit, path: str) -> Job:
 
 
 def _apply_namespace_tags(partition: Partition, queue: Queue, tags: dict[str, str]) -> None:
+    if queue.managed or queue.path == RECOVERY_QUEUE:
+        return
     policy = with_namespace_tags(queue.policy, tags)
     if policy is queue.policy:
         return
@@ -121,11 +132,7 @@ def _apply_namespace_tags(partition: Partition, queue: Queue, tags: dict[str, st
     partition.relieved.update(dict.fromkeys(queue.residents.values()))
 
 
-def _add_tasks(partition: Partition, job: Job, event: Submit, shapes: list[Shape]) -> list[Task]:
-    made = (new_tasks(partition, job, spec, shape) for spec, shape in zip(event.tasks, shapes, strict=True))
-    groups = [tasks for tasks in made if tasks]
-    if not groups:
-        return []
+def _add_tasks(partition: Partition, job: Job, event: Submit, groups: list[list[Task]]) -> None:
     if job.state == "new" or job.state == "completing":
         partition.completing.pop(job, None)
         set_state(partition, job, "accepted")
@@ -144,7 +151,6 @@ def _add_tasks(partition: Partition, job: Job, event: Submit, shapes: list[Shape
             if not spec.hold:
                 take_place_of_hold(partition, task)
             facts.force(partition, task, spec.node)
-    return groups[0] if len(groups) == 1 else [task for tasks in groups for task in tasks]
 
 
 def _is_heir(task: Task, held_roles: set[str]) -> bool:

@@ -22,8 +22,8 @@ EVICTIONS_KEPT = 10
 
 def begin(partition: Partition, task: Task, started: float) -> None:
     """A booked task starts, or if it is only declared, its room is now held."""
-    job, node, grant, spec = task.job, task.node, task.grant, task.spec
-    assert node
+    job, node, spec = task.job, task.node, task.spec
+    assert node is not None
     if task.reservation:
         task.reservation = None
     if spec.hold:
@@ -33,7 +33,7 @@ def begin(partition: Partition, task: Task, started: float) -> None:
         task.state, task.started = RUNNING, started
         if spec.time_limit is not None:
             partition.set_deadline(task, started + spec.time_limit)
-        if grant is None:
+        if (grant := task.grant) is None:
             partition.decisions.append(Place(partition.now, job.id, task.name, node.id))
         else:
             place = Place(partition.now, job.id, task.name, node.id, grant.devices, grant.cpus, grant.numa)
@@ -126,7 +126,7 @@ def end(partition: Partition, task: Task) -> None:
     job, state, gang = task.job, task.state, task.gang
     if state is RUNNING or state is LEAVING:
         partition.decisions.append(Finished(partition.now, job.id, task.name, partition.release(task).id))
-        if state is RUNNING and job.queue.order.remembers and task.started is not None:
+        if state is RUNNING and job.queue.remembers and task.started is not None:
             job.queue.order.finished(task, partition.now - task.started)
     elif state is HELD:
         partition.release(task)

@@ -67,22 +67,27 @@ class ByRank:
         pass
 
     def best(self, shape: Shape, trial: Trial | None = None) -> Fit | None:
-        if trial is None:
-            trial = self._present
-            if shape.required_node is None and len(self._fleet.nodes) > 1:
-                entry = (self._coarse.get(shape) or self._ranking(shape, self._coarse, _nothing)).first()
-                if entry is None:
-                    return None
-                node = entry[3]
-                fit = node.fit(shape, node.free, node.busy)
-                if fit and (fit[1] is None or fit[1].aligned):
-                    gate = self._fleet.neighbours.gate(shape.constraints)
-                    if not (gate and gate(node)):
-                        return fit
-                elif not fit and shape not in self._choosy:
-                    self._ranking(shape, self._coarse, bool)
-                    self._choosy.add(shape)
-                    return self.best(shape)
+        if trial is None and (ranking := self._coarse.get(shape) or self._first_choice(shape)):
+            if (entry := ranking.first()) is None:
+                return None
+            node = entry[3]
+            if fit := node.fit(shape, node.free, node.busy):
+                neighbours = self._fleet.neighbours
+                gate = neighbours.gate(shape.constraints) if shape.constraints or neighbours.barred else None
+                if (fit[1] is None or fit[1].aligned) and (gate is None or not gate(node)):
+                    return fit
+            elif shape not in self._choosy:
+                self._ranking(shape, self._coarse, bool)
+                self._choosy.add(shape)
+                return self.best(shape)
+        return self._search(shape, trial or self._present)
+
+    def _first_choice(self, shape: Shape) -> Ranking | None:
+        if shape.required_node is None and len(self._fleet.nodes) > 1:
+            return self._ranking(shape, self._coarse, None)
+        return None
+
+    def _search(self, shape: Shape, trial: Trial) -> Fit | None:
         if len(self._fleet.nodes) == 1 and trial.among is None:
             (node,) = self._fleet.nodes.values()
             return trial.admits(shape, node)
@@ -149,9 +154,11 @@ class ByRank:
             self._listed += shared.size
         return self._rankings.get(key, shared)
 
-    def _ranking(self, shape: Shape, by_shape: dict[Shape, Ranking], round_down: Callable[[int], int]) -> Ranking:
+    def _ranking(
+        self, shape: Shape, by_shape: dict[Shape, Ranking], round_down: Callable[[int], int] | None
+    ) -> Ranking:
         self._make_room()
-        floor = join(map(round_down, split(shape.need)))
+        floor = join(map(round_down, split(shape.need))) if round_down else 0
         # The coarse ranking is never searched, so it must not be one that a search leaves nodes out of.
         key = shape.filter, floor, round_down
         if key not in self._rankings:
@@ -166,10 +173,6 @@ class ByRank:
             self._listed = 0
             for cache in self._rankings, self._coarse, self._fine, self._choosy:
                 cache.clear()
-
-
-def _nothing(amount: int) -> int:
-    return 0
 
 
 def _round_down(amount: int) -> int:

@@ -81,7 +81,7 @@ class Partition:
         if task.spec.constraints:
             self.fleet.neighbours.add(task.spec.constraints, node)
             self.fleet.neighbours_changed = True
-        if job.queue.order.remembers:
+        if job.queue.remembers:
             job.queue.order.charge(job, need, self.now)
         if not job.has_slot:
             self.set_slot(job, True)
@@ -98,7 +98,7 @@ class Partition:
         if task.spec.constraints:
             self.fleet.neighbours.remove(task.spec.constraints, node)
             self.fleet.neighbours_changed = True
-        if job.queue.order.remembers:
+        if job.queue.remembers:
             job.queue.order.charge(job, -need, self.now)
         self.fleet.give_back(node, need, task.grant, self.now)
         task.node = task.grant = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 from typing import TYPE_CHECKING
 
 from moorage.config.dynamic import after_reload, dynamic_queue
@@ -10,7 +11,7 @@ from moorage.config.policy import Allowance, QueuePolicy
 from moorage.engine.accounts import Account
 from moorage.engine.job_orders import JOB_ORDERS, Fifo
 from moorage.engine.records import Job, Task, Tier
-from moorage.engine.vectors import LANE, Demand, Lanes, Types, Vector, larger_of
+from moorage.engine.vectors import LANE, WIDTH, Demand, Lanes, Types, Vector, larger_of
 from moorage.model.resources import NOTHING, UNLIMITED, Limit, Resources
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Queue(Account):
         "order",
         "parent",
         "policy",
+        "remembers",
         "residents",
         "tiers",
     )
@@ -52,13 +54,16 @@ class Queue(Account):
         self.guarantee: Vector = 0
         self.guaranteed: Types = 0
         self.order = Fifo(self)
+        self.remembers = False
+        """That of its order, where every booking can read it quickly."""
         self.residents: dict[str, Job] = {}
         self.allowances: dict[tuple[str | None, str | None], Account] = {}
         """By user and group, of which one is None."""
         self.tiers: dict[tuple[int, int], Tier] = {}
         self.claimants: Waitlist = {}
         """Lines that may preempt once this queue's guarantee has room for them."""
-        self._divisors: tuple[tuple[int, float], ...] = ()
+        self._divisors: list[float] = []
+        """A whole share, by lane."""
         self._forbidden: Vector = 0
 
     def walk(self) -> Iterator[Queue]:
@@ -79,25 +84,28 @@ class Queue(Account):
         for queue in reversed(self.lineage):
             whole.update(queue.max.items())
         whole.update(self.policy.guaranteed.items())
-        self._divisors = tuple([(lanes.shift(name), float(amount)) for name, amount in whole.items() if amount])
-        self._forbidden = sum([LANE << lanes.shift(name) for name, amount in whole.items() if not amount])
+        by_shift = {lanes.shift(name): amount for name, amount in whole.items()}
+        self._divisors = [float(by_shift.get(shift) or inf) for shift in range(0, max(by_shift, default=0) + 1, WIDTH)]
+        self._forbidden = sum([LANE << shift for shift, amount in by_shift.items() if not amount])
 
     def share(self, used: Vector) -> float:
         """The largest fraction of a whole share that `used` is in any type."""
-        if not used:
-            return 0.0
         largest = 1.0 if self._forbidden and used & self._forbidden else 0.0
-        for shift, whole in self._divisors:
-            fraction = (used >> shift & LANE) / whole
+        for whole in self._divisors:
+            if used <= LANE:
+                fraction = used / whole
+                return fraction if fraction > largest else largest
+            fraction = (used & LANE) / whole
             if fraction > largest:
                 largest = fraction
+            used >>= WIDTH
         return largest
 
     def tier(self, protection: int, priority: int, demand: Demand) -> Tier:
         tier = self.tiers.get((protection, priority))
         if tier is None:
             tier = self.tiers[protection, priority] = Tier(self, protection, priority)
-        if not demand.fits(tier.largest):
+        if (tier.largest + demand.probe) & demand.types != demand.types:
             tier.largest = larger_of(tier.largest, demand.need)
         return tier
 
@@ -154,7 +162,7 @@ class QueueTree:
         queue.weigh(self._lanes, self.capacity)
         order = JOB_ORDERS[policy.properties.job_order]
         if type(queue.order) is not order:
-            queue.order = order(queue)
+            queue.order, queue.remembers = order(queue), order.remembers
 
     def set_capacity(self, capacity: Resources, now: float) -> None:
         self.capacity = capacity

@@ -61,22 +61,22 @@ class Ranking:
         self._search = search
 
     def first(self) -> Entry | None:
-        fleet, heap, listed = self._fleet, self._heap, self._listed
-        if self._position != fleet.position:
-            self._list(fleet.changed_since(self._position))
-            self._position = fleet.position
+        heap, listed = self._heap, self._listed
+        if self._position != self._fleet.position:
+            self._catch_up()
         while heap:
             entry = heap[0]
-            penalty, rank, name, node = entry
+            node = entry[3]
             if listed.get(node) is not entry:
                 heappop(heap)
-            elif rank != node.rank:
-                listed[node] = entry = penalty, node.rank, name, node
-                heapreplace(heap, entry)
-            elif (node.free + self._probe) & self._types == self._types and node.known:
+            elif (types := self._types) and (node.free + self._probe) & types != types:
+                heappop(heap)
+                del listed[node]
+            elif entry[1] == node.rank:
                 return entry
             else:
-                self.drop_first()
+                listed[node] = entry = entry[0], node.rank, entry[2], node
+                heapreplace(heap, entry)
         return None
 
     def review(self, gate: Gate | None) -> None:
@@ -107,15 +107,20 @@ class Ranking:
         if len(self._aside) > 2 * len(self._fleet.nodes):
             self._aside = list(dict.fromkeys(self._aside))
 
+    def _catch_up(self) -> None:
+        fleet = self._fleet
+        if fleet.has_forgotten(self._position):
+            self._listed.clear()  # Nodes may have been removed meanwhile.
+        self._list(fleet.changed_since(self._position))
+        self._position = fleet.position
+
     def _list(self, nodes: Iterable[Node]) -> None:
         heap, listed, sample = self._heap, self._listed, self._sample
         probe, types = self._probe, self._types
         for node in nodes:
-            if (node.free + probe) & types != types and node not in listed:
-                continue
-            penalty = node.penalty(sample)
-            if penalty is None:
-                listed.pop(node, None)
+            if (node.free + probe) & types != types or (penalty := node.penalty(sample)) is None:
+                if node in listed:
+                    del listed[node]
             elif (old := listed.get(node)) is None or old[1] != node.rank or old[0] != penalty:
                 listed[node] = entry = penalty, node.rank, node.id, node
                 heappush(heap, entry)

@@ -198,7 +198,8 @@ class Restore(BaseEvent, frozen=True, tag="restore"):
     """What an earlier engine had learned by `at`, and that the world cannot tell again. See `Engine.memory`."""
 
     usage: dict[str, dict[str, float]] = {}
-    """Decayed usage by queue and user, in seconds of the whole share."""
+    """Decayed usage by queue and user, in seconds of the whole share. Outside the main partition, a queue is
+    written `[partition]path`."""
     over_quota_since: dict[str, Seconds] = {}
 
 

@@ -2,10 +2,11 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import groupby
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 from moorage.engine.engine import Engine
 from moorage.engine.records import PROMISED, WAITING, Gang, Task
@@ -21,6 +22,7 @@ from moorage.model.decisions import (
     RejectConfig,
     RejectNode,
 )
+from moorage.model.events import End
 from moorage.model.resources import Resources
 
 
@@ -55,10 +57,10 @@ class Batch:
         "gang",
         "job",
         "resources",
-        "running",
         "seconds",
         "since",
         "spec",
+        "stopped",
         "tasks",
         "wait",
     )
@@ -73,13 +75,17 @@ class Batch:
         self.since = since
         self.wait = wait
         self.tasks: list[str] = []
-        self.running = 0
+        self.stopped = 0
         self.seconds = 0.0
         """The run time of the tasks that have stopped."""
         self.end = inf
         self.gang: Gang | None = None
         self.counts: Literal["each", "once", "no wait", "nothing"] = "each"
         """A gang waits once, however many batches it makes. A task that is only resized has not started again."""
+
+    @property
+    def running(self) -> int:
+        return len(self.tasks) - self.stopped
 
     @property
     def starts(self) -> int:
@@ -117,25 +123,29 @@ class Ledger:
 
     def book(self, decisions: Sequence[Decision]) -> list[Preempt]:
         """Returns the evictions among the decisions."""
-        evictions = []
-        for decision in decisions:
-            if type(decision) is Place:
-                self._start(decision)
-            elif type(decision) is Finished or type(decision) is Lost:
-                self._stop(decision.job, decision.task, decision.at)
-            elif type(decision) is Accept:
-                self.queue_of[decision.job] = decision.queue
-                self.accounts[decision.queue].jobs += 1
-            elif type(decision) is Preempt:
-                self.accounts[self.queue_of[decision.job]].evictions += 1
-                self._stop(decision.job, decision.task, decision.at)
-                evictions.append(decision)
-            elif type(decision) is Drop:
-                self.accounts[self.queue_of[decision.job]].dropped += 1
-            elif type(decision) is Reject:
-                self.rejections[decision.job] = decision
-            elif type(decision) is RejectConfig or type(decision) is RejectNode:
-                self.refusals.append(decision)
+        evictions: list[Preempt] = []
+        runs: Iterator[tuple[type, Iterator[Any]]] = groupby(decisions, type)
+        for kind, run in runs:
+            if kind is Place:
+                self._start(run)
+            elif kind is Finished or kind is Lost:
+                self._stop(run)
+            elif kind is Accept:
+                for accept in run:
+                    self.queue_of[accept.job] = accept.queue
+                    self.accounts[accept.queue].jobs += 1
+            elif kind is Preempt:
+                evictions += (victims := list(run))
+                self._stop(victims)
+                for victim in victims:
+                    self.accounts[self.queue_of[victim.job]].evictions += 1
+            elif kind is Drop:
+                for drop in run:
+                    self.accounts[self.queue_of[drop.job]].dropped += 1
+            elif kind is Reject:
+                self.rejections.update((reject.job, reject) for reject in run)
+            elif kind is RejectConfig or kind is RejectNode:
+                self.refusals += run
         return evictions
 
     def resize(self, job_id: str, name: str, at: float) -> None:
@@ -143,10 +153,10 @@ class Ledger:
         job = self._active.get(job_id)
         if not job or not (old := job.running.get(name)) or job.tasks[name].shape.resources == old.resources:
             return
-        self._stop(job_id, name, at)
+        self._stop([Lost(at, job_id, name, "")])
         self._active[job_id] = job
         batch = job.running[name] = Batch(job_id, job.account, job.tasks[name], at, old.since, old.wait)
-        batch.tasks, batch.running, batch.counts = [name], 1, "nothing"
+        batch.tasks, batch.counts = [name], "nothing"
         self._plan_end(batch, old.end)
 
     def next_end(self) -> float:
@@ -156,14 +166,14 @@ class Ledger:
             heappop(ends)
         return ends[0][0] if ends else inf
 
-    def ending(self, now: float) -> Iterator[tuple[str, str]]:
-        """The job and name of each task that is due, in the order of their starts."""
+    def ending(self, now: float) -> list[End]:
+        """For each task that is due, in the order of their starts."""
+        ends: list[End] = []
         while self._ends and self._ends[0][0] <= now:
             batch = heappop(self._ends)[2]
-            job = self._active.get(batch.job)
-            for task in batch.tasks:
-                if job and job.running.get(task) is batch:
-                    yield batch.job, task
+            if job := self._active.get(batch.job):
+                ends += [End(batch.job, task, at=now) for task in batch.tasks if job.running.get(task) is batch]
+        return ends
 
     def running(self) -> list[Batch]:
         return [batch for job in self._active.values() for batch in dict.fromkeys(job.running.values())]
@@ -177,35 +187,41 @@ class Ledger:
             if job and (since := [task.since for task in job.tasks.values() if task.state in (WAITING, PROMISED)]):
                 yield job_id, queue, since
 
-    def _start(self, place: Place) -> None:
-        job = self._active.get(place.job)
-        if job and place.task in job.running:  # Somebody else has moved or resized it.
-            self._stop(place.job, place.task, place.at)
-            job = self._active.get(place.job)
-        if job is None:
-            job = self._active[place.job] = _ActiveJob(self._engine, place.job, self.accounts)
-        task = job.tasks[place.task]
-        batch = job.latest
-        if (
-            batch is None
-            or batch.spec is not task.spec
-            or batch.resources is not task.shape.resources
-            or batch.at != place.at
-            or batch.since != task.since
-        ):
-            batch = job.latest = self._new_batch(place, task, job)
-        batch.tasks.append(place.task)
-        batch.running += 1
-        job.running[place.task] = batch
+    def _start(self, places: Iterable[Place]) -> None:
+        names_by_job: defaultdict[str, list[str]] = defaultdict(list)
+        for place in places:
+            names_by_job[place.job].append(place.task)
+        at = self._engine.now
+        for job_id, names in names_by_job.items():
+            if (job := self._active.get(job_id)) and not job.running.keys().isdisjoint(names):
+                self._stop([Lost(at, job_id, name, "") for name in names])  # Somebody else has moved or resized it.
+                job = self._active.get(job_id)
+            if job is None:
+                job = self._active[job_id] = _ActiveJob(self._engine, job_id, self.accounts)
+            tasks, running = job.tasks, job.running
+            spec = shape = since = None
+            for name in names:
+                task = tasks[name]
+                if task.spec is not spec or task.shape is not shape or task.since != since:
+                    spec, shape, since = task.spec, task.shape, task.since
+                    batch = job.latest = self._batch_for(task, job, at)
+                batch.tasks.append(name)
+                running[name] = batch
 
-    def _new_batch(self, place: Place, task: Task, job: _ActiveJob) -> Batch:
-        batch, latest = Batch(place.job, job.account, task, place.at, task.since, wait_of(task)), job.latest
+    def _batch_for(self, task: Task, job: _ActiveJob, at: float) -> Batch:
+        latest, spec = job.latest, task.spec
+        if latest and latest.at != at:
+            latest = None
+        if latest and latest.spec is spec and latest.resources is task.shape.resources and latest.since == task.since:
+            return latest
+        batch = Batch(task.job.id, job.account, task, at, task.since, wait_of(task))
         if task.gang:
             batch.gang = task.gang
-            batch.counts = "no wait" if latest and latest.gang is task.gang and latest.at == place.at else "once"
-        duration, limit = task.spec.duration, task.spec.time_limit
-        run_time = min(inf if duration is None else duration, inf if limit is None else limit)
-        self._plan_end(batch, max(place.at, (task.started or 0.0) + run_time))
+            batch.counts = "no wait" if latest and latest.gang is task.gang else "once"
+        if spec.duration is not None or spec.time_limit is not None:
+            duration, limit = spec.duration, spec.time_limit
+            run_time = min(inf if duration is None else duration, inf if limit is None else limit)
+            self._plan_end(batch, max(at, (task.started or 0.0) + run_time))
         return batch
 
     def _plan_end(self, batch: Batch, end: float) -> None:
@@ -214,15 +230,17 @@ class Ledger:
             self._batches += 1
             heappush(self._ends, (end, self._batches, batch))
 
-    def _stop(self, job_id: str, task: str, at: float) -> None:
-        job = self._active.get(job_id)
-        batch = job.running.pop(task, None) if job else None
-        if not job or not batch:
-            return  # An evicted task has been counted already, when its driver reports it gone.
-        batch.running -= 1
-        batch.seconds += at - batch.at
-        if batch.running:
-            return
+    def _stop(self, stops: Iterable[Finished | Lost | Preempt]) -> None:
+        for stop in stops:
+            job = self._active.get(stop.job)
+            # An evicted task has been counted already, when its driver reports it gone.
+            if job and (batch := job.running.pop(stop.task, None)):
+                batch.stopped += 1
+                batch.seconds += stop.at - batch.at
+                if batch.stopped == len(batch.tasks):
+                    self._close(job, batch)
+
+    def _close(self, job: _ActiveJob, batch: Batch) -> None:
         account = batch.account
         account.waits.append(batch.wait)
         account.waiters.append(batch.waiters)
@@ -231,4 +249,4 @@ class Ledger:
         if job.latest is batch:
             job.latest = None
         if not job.running:
-            del self._active[job_id]
+            del self._active[batch.job]

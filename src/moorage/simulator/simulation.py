@@ -62,15 +62,15 @@ class Simulation:
 
     def _play(self, last: float) -> bool:
         engine, ledger = self.engine, self.ledger
+        wakeup = engine.next_wakeup()
         while True:
-            next_event, next_end, wakeup = self._next_event(), ledger.next_end(), engine.next_wakeup()
+            next_event, next_end = self._next_event(), ledger.next_end()
             now = max(engine.now, min(next_event, next_end, inf if wakeup is None else wakeup))
             if now > last or now == inf:
                 return now == inf
             self._enter(now)
             if next_end <= now:
-                for job, task in ledger.ending(now):
-                    self._apply(End(at=now, job=job, task=task))
+                self._apply_ends(ledger.ending(now))
             if next_event <= now:
                 self._apply_events(now)
             while True:
@@ -86,9 +86,10 @@ class Simulation:
         events, nodes_changed = self._events, False
         while self.applied < len(events) and (event := events[self.applied]).at <= now:
             self.applied += 1
-            nodes_changed = nodes_changed or type(event) is SetNode or type(event) is RemoveNode
             self._apply(event)
-            if type(event) is Update and event.task.name:
+            if type(event) is SetNode or type(event) is RemoveNode:
+                nodes_changed = True
+            elif type(event) is Update and event.task.name:
                 self.ledger.resize(event.job, event.task.name, self.engine.now)
         self.end = self.engine.now
         if nodes_changed:
@@ -96,6 +97,16 @@ class Simulation:
 
     def _capacity(self) -> Resources:
         return sum((partition.capacity for partition in self.engine.partitions.values()), NOTHING)
+
+    def _apply_ends(self, ends: list[End]) -> None:
+        """An end starts nothing, so the ledger can hear of them all at once."""
+        finished: list[Decision] = []
+        for end in ends:
+            decisions = self.engine.apply(end)
+            for listener in self.listeners:
+                listener(end, decisions)
+            finished += decisions
+        self._act_on(finished)
 
     def _apply(self, event: Event) -> None:
         decisions = self.engine.apply(event)

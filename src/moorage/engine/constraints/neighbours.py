@@ -42,7 +42,7 @@ class Neighbours:
         self._fittings: Fittings = Fittings(base._fittings if base else None)
         self._censuses: dict[Question, Census] = {}
         self._counting = Watchers[Census]()
-        self._barred: dict[Peers, Tally[str]] = {}
+        self.barred: dict[Peers, Tally[str]] = {}
         """For each anti-affinity term of a placed task, the domains that it closes."""
         self._barring = Watchers[Peers]()
 
@@ -84,7 +84,7 @@ class Neighbours:
 
     def gate(self, constraints: Constraints | None) -> Gate | None:
         """What excludes the task from a node, until the next change. None if nothing can."""
-        if constraints is None and not self._barred and self._base is None:
+        if constraints is None and not self.barred and self._base is None:
             return None
         task = constraints or UNCONSTRAINED
         checks: list[Check] = [self._spread_check(spread, task) for spread in task.spread]
@@ -132,10 +132,10 @@ class Neighbours:
 
     def _bars_against(self, identity: Identity) -> Iterator[tuple[Peers, Tally[str]]]:
         if self._base:
-            yield from (bar for bar in self._base._bars_against(identity) if bar[0] not in self._barred)
+            yield from (bar for bar in self._base._bars_against(identity) if bar[0] not in self.barred)
         for peers in self._barring.candidates(identity):
             if peers.include(identity):
-                yield peers, self._barred[peers]
+                yield peers, self.barred[peers]
 
     def _census(self, question: Question) -> Census:
         if census := self._censuses.get(question):
@@ -181,13 +181,13 @@ class Neighbours:
             self._fittings.change(task, node.id, by)
 
     def _bar(self, peers: Peers, domain: str, by: int) -> None:
-        if peers not in self._barred:
-            self._barred[peers] = Tally(self._base._barred.get(peers) if self._base else None)
+        if peers not in self.barred:
+            self.barred[peers] = Tally(self._base.barred.get(peers) if self._base else None)
             self._barring.add(peers, peers)
-        self._barred[peers].change(domain, by)
+        self.barred[peers].change(domain, by)
         # A trial keeps an emptied tally, which hides the one beneath it.
-        if not self._barred[peers].occupied and not self._base:
-            del self._barred[peers]
+        if not self.barred[peers].occupied and not self._base:
+            del self.barred[peers]
             self._barring.remove(peers)
 
 
