@@ -31,7 +31,7 @@ class Agenda:
         while True:
             if heap := branch.heap:
                 entry = heap[0]
-                item = entry[5]
+                item = entry[3]
                 if type(item) is Branch:
                     if item.entry is entry:
                         branch = item
@@ -51,12 +51,11 @@ class Agenda:
     def first_with_crowds(self, now: float) -> Line | None:
         """The same, once the crowds have let out whatever would come before it."""
         first = self.first(now)
-        place = first.place() if first else None
         for shape, crowd in list(self.crowds.items()):
-            if line := crowd.read(place, now):
+            if line := next(crowd.read(first, now), None):
                 crowd.discard(line)
                 self.open(line)
-                first, place = line, line.place()
+                first = line
             if not crowd:
                 del self.crowds[shape]
                 shape.crowd = None

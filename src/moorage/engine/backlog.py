@@ -67,10 +67,10 @@ class Backlog:
         if job.priority is None or line.priority > job.priority:
             self._set_priority(job, line.branch, line.priority)
         else:
-            strand.rerank(self.now)
+            strand.reorder(self.now)
             # The key of a job's only strand is not kept up to date with the numbers that have gone.
             if len(job.strands) == 2 and (other := next(iter(job.strands.values()))).is_behind():
-                other.rerank(self.now)
+                other.reorder(self.now)
         if is_new:
             self.agenda.open(line, urgent=True)
         self._moved[line.branch] = None
@@ -89,8 +89,8 @@ class Backlog:
             del units[bisect_left(units, unit.number, key=_number)]
         if not units:
             self._end_strand(strand)
-        elif len(strand.job.strands) > 1 or (line.ripe and line.branch.queue.order.follows_age):
-            strand.rerank(self.now)
+        elif len(strand.job.strands) > 1 or (line.ripe and line.branch.order.follows_age):
+            strand.reorder(self.now)
 
     def refile(self, units: Iterable[Unit]) -> None:
         """Move units to the lines where they now belong."""
@@ -141,7 +141,7 @@ class Backlog:
 
     def dissolve(self) -> list[Unit]:
         """Empty the backlog for good, and return its units in the order of jobs and numbers."""
-        jobs = {entry[5].job for line in self.lines() for entry in line.entries()}
+        jobs = {entry[3].job for line in self.lines() for entry in line.entries()}
         units = [unit for job in sorted(jobs, key=attrgetter("serial")) for unit in units_in_line(job)]
         for line in self.lines():
             shape = line.shape
@@ -223,13 +223,9 @@ class Backlog:
 
     def _set_priority(self, job: Job, branch: Branch, priority: int | None) -> None:
         old, job.priority = job.priority, priority
-        branch.swap_priority(old, priority)
-        if old is None:
-            branch.add_job(job.serial)
-        elif priority is None:
-            branch.remove_job(job.serial)
+        branch.count_job(job.serial, old, priority)
         for strand in job.strands.values():
-            strand.rerank(self.now)
+            strand.reorder(self.now)
 
     def _rank_cohort(self, branch: Branch, cohort: Hashable) -> None:
         for line in branch.cohorts.get(cohort, ()):

@@ -96,11 +96,13 @@ class _Inquiry:
 
     def path_key(self, line: Line) -> list[Entry]:
         if line.branch not in self._paths:
-            self._paths[line.branch] = line.branch.path_key()
+            line.branch.rerank()  # The scheduler does so only when it next looks.
+            self._paths[line.branch] = [branch.key for branch in line.branch.path]
         return self._paths[line.branch]
 
     def strand_key(self, strand: Strand) -> Entry:
-        return strand.line.sort_key(strand.sort_key(), self._partition.now)
+        entry = strand.lead, strand.line.branch.order.strand_key(strand), strand.ties, strand
+        return strand.line.sort_key(entry, self._partition.now)
 
     def cause(self, unit: Unit) -> Cause:
         partition = self._partition
@@ -179,7 +181,7 @@ class _Inquiry:
         return ahead
 
     def _rank(self, line: Line) -> list[Entry]:
-        return [*self.path_key(line), self.strand_key(line.key[5])]
+        return [*self.path_key(line), self.strand_key(line.key[3])]
 
     @cached_property
     def _holders(self) -> list[Line]:

@@ -65,7 +65,8 @@ class Fair(Fifo):
     follows_usage = True
 
     def strand_key(self, strand: Strand) -> float:
-        return self.queue.share(strand.job.used)
+        used = strand.job.used
+        return self.queue.share(used) if used else 0.0
 
 
 class Usage(Struct):

@@ -21,8 +21,11 @@ from moorage.engine.shapes import Shape
 if TYPE_CHECKING:
     from moorage.engine.preemption import Hopeless
 
-Entry = tuple[Any, ...]
-"""Five keys, then the strand or branch that they rank. It is stale, and skipped, once that has another."""
+Entry = tuple[int, float, tuple[Any, ...], Any]
+"""A `lead`, a measure that follows usage, `ties`, and the strand or branch that they rank.
+
+It is stale, and skipped, once that has another.
+"""
 Waitlist = dict["Line", None]
 
 _INT32 = 2**31
@@ -30,8 +33,11 @@ _STALE_ENTRIES = 32
 
 
 class Ranked:
-    __slots__ = ("entry",)
+    __slots__ = ("entry", "lead", "ties")
     entry: Entry | None
+    lead: int
+    """Its priority where that comes first, signed so that the lowest is the best. Elsewhere it is among the ties."""
+    ties: tuple[Any, ...]
 
     def __lt__(self, other: Ranked) -> bool:
         # Reached only when a stale entry ties with a live one, where the order does not matter.
@@ -47,21 +53,24 @@ class Strand(Ranked):
         self.line = line
         self.units: deque[Unit] = deque()
 
-    def sort_key(self) -> Entry:
+    def is_behind(self) -> bool:
+        """Whether it is ranked by the number of a unit that has gone."""
+        return bool(self.ties[-1] != self.units[0].number)
+
+    def reorder(self, now: float) -> None:
+        """Its job's priority or its first unit has changed."""
         job, line = self.job, self.line
         assert job.priority is not None
-        key = job.queue.order.strand_key(self)
         if line.branch.by_priority:
-            return -job.priority, key, job.serial, -line.priority, self.units[0].number, self
-        return key, -job.priority, job.serial, -line.priority, self.units[0].number, self
-
-    def is_behind(self) -> bool:
-        """Whether its entry has the number of a unit that has gone."""
-        return self.entry is None or self.entry[4] != self.units[0].number
+            self.lead, self.ties = -job.priority, (job.serial, -line.priority, self.units[0].number)
+        else:
+            self.lead, self.ties = 0, (-job.priority, job.serial, -line.priority, self.units[0].number)
+        self.rerank(now)
 
     def rerank(self, now: float) -> None:
         """Bring its place in its line, and that line's in the leaf, up to date."""
-        line, entry = self.line, self.sort_key()
+        line = self.line
+        entry = self.lead, line.branch.order.strand_key(self), self.ties, self
         heap = line.heap
         if heap and heap[0] is self.entry:
             heapreplace(heap, entry)
@@ -98,6 +107,8 @@ class Line:
         "units",
         "waitlists",
     )
+    key: Entry
+    """Its place in the leaf, which ends with its first strand."""
     ranked_at: float
     ripe: bool
     """Its units have waited long enough to reserve."""
@@ -122,42 +133,28 @@ class Line:
         ) = identity
         self.strands = self.units = 0
         self.heap: list[Entry] = []
-        self.key: Entry = ()
-        """Its place in the leaf, which ends with its first strand."""
         self.entry: Entry | None = None
         """The same while the line is open, and None while it is parked."""
         self.waitlists: dict[int, Waitlist] = {}
         self.hopeless: Hopeless | None = None
 
     def first(self) -> Unit:
-        strand: Strand = self.key[5]
+        strand: Strand = self.key[3]
         return strand.units[0]
 
     def entries(self) -> list[Entry]:
-        return [entry for entry in self.heap if entry[5].entry is entry]
+        return [entry for entry in self.heap if entry[3].entry is entry]
 
     def sort_key(self, strand_key: Entry, now: float) -> Entry:
         """The place in the leaf of one of its strands."""
         if self.cohort is None:
             return strand_key
-        first, second, serial, priority, number, strand = strand_key
-        if self.branch.by_priority:
-            second += self.branch.queue.order.line_key(self, now)
-        else:
-            first += self.branch.queue.order.line_key(self, now)
-        return first, second, serial, priority, number, strand
-
-    def place(self) -> list[Entry]:
-        """Its place among all lines, as they were last ranked."""
-        keys, branch = [self.key], self.branch
-        while branch.parent:
-            keys.insert(0, branch.key)
-            branch = branch.parent
-        return keys
+        lead, measure, ties, strand = strand_key
+        return lead, measure + self.branch.order.line_key(self, now), ties, strand
 
     def rerank(self, now: float) -> None:
         heap = self.heap
-        while (key := heap[0])[5].entry is not key:
+        while (key := heap[0])[3].entry is not key:
             heappop(heap)
         if self.cohort is not None:
             key, self.ranked_at = self.sort_key(key, now), now
@@ -171,7 +168,7 @@ class Line:
 
     def has_drifted(self, now: float) -> bool:
         """Time only moves a line back, so its key need not be right until it seems to be the first."""
-        if self.cohort is None or self.ranked_at == now or not self.branch.queue.order.drifts:
+        if self.cohort is None or self.ranked_at == now or not self.branch.order.drifts:
             return False
         self.rerank(now)
         return True
@@ -179,8 +176,9 @@ class Line:
 
 def owner_of(entry: Entry) -> Branch | Line:
     """Of an entry in a branch's heap."""
-    item: Branch | Strand = entry[5]
-    return item if isinstance(item, Branch) else item.line
+    item = entry[3]
+    owner: Branch | Line = item if type(item) is Branch else item.line
+    return owner
 
 
 class Branch(Ranked):
@@ -197,7 +195,9 @@ class Branch(Ranked):
         "key",
         "lines",
         "oldest",
+        "order",
         "parent",
+        "path",
         "priority",
         "queue",
         "waiting",
@@ -206,10 +206,14 @@ class Branch(Ranked):
     def __init__(self, queue: Queue, parent: Branch | None) -> None:
         self.queue = queue
         self.parent = parent
+        self.path: tuple[Branch, ...] = (*parent.path, self) if parent else ()
+        """From a child of the root down to itself."""
         self.by_priority = queue.policy.properties.by_priority
+        self.order = queue.order
         self.follows_usage = queue.order.follows_usage
         self.heap: list[Entry] = []
-        self.key: Entry = 0, 0, 0, queue.name, 0, self
+        self.lead, self.ties = 0, ()
+        self.key: Entry = 0, 0.0, (), self
         """Its place among its siblings."""
         self.entry = None
         """The same while any line below it is open."""
@@ -225,31 +229,18 @@ class Branch(Ranked):
         self._priorities: dict[int, int] = {}
         self._ages: list[int] = []
 
-    def sort_key(self) -> Entry:
-        queue = self.queue
-        assert self.parent is not None and self.priority is not None
-        if self.parent.by_priority:
-            return -self.priority, queue.share(queue.used), self.oldest, queue.name, 0, self
-        return queue.share(queue.used), -self.priority, self.oldest, queue.name, 0, self
-
-    def path_key(self) -> list[Entry]:
-        """Its place among all queues, worked out afresh."""
-        return [*self.parent.path_key(), self.sort_key()] if self.parent else []
-
     def rerank(self) -> None:
         """Bring its place, and that of each queue above it, up to date."""
         branch = self
         while (parent := branch.parent) is not None:
-            if branch.priority is None:
-                branch.entry = None
-            else:
-                branch.key = key = branch.sort_key()
-                if (old := branch.entry) is not None:
-                    branch.entry = key
-                    if (heap := parent.heap)[0] is old:
-                        heapreplace(heap, key)
-                    else:
-                        parent.push(key)
+            queue, heap = branch.queue, parent.heap
+            key = branch.key = branch.lead, queue.share(queue.used), branch.ties, branch
+            if (old := branch.entry) is not None:
+                branch.entry = key
+                if heap[0] is old:
+                    heapreplace(heap, key)
+                else:
+                    parent.push(key)
             branch = parent
 
     def push(self, entry: Entry) -> None:
@@ -260,47 +251,51 @@ class Branch(Ranked):
             heap[:] = {owner: old for old in heap if (owner := owner_of(old)).entry is old}.values()
             heapify(heap)
 
-    def swap_priority(self, old: int | None, new: int | None) -> None:
-        """One of its jobs has another priority, where None is nothing waiting."""
-        branch = self
-        while branch.parent is not None:
-            counts, had = branch._priorities, len(branch._priorities)
-            if new is not None:
-                counts[new] = counts.get(new, 0) + 1
-            if old is not None and (count := counts.pop(old) - 1):
-                counts[old] = count
-            if len(counts) == had and (old is None or new is None):
-                return
-            old, new = branch.priority, branch._shown_priority()
-            if old == new:
-                return
-            branch.priority, branch = new, branch.parent
+    def count_job(self, serial: int, old: int | None, new: int | None) -> None:
+        """A job of this leaf has another priority, where None is nothing in line."""
+        branch, comes, goes = self, old is None, new is None
+        while (parent := branch.parent) is not None:
+            before = branch.priority, branch.oldest
+            if old != new:
+                old, new = branch.priority, branch._swap_priority(old, new)
+            if comes:
+                branch._add_job(serial)
+            elif goes:
+                branch._remove_job(serial)
+            if branch.priority is None:
+                branch.entry = None
+            elif before != (branch.priority, branch.oldest):
+                if parent.by_priority:
+                    branch.lead, branch.ties = -branch.priority, (branch.oldest, branch.queue.name)
+                else:
+                    branch.ties = -branch.priority, branch.oldest, branch.queue.name
+            branch = parent
 
-    def _shown_priority(self) -> int | None:
-        if not self._priorities:
-            return None
-        properties = self.queue.policy.properties
-        shown = properties.priority_offset + (0 if properties.priority_fence else max(self._priorities))
-        return shown if -_INT32 <= shown < _INT32 else _INT32 - 1 if shown > 0 else -_INT32
+    def _swap_priority(self, old: int | None, new: int | None) -> int | None:
+        counts = self._priorities
+        if new is not None:
+            counts[new] = counts.get(new, 0) + 1
+        if old is not None and (count := counts.pop(old) - 1):
+            counts[old] = count
+        if not counts:
+            self.priority = None
+        else:
+            properties = self.queue.policy.properties
+            shown = properties.priority_offset + (0 if properties.priority_fence else max(counts))
+            self.priority = shown if -_INT32 <= shown < _INT32 else _INT32 - 1 if shown > 0 else -_INT32
+        return self.priority
 
-    def add_job(self, serial: int) -> None:
-        """A job of this leaf has begun to wait."""
-        branch = self
-        while branch.parent is not None:
-            ages, waiting = branch._ages, branch.waiting
-            if len(ages) > 2 * len(waiting) + _STALE_ENTRIES:
-                ages[:] = sorted(waiting)
-            waiting.add(serial)
-            heappush(ages, serial)
-            branch.oldest, branch = ages[0], branch.parent
+    def _add_job(self, serial: int) -> None:
+        ages, waiting = self._ages, self.waiting
+        if len(ages) > 2 * len(waiting) + _STALE_ENTRIES:
+            ages[:] = sorted(waiting)
+        waiting.add(serial)
+        heappush(ages, serial)
+        self.oldest = ages[0]
 
-    def remove_job(self, serial: int) -> None:
-        branch = self
-        while branch.parent is not None:
-            branch.waiting.remove(serial)
-            if serial == branch.oldest:
-                ages, waiting = branch._ages, branch.waiting
-                while ages and ages[0] not in waiting:
-                    heappop(ages)
-                branch.oldest = ages[0] if ages else 0
-            branch = branch.parent
+    def _remove_job(self, serial: int) -> None:
+        ages, waiting = self._ages, self.waiting
+        waiting.remove(serial)
+        while ages and ages[0] not in waiting:
+            heappop(ages)
+        self.oldest = ages[0] if ages else 0

@@ -124,7 +124,7 @@ class Scheduler:
             shape = line.shape
             account = first_refusing(line.accounts, shape, line.needs_slot) if line.accounts else None
             if account is None and not shape.full:
-                unit = line.key[5].units[0]
+                unit = line.key[3].units[0]
                 if type(unit) is Task:
                     if self._start_task(unit):
                         budget -= 1
@@ -208,8 +208,8 @@ class Scheduler:
             yield self._stuck_repairs.pop(0)
         if unit.strand is None:
             return
-        partition, ripe, place = self.partition, self._backlog.ripe, unit.strand.line.place()
-        while line := ripe.read(place, partition.now):
+        partition, ripe = self.partition, self._backlog.ripe
+        for line in ripe.read(unit.strand.line, partition.now):
             if line.branch in self._holding:
                 ripe.skip(line.branch)
             elif may_reserve(partition.fleet, line):

@@ -65,19 +65,27 @@ def outlook(shape: Shape, node: Node, seat: Seat = NO_SEAT) -> Outlook | None:
 
 
 def _look_ahead(shape: Shape, node: Node, seat: Seat) -> Outlook | None:
-    if node.penalty(shape) is None or not node.fit(shape, node.emptied - seat[0], node.foreign_busy + seat[1]):
+    probe, types, machine = shape.probe - seat[0], shape.types, node.machine
+    if (node.emptied + probe) & types != types or node.penalty(shape) is None or shape in node.refused:
         return None
-    free, busy, machine = node.free - seat[0], node.busy + seat[1], node.machine
-    start, count, short = 0.0, 0, shape.short(free)
-    fit = None if short else node.fit(shape, free, busy)
-    for task in () if fit else _by_deadline(node):
-        load = task.grant.load if task.grant else 0
-        if task.shape.types & short or (machine and load and not machine.choose(busy, shape.request)):
-            free, busy = free + task.shape.need, busy - load
-            start, count = task.deadline, count + 1
-            if not (short := shape.short(free)) and (fit := node.fit(shape, free, busy)):
-                break
-    return fit and (start, count, fit[1])
+    if machine and not machine.choose(node.foreign_busy + seat[1], shape.request):
+        return None
+    # `room` is what is free, lifted as `Demand.short` does it.
+    room, busy = node.free + probe, node.busy + seat[1]
+    short, grant = ~room & types, machine.choose(busy, shape.request) if machine else None
+    if not short and (grant or not machine):
+        return 0.0, 0, grant
+    count = 0
+    for task in _by_deadline(node):
+        if task.shape.types & short or (machine and not grant and task.grant and task.grant.load):
+            room += task.shape.need
+            count += 1
+            if machine:
+                busy -= task.grant.load if task.grant else 0
+                grant = machine.choose(busy, shape.request)
+            if not (short := ~room & types) and (grant or not machine):
+                return task.deadline, count, grant
+    return None
 
 
 def _by_deadline(node: Node) -> list[Task]:

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from heapq import heapify, heappop, heapreplace
+from math import inf
+from operator import attrgetter
 
 from moorage.engine.lines import Branch, Entry, Line, owner_of
+
+_LAST: Entry = 2**32, inf, (), None
+_key = attrgetter("key")
 
 
 class Selection:
     """A reading goes on while the root's `epoch` lasts, and then begins again."""
 
-    __slots__ = ("_bound", "_epoch", "_heaps", "_root", "members")
+    __slots__ = ("_epoch", "_heaps", "_root", "members")
 
     def __init__(self, root: Branch) -> None:
         self._root = root
@@ -17,8 +22,6 @@ class Selection:
         self.members: dict[Branch, dict[Branch | Line, None]] = {}
         self._heaps: dict[Branch, list[Entry]] = {}
         """Made for the branches that a reading gets to."""
-        self._bound: list[Entry] | None = []
-        """No unread line is ahead of this place. None if all have been read."""
 
     def __bool__(self) -> bool:
         return bool(self.members)
@@ -50,45 +53,45 @@ class Selection:
             del self.members[branch]
             item, branch = branch, branch.parent
 
-    def read(self, place: list[Entry] | None, now: float) -> Line | None:
-        """The first unread line, if that is ahead of `place`. Every line is ahead of None."""
+    def read(self, limit: Line | None, now: float) -> Iterator[Line]:
+        """In order, the unread lines that are ahead of `limit`, or all of them."""
         if self._epoch != self._root.epoch:
-            self._epoch, self._heaps, self._bound = self._root.epoch, {}, []
-        elif self._bound is None or (place is not None and self._bound >= place):
-            return None
-        line = self._first(self._root, now)
-        if line is None:
-            self._bound = None
-            return None
-        self._bound = line.place()
-        if place is not None and self._bound >= place:
-            return None
-        heappop(self._heaps[line.branch])
-        return line
+            self._epoch, self._heaps = self._root.epoch, {}
+        branch = self._root
+        if limit is None:
+            yield from self._read(branch, _LAST, now)
+            return
+        for child in limit.branch.path:
+            if (heap := self._heaps.get(branch)) is None or (heap and heap[0] < child.key):
+                yield from self._read(branch, child.key, now)
+            if child not in self.members:
+                return
+            branch = child
+        yield from self._read(branch, limit.key, now)
 
     def skip(self, leaf: Branch) -> None:
         """Count the rest of a leaf as read."""
-        # A parent that a reload has made a leaf keeps its children while they have jobs.
         heap = self._heaps[leaf]
-        heap[:] = sorted([entry for entry in heap if type(entry[5]) is Branch]) if leaf.queue.children else ()
+        if leaf.queue.children:  # A parent that a reload has made a leaf keeps them while they have jobs.
+            heap[:] = sorted([entry for entry in heap if type(entry[3]) is Branch])
+        else:
+            heap.clear()
 
-    def _first(self, branch: Branch, now: float) -> Line | None:
+    def _read(self, branch: Branch, limit: Entry, now: float) -> Iterator[Line]:
         members = self.members.get(branch, {})
         heap = self._heaps.get(branch)
         if heap is None:
-            heap = self._heaps[branch] = [member.key for member in members]
+            heap = self._heaps[branch] = list(map(_key, members))
             heapify(heap)
-        while heap:
-            item = owner_of(heap[0])
+        while heap and (entry := heap[0]) < limit:
+            item = owner_of(entry)
             if item not in members:
                 heappop(heap)
-            elif item.key is not heap[0]:
+            elif item.key is not entry:
                 heapreplace(heap, item.key)
-            elif isinstance(item, Line):
-                if not item.has_drifted(now):
-                    return item
-            elif line := self._first(item, now):
-                return line
-            else:
+            elif isinstance(item, Branch):
+                yield from self._read(item, _LAST, now)
                 heappop(heap)
-        return None
+            elif item.cohort is None or not item.has_drifted(now):
+                heappop(heap)
+                yield item

@@ -28,13 +28,11 @@ def new_tasks(partition: Partition, job: Job, spec: TaskGroup, shape: Shape | No
     tier = job.queue.tier(protection_of(spec), spec.priority, shape)
     since = partition.now if spec.since is None else min(spec.since, partition.now)
     if spec.name is None:
-        numbers, prefix, known = range(job.next_number, job.next_number + spec.count), job.id + "-", job.tasks
+        numbers, prefix = range(job.next_number, job.next_number + spec.count), job.id + "-"
         job.next_number = numbers.stop
-        tasks = []
-        for number in numbers:
-            name = f"{prefix}{number}"
-            known[name] = task = Task(job, name, number, spec, shape, tier, since)
-            tasks.append(task)
+        named = {(name := f"{prefix}{n}"): Task(job, name, n, spec, shape, tier, since) for n in numbers}
+        job.tasks.update(named)
+        tasks = list(named.values())
     elif spec.name in job.tasks:
         return []
     else:
