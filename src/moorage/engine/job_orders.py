@@ -30,6 +30,8 @@ class Fifo:
     """Any sooner, and reservations would leave nodes idle that a wave of arrivals could have used."""
     follows_usage = False
     """Whether a `strand_key` depends on what its job has booked."""
+    follows_age = False
+    """Whether the `strand_key` of a ripe line depends on its first unit."""
     remembers = False
     """Whether it wants to hear `charge` and `finished`."""
     drifts = False
@@ -63,7 +65,8 @@ class Fair(Fifo):
     follows_usage = True
 
     def strand_key(self, strand: Strand) -> float:
-        return self.queue.share(strand.job.used)
+        used = strand.job.used
+        return self.queue.share(used) if used else 0.0
 
 
 class Usage(Struct):
@@ -128,6 +131,7 @@ class Responsive(Fifo):
     """Short and small work first, and ahead of it whatever has waited very long."""
 
     reserve_after = 200_000.0
+    follows_age = True
     remembers = True
     assumed_limit = 365 * 24 * 3600.0
     """Stands in for a missing time limit, so that size and history still order such tasks."""

@@ -21,41 +21,27 @@ from moorage.engine.shapes import Shape
 if TYPE_CHECKING:
     from moorage.engine.preemption import Hopeless
 
-Entry = tuple[Any, ...]
-"""A sort key that ends with its item. It is stale, and skipped, once the item has another."""
+Entry = tuple[int, float, tuple[Any, ...], Any]
+"""A `lead`, a measure that follows usage, `ties`, and the strand or branch that they rank.
+
+It is stale, and skipped, once that has another.
+"""
 Waitlist = dict["Line", None]
 
 _INT32 = 2**31
+_STALE_ENTRIES = 32
 
 
 class Ranked:
-    __slots__ = ("entry",)
+    __slots__ = ("entry", "lead", "ties")
     entry: Entry | None
+    lead: int
+    """Its priority where that comes first, signed so that the lowest is the best. Elsewhere it is among the ties."""
+    ties: tuple[Any, ...]
 
     def __lt__(self, other: Ranked) -> bool:
         # Reached only when a stale entry ties with a live one, where the order does not matter.
         return False
-
-
-class Ranker(Ranked):
-    __slots__ = ("_tidy_at", "heap")
-
-    def __init__(self) -> None:
-        self.entry = None
-        self.heap: list[Entry] = []
-        self._tidy_at = 64
-
-    def post(self, item: Ranked, entry: Entry) -> None:
-        heap = self.heap
-        if heap and heap[0] is item.entry:
-            heapreplace(heap, entry)
-        else:
-            if len(heap) > self._tidy_at:
-                heap[:] = [old for old in heap if old[-1].entry is old]
-                heapify(heap)
-                self._tidy_at = 2 * len(heap) + 64
-            heappush(heap, entry)
-        item.entry = entry
 
 
 class Strand(Ranked):
@@ -67,31 +53,51 @@ class Strand(Ranked):
         self.line = line
         self.units: deque[Unit] = deque()
 
-    def sort_key(self) -> Entry:
+    def is_behind(self) -> bool:
+        """Whether it is ranked by the number of a unit that has gone."""
+        return bool(self.ties[-1] != self.units[0].number)
+
+    def reorder(self, now: float) -> None:
+        """Its job's priority or its first unit has changed."""
         job, line = self.job, self.line
         assert job.priority is not None
-        key = job.queue.order.strand_key(self)
         if line.branch.by_priority:
-            return -job.priority, key, job.serial, -line.priority, self.units[0].number, self
-        return key, -job.priority, job.serial, -line.priority, self.units[0].number, self
+            self.lead, self.ties = -job.priority, (job.serial, -line.priority, self.units[0].number)
+        else:
+            self.lead, self.ties = 0, (-job.priority, job.serial, -line.priority, self.units[0].number)
+        self.rerank(now)
+
+    def rerank(self, now: float) -> None:
+        """Bring its place in its line, and that line's in the leaf, up to date."""
+        line = self.line
+        entry = self.lead, line.branch.order.strand_key(self), self.ties, self
+        heap = line.heap
+        if heap and heap[0] is self.entry:
+            heapreplace(heap, entry)
+        else:
+            if len(heap) > 2 * line.strands + _STALE_ENTRIES:
+                heap[:] = sorted(line.entries())
+            heappush(heap, entry)
+        self.entry = entry
+        line.rerank(now)
 
 
 Identity = tuple[Shape, tuple[Account, ...], bool, int, float | None, Hashable, bool, bool, bool]
 
 
-class Line(Ranker):
+class Line:
     __slots__ = (
         "accounts",
         "branch",
         "claims",
         "cohort",
+        "entry",
         "gathers",
-        "head",
+        "heap",
         "hopeless",
         "identity",
         "key",
         "needs_slot",
-        "over_quota",
         "priority",
         "ranked_at",
         "ripe",
@@ -101,130 +107,195 @@ class Line(Ranker):
         "units",
         "waitlists",
     )
-    head: Strand
+    key: Entry
+    """Its place in the leaf, which ends with its first strand."""
     ranked_at: float
+    ripe: bool
+    """Its units have waited long enough to reserve."""
+    claims: bool
+    """Its units may preempt."""
+    gathers: bool
+    """Its units are gangs with a timeout on gathering."""
 
     def __init__(self, branch: Branch, identity: Identity) -> None:
-        super().__init__()
         self.branch = branch
         self.identity = identity
-        self.shape, self.accounts, self.needs_slot, self.priority, self.time_limit, self.cohort, _, _, _ = identity
-        self.ripe = identity[6]
-        """Its units have waited long enough to reserve."""
-        self.claims = identity[7]
-        """Its units may preempt."""
-        self.gathers = identity[8]
-        """Its units are gangs with a timeout on gathering."""
-        self.strands = 0
-        self.units = 0
-        self.key: Entry = ()
-        """Its place in the leaf. `entry` is the same while the line is open, and None while it is parked."""
-        self.over_quota = False
+        (
+            self.shape,
+            self.accounts,
+            self.needs_slot,
+            self.priority,
+            self.time_limit,
+            self.cohort,
+            self.ripe,
+            self.claims,
+            self.gathers,
+        ) = identity
+        self.strands = self.units = 0
+        self.heap: list[Entry] = []
+        self.entry: Entry | None = None
+        """The same while the line is open, and None while it is parked."""
         self.waitlists: dict[int, Waitlist] = {}
         self.hopeless: Hopeless | None = None
 
     def first(self) -> Unit:
-        return self.head.units[0]
+        strand: Strand = self.key[3]
+        return strand.units[0]
 
-    def all_strands(self) -> list[Strand]:
-        return [entry[-1] for entry in self.heap if entry[-1].entry is entry]
+    def entries(self) -> list[Entry]:
+        return [entry for entry in self.heap if entry[3].entry is entry]
 
     def sort_key(self, strand_key: Entry, now: float) -> Entry:
-        first, second, serial, priority, number, _ = strand_key
+        """The place in the leaf of one of its strands."""
+        if self.cohort is None:
+            return strand_key
+        lead, measure, ties, strand = strand_key
+        return lead, measure + self.branch.order.line_key(self, now), ties, strand
+
+    def rerank(self, now: float) -> None:
+        heap = self.heap
+        while (key := heap[0])[3].entry is not key:
+            heappop(heap)
         if self.cohort is not None:
-            if self.branch.by_priority:
-                second += self.branch.queue.order.line_key(self, now)
+            key, self.ranked_at = self.sort_key(key, now), now
+        self.key = key
+        if (old := self.entry) is not None and old is not key:
+            self.entry = key
+            if (heap := self.branch.heap)[0] is old:
+                heapreplace(heap, key)
             else:
-                first += self.branch.queue.order.line_key(self, now)
-        return first, second, serial, priority, number, self
+                self.branch.push(key)
+
+    def has_drifted(self, now: float) -> bool:
+        """Time only moves a line back, so its key need not be right until it seems to be the first."""
+        if self.cohort is None or self.ranked_at == now or not self.branch.order.drifts:
+            return False
+        self.rerank(now)
+        return True
 
 
-class Branch(Ranker):
+def owner_of(entry: Entry) -> Branch | Line:
+    """Of an entry in a branch's heap."""
+    item = entry[3]
+    owner: Branch | Line = item if type(item) is Branch else item.line
+    return owner
+
+
+class Branch(Ranked):
     """A queue while anything waits in it. Priority and age count all of that work, parked or not."""
 
     __slots__ = (
-        "_jobs",
+        "_ages",
         "_priorities",
         "by_priority",
         "cohorts",
+        "epoch",
         "follows_usage",
+        "heap",
+        "key",
         "lines",
         "oldest",
+        "order",
         "parent",
+        "path",
         "priority",
         "queue",
-        "ripe",
         "waiting",
     )
 
     def __init__(self, queue: Queue, parent: Branch | None) -> None:
-        super().__init__()
         self.queue = queue
         self.parent = parent
+        self.path: tuple[Branch, ...] = (*parent.path, self) if parent else ()
+        """From a child of the root down to itself."""
         self.by_priority = queue.policy.properties.by_priority
+        self.order = queue.order
         self.follows_usage = queue.order.follows_usage
+        self.heap: list[Entry] = []
+        self.lead, self.ties = 0, ()
+        self.key: Entry = 0, 0.0, (), self
+        """Its place among its siblings."""
+        self.entry = None
+        """The same while any line below it is open."""
         self.lines: dict[Identity, Line] = {}
-        self.ripe: Waitlist = {}
         self.cohorts: dict[Hashable, Waitlist] = {}
         self.priority: int | None = None
         """As its parent sees it."""
-        self.waiting = 0
+        self.waiting: set[int] = set()
+        """The serials of the jobs that are in line below it."""
         self.oldest = 0
+        self.epoch = 0
+        """At the root, it counts the changes by which a line may have moved forward. A start moves lines only back."""
         self._priorities: dict[int, int] = {}
-        self._jobs: list[tuple[int, Job]] = []
-
-    def sort_key(self) -> Entry:
-        queue = self.queue
-        assert self.parent and self.priority is not None
-        if self.parent.by_priority:
-            return -self.priority, queue.share(queue.used), self.oldest, queue.name, self
-        return queue.share(queue.used), -self.priority, self.oldest, queue.name, self
+        self._ages: list[int] = []
 
     def rerank(self) -> None:
         """Bring its place, and that of each queue above it, up to date."""
         branch = self
-        while parent := branch.parent:
-            if branch.priority is None:
-                branch.entry = None
-            elif branch.entry is not None:
-                parent.post(branch, branch.sort_key())
+        while (parent := branch.parent) is not None:
+            queue, heap = branch.queue, parent.heap
+            key = branch.key = branch.lead, queue.share(queue.used), branch.ties, branch
+            if (old := branch.entry) is not None:
+                branch.entry = key
+                if heap[0] is old:
+                    heapreplace(heap, key)
+                else:
+                    parent.push(key)
             branch = parent
 
-    def path_key(self) -> list[Entry]:
-        """Its place among all queues."""
-        return [*self.parent.path_key(), self.sort_key()] if self.parent else []
+    def push(self, entry: Entry) -> None:
+        heap = self.heap
+        heappush(heap, entry)
+        if len(heap) > _STALE_ENTRIES and len(heap) > 2 * (len(self.lines) + len(self.queue.children)):
+            # An entry that comes back after being parked can be in the heap twice.
+            heap[:] = {owner: old for old in heap if (owner := owner_of(old)).entry is old}.values()
+            heapify(heap)
 
-    def swap_priority(self, old: int | None, new: int | None) -> None:
-        """One of its jobs or children has another priority, where None is nothing waiting."""
-        if self.parent is None:
-            return
+    def count_job(self, serial: int, old: int | None, new: int | None) -> None:
+        """A job of this leaf has another priority, where None is nothing in line."""
+        branch, comes, goes = self, old is None, new is None
+        while (parent := branch.parent) is not None:
+            before = branch.priority, branch.oldest
+            if old != new:
+                old, new = branch.priority, branch._swap_priority(old, new)
+            if comes:
+                branch._add_job(serial)
+            elif goes:
+                branch._remove_job(serial)
+            if branch.priority is None:
+                branch.entry = None
+            elif before != (branch.priority, branch.oldest):
+                if parent.by_priority:
+                    branch.lead, branch.ties = -branch.priority, (branch.oldest, branch.queue.name)
+                else:
+                    branch.ties = -branch.priority, branch.oldest, branch.queue.name
+            branch = parent
+
+    def _swap_priority(self, old: int | None, new: int | None) -> int | None:
         counts = self._priorities
         if new is not None:
             counts[new] = counts.get(new, 0) + 1
-        if old is not None:
-            counts[old] -= 1
-            if not counts[old]:
-                del counts[old]
-        shown = None
-        if counts:
+        if old is not None and (count := counts.pop(old) - 1):
+            counts[old] = count
+        if not counts:
+            self.priority = None
+        else:
             properties = self.queue.policy.properties
             shown = properties.priority_offset + (0 if properties.priority_fence else max(counts))
-            if not -_INT32 <= shown < _INT32:
-                shown = _INT32 - 1 if shown > 0 else -_INT32
-        if shown != self.priority:
-            before, self.priority = self.priority, shown
-            self.parent.swap_priority(before, shown)
+            self.priority = shown if -_INT32 <= shown < _INT32 else _INT32 - 1 if shown > 0 else -_INT32
+        return self.priority
 
-    def count_job(self, job: Job, change: int) -> None:
-        """A job below it has begun to wait (1) or has nothing in line any more (-1)."""
-        self.waiting += change
-        jobs = self._jobs
-        if change > 0:
-            if len(jobs) > 2 * self.waiting + 64:
-                jobs[:] = sorted({entry for entry in jobs if entry[1].strands})
-            heappush(jobs, (job.serial, job))
-        else:
-            while jobs and not jobs[0][1].strands:
-                heappop(jobs)
-        if jobs:
-            self.oldest = jobs[0][0]
+    def _add_job(self, serial: int) -> None:
+        ages, waiting = self._ages, self.waiting
+        if len(ages) > 2 * len(waiting) + _STALE_ENTRIES:
+            ages[:] = sorted(waiting)
+        waiting.add(serial)
+        heappush(ages, serial)
+        self.oldest = ages[0]
+
+    def _remove_job(self, serial: int) -> None:
+        ages, waiting = self._ages, self.waiting
+        waiting.remove(serial)
+        while ages and ages[0] not in waiting:
+            heappop(ages)
+        self.oldest = ages[0] if ages else 0
