@@ -21,8 +21,9 @@ from tests.engine.chance import EVERYTHING, Chance, over_seeds
 from tests.engine.world import World
 
 CACHES = (
+    "agenda.MAX_LINES_OPENED",
     "constraints.neighbours.MAX_LAYOUTS",
-    "engine.MAX_NOTES",
+    "engine.MAX_UNSCHEDULED",
     "fleet.MAX_RANKS",
     "fleet.MAX_VERDICTS",
     "node_choice.MAX_LISTED_NODES",

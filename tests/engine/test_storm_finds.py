@@ -1,12 +1,9 @@
 """Failures that the fault simulator has found, each cut down to a few events."""
 
-import pytest
-
 from tests.engine import build
 from tests.engine.world import World
 
 
-@pytest.mark.xfail(strict=True)
 def test_a_reload_forgets_the_lines_parked_on_the_limit_of_a_job_that_has_just_retired():
     def config(cores, at=0):
         return build.config(at=at, a=build.queue(limits=[build.limit(user="*", max=cores)]))

@@ -1,7 +1,6 @@
 """`moorage serve --kubernetes`: wires the Kubernetes driver to an engine and to the HTTP server."""
 
 import contextlib
-import gc
 import logging
 from functools import partial
 from pathlib import Path
@@ -20,14 +19,10 @@ from moorage.runtime.recording import Recorder
 from moorage.server.app import serving
 from moorage.server.settings import Listen, Site
 
-# Pods make few cycles, and at Python's default of 700 the collector takes a tenth of a burst.
-ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
-
 
 def serve_kubernetes(listen: Listen, record: Path | None = None, leader_elect: bool = True) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("moorage").setLevel(logging.INFO)
-    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
         import uvloop  # Its TLS takes a tenth off the cost of a bind.
     except ImportError:
