@@ -30,7 +30,7 @@ class Account:
 
     def set_limits(self, lanes: Lanes, maximum: Limit, max_jobs: int) -> None:
         self.max, self.max_jobs = maximum, max_jobs
-        self.ceiling, self.limited = lanes.pack(maximum), lanes.types(maximum)
+        self.ceiling, self.limited = lanes.bound(maximum)
 
     def has_no_slot(self) -> bool:
         return 0 < self.max_jobs <= self.jobs
@@ -39,10 +39,9 @@ class Account:
 def first_refusing(accounts: Iterable[Account], demand: Demand, needs_slot: bool) -> Account | None:
     """The first account that `demand` would take past its maximum, or past its cap on jobs."""
     for account in accounts:
-        if account.limited:
-            types = account.limited & demand.types
-            if (account.ceiling - account.used + demand.probe) & types != types:
-                return account
+        types = account.limited & demand.types
+        if types and (account.ceiling - account.used + demand.probe) & types != types:
+            return account
         if needs_slot and account.has_no_slot():
             return account
     return None

@@ -24,8 +24,8 @@ class Backlog:
         self.agenda = Agenda(self.root)
         self.ripe = Selection(self.root)
         """The lines that have waited long enough to reserve."""
-        self.maturing: list[Sequence[Unit]] = []
-        """Units that, if they still wait when scheduling stops, need a timer to move them to a riper line."""
+        self.maturing: dict[tuple[Strand, float], list[Unit]] = {}
+        """Units that belong in a riper line from some time on. If they wait when scheduling stops, they get a timer."""
         self._preemption = preemption
         self._moved = self.agenda.moved
 
@@ -33,21 +33,22 @@ class Backlog:
         for branch in self.branches.values():
             yield from branch.lines.values()
 
-    def maturity(self, unit: Unit) -> tuple[float, float | None]:
-        """From when the unit may reserve, and from when, if ever, it may preempt."""
+    def maturity(self, unit: Unit) -> tuple[float, float]:
+        """From when the unit may reserve, and from when it may preempt, which is infinite if it never may."""
         queue = unit.job.queue
         ripe_at = unit.since + queue.order.reserve_after
         if unit.shape.required_node:
             return ripe_at, unit.since
         if self._preemption and unit.spec.may_preempt and claim_queue(queue, unit.shape):
             return ripe_at, unit.since + queue.policy.properties.preemption_delay
-        return ripe_at, None
+        return ripe_at, inf
 
     def enqueue(self, units: Sequence[Unit]) -> None:
         """Put in line units of one job that differ only in their numbers, which ascend."""
         unit = units[0]
         job = unit.job
-        line = self._line_for(unit)
+        ripe_at, claims_at = self.maturity(unit)
+        line = self._line_for(unit, self.now >= ripe_at, self.now >= claims_at)
         is_new = not line.units
         strand = job.strands.get(line)
         if strand is None:
@@ -62,7 +63,8 @@ class Backlog:
         else:
             for each in units:
                 waiting.insert(bisect_left(waiting, each.number, key=_number), each)
-        self.maturing.append(units)
+        if (matures_at := min(inf if line.ripe else ripe_at, inf if line.claims else claims_at)) < inf:
+            self.maturing.setdefault((strand, matures_at), []).extend(units)
 
         if job.priority is None or line.priority > job.priority:
             self._set_priority(job, line.branch, line.priority)
@@ -160,9 +162,8 @@ class Backlog:
             self.branches[queue] = Branch(queue, self._branch(queue.parent))
         return self.branches[queue]
 
-    def _line_for(self, unit: Unit) -> Line:
+    def _line_for(self, unit: Unit, ripe: bool, claims: bool) -> Line:
         job, spec, shape = unit.job, unit.spec, unit.shape
-        ripe_at, claims_at = self.maturity(unit)
         cohort = job.queue.order.cohort(job)
         identity: Identity = (
             shape,
@@ -171,8 +172,8 @@ class Backlog:
             spec.priority,
             spec.time_limit,
             cohort,
-            self.now >= ripe_at,
-            claims_at is not None and self.now >= claims_at,
+            ripe,
+            claims,
             type(unit) is Gang and unit.rules.style is not None,
         )
         branch = self.branches.get(job.queue) or self._branch(job.queue)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,7 +13,7 @@ from moorage.config.policy import DEFAULT_NODE_WEIGHTS, PartitionPolicy
 from moorage.devices.usage import EMPTY_GRANT, Grant, Request, Usage
 from moorage.engine.constraints.neighbours import Neighbours
 from moorage.engine.constraints.static import exclusion, preference
-from moorage.engine.vectors import LANE, Lanes, Vector
+from moorage.engine.vectors import LANE, Lanes, Types, Vector
 from moorage.model.constraints import Taint
 from moorage.model.events import SetForeign, SetNode
 from moorage.model.quantity import GPU, UNIT, VCORE
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 MAX_RANKS = 256
 MAX_VERDICTS = 256
+MAX_ROOMS_KEPT = 32
 
 
 class Size(Struct, frozen=True, eq=False):
@@ -62,39 +64,73 @@ class Foreign(Struct):
     grant: Grant | None = None
 
 
-class Node(Struct, eq=False):
-    id: str
-    known: bool = False
-    """False while only tasks on it have been reported, and after its removal."""
-    declared: Resources = NOTHING
-    """Its capacity without the devices."""
-    schedulable: bool = True
-    labels: dict[str, str] = {}
-    taints: tuple[Taint, ...] = ()
-    numa: tuple[NumaNode, ...] = ()
-    devices: tuple[Device, ...] = ()
-    topology_policy: TopologyPolicy = "none"
-    topology_scope: TopologyScope = "container"
-    machine: Machine | None = None
-    size: Size = Size()
+_NO_SIZE = Size()
 
-    tasks: dict[Task, None] = {}
-    foreign: dict[str, Foreign] = {}
-    free: Vector = 0
-    """Negative where facts have overfilled it."""
-    busy: Usage = 0
-    emptied: Vector = 0
-    """What would be free without our tasks."""
-    foreign_busy: Usage = 0
-    rank: float = 0.0
 
-    last_end: float = 0.0
-    stalled: bool = False
-    """A reservation on it ran out, and nothing has ended here since."""
-    refused: tuple[Shape, ...] = ()
-    verdicts: dict[Hashable, int | None] = {}
-    memo: dict[Hashable, Any] = {}
-    """What has been worked out from its tasks and their deadlines, until anything on it changes."""
+class Node:
+    __slots__ = (
+        "busy",
+        "declared",
+        "devices",
+        "emptied",
+        "foreign",
+        "foreign_busy",
+        "free",
+        "id",
+        "known",
+        "labels",
+        "last_end",
+        "machine",
+        "memo",
+        "numa",
+        "rank",
+        "refused",
+        "schedulable",
+        "size",
+        "stalled",
+        "taints",
+        "tasks",
+        "timed",
+        "topology_policy",
+        "topology_scope",
+        "verdicts",
+    )
+
+    def __init__(self, node_id: str) -> None:
+        self.id = node_id
+        self.known = False
+        """False while only tasks on it have been reported, and after its removal."""
+        self.declared = NOTHING
+        """Its capacity without the devices."""
+        self.schedulable = True
+        self.labels: dict[str, str] = {}
+        self.taints: tuple[Taint, ...] = ()
+        self.numa: tuple[NumaNode, ...] = ()
+        self.devices: tuple[Device, ...] = ()
+        self.topology_policy: TopologyPolicy = "none"
+        self.topology_scope: TopologyScope = "container"
+        self.machine: Machine | None = None
+        self.size = _NO_SIZE
+
+        self.tasks: dict[Task, None] = {}
+        self.timed = 0
+        """How many of them have a deadline."""
+        self.foreign: dict[str, Foreign] = {}
+        self.free: Vector = 0
+        """Negative where facts have overfilled it."""
+        self.busy: Usage = 0
+        self.emptied: Vector = 0
+        """What would be free without our tasks."""
+        self.foreign_busy: Usage = 0
+        self.rank = 0.0
+
+        self.last_end = 0.0
+        self.stalled = False
+        """A reservation on it ran out, and nothing has ended here since."""
+        self.refused: tuple[Shape, ...] = ()
+        self.verdicts: dict[Hashable, int | None] = {}
+        self.memo: dict[Hashable, Any] = {}
+        """What has been worked out from its tasks and their deadlines, until anything on it changes."""
 
     def remember(self, key: Hashable, value: T) -> T:
         if len(self.memo) >= MAX_VERDICTS:
@@ -127,7 +163,9 @@ class Node(Struct, eq=False):
         if (claim := shape.request.claim) and not (self.machine and self.machine.offers(claim)):
             return "a lack of the devices that it claims"
         if shape.required_node and not self.schedulable:
-            return exclusion(shape.constraints, Node(self.id, labels=self.labels, taints=self.taints))
+            uncordoned = Node(self.id)
+            uncordoned.labels, uncordoned.taints = self.labels, self.taints
+            return exclusion(shape.constraints, uncordoned)
         return exclusion(shape.constraints, self)
 
     def fit(self, shape: Shape, free: Vector, busy: Usage) -> Fit | None:
@@ -169,6 +207,7 @@ class Fleet:
         self._changes: list[Node] = []
         self._forgotten = 0
         self._last_asked: tuple[int, int, dict[Node, None]] = 0, 0, {}
+        self._roomy: dict[tuple[Vector, Types], tuple[int, Collection[Node]]] = {}
         self._views: dict[Hashable, dict[str, list[Node]]] = {}
         self.set_policy(policy)
 
@@ -192,6 +231,15 @@ class Fleet:
         if self._last_asked[:2] != (position, self.position):
             self._last_asked = position, self.position, dict.fromkeys(self._changes[position - self._forgotten :])
         return self._last_asked[2]
+
+    def with_room(self, probe: Vector, types: Types) -> set[Node]:
+        """The nodes where a demand with this `probe` and these `types` fits, removed ones among them."""
+        position, known = self._roomy.pop((probe, types), (-1, ()))
+        nodes = {node for node in chain(known, self.changed_since(position)) if (node.free + probe) & types == types}
+        if len(self._roomy) >= MAX_ROOMS_KEPT:
+            del self._roomy[next(iter(self._roomy))]
+        self._roomy[probe, types] = self.position, nodes
+        return nodes
 
     def has_forgotten(self, position: int) -> bool:
         return position < self._forgotten

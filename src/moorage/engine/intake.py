@@ -101,9 +101,7 @@ def _accept(partition: Partition, event: Submit, path: str) -> Job:
     if event.tags:
         _apply_namespace_tags(partition, queue, event.tags)
     partition.submissions += 1
-    submitted = now if event.submitted is None else min(event.submitted, now)
-    groups = event.groups or (event.user,)
-    job = Job(event.id, partition.submissions, queue, event.user, groups, event.tags, submitted, [(now, "new")])
+    job = Job(event, partition.submissions, queue, now)
     if past := partition.past.pop(event.id, None):
         job.next_number = past.next_number
     partition.jobs[job.id] = queue.residents[job.id] = job

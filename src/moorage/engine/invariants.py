@@ -82,6 +82,7 @@ def _nodes(partition: Partition, tasks: list[Task]) -> Iterator[str]:
         )
         grants = [*(task.grant for task in ours), *(use.grant for use in others)]
         yield from _differs(f"devices of node {node.id}", node.busy, sum(grant.load for grant in grants if grant))
+        yield from _differs(f"deadlines on node {node.id}", node.timed, sum(task.deadline < inf for task in ours))
         yield from _differs(f"rank of node {node.id}", node.rank, node.size.rank(node.free))
     yield from _differs("capacity", partition.capacity, _total(node.capacity for node in fleet.nodes.values()))
 

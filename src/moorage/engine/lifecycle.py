@@ -133,7 +133,9 @@ def end(partition: Partition, task: Task) -> None:
         partition.decisions.append(Hold(partition.now, job.id, task.name, None))
     else:
         step_out(partition, task)
-    task.state, task.reservation = DONE, None
+    task.state = DONE
+    if task.reservation:
+        task.reservation = None
     del job.tasks[task.name]
     if task.spec.hold:
         holds = job.holds[task.spec.role]

@@ -1,6 +1,7 @@
 """Finding, with its numbers, what keeps a unit from starting."""
 
 from collections import Counter
+from math import inf
 
 from moorage.devices.usage import Usage
 from moorage.engine.accounts import Account
@@ -143,8 +144,8 @@ def preemption_obstacle(partition: Partition, unit: Unit, cause: Cause) -> NoPre
         if rights.claim and short and short.isdisjoint(partition.lanes.names(rights.named)):
             return NoPreemption("not-guaranteed", rights.claim.path)
         return NoPreemption("no-victims")
-    claims_at = partition.backlog.maturity(unit)[1] if rights.claim else None
-    return NoPreemption("delay", until=claims_at) if claims_at is not None and claims_at > partition.now else None
+    claims_at = partition.backlog.maturity(unit)[1] if rights.claim else inf
+    return NoPreemption("delay", until=claims_at) if partition.now < claims_at < inf else None
 
 
 def _short_types(cause: Cause) -> set[str]:

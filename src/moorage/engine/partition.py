@@ -101,19 +101,24 @@ class Partition:
         if job.queue.remembers:
             job.queue.order.charge(job, -need, self.now)
         self.fleet.give_back(node, need, task.grant, self.now)
-        task.node = task.grant = None
         if task.deadline != inf:
             self.set_deadline(task, inf)
+        task.node = None
+        if task.grant:
+            task.grant = None
         if self.leaving:
             self.leaving.pop(task, None)
         self.relieved[job] = None
         return node
 
     def set_deadline(self, task: Task, deadline: float) -> None:
-        self.timed += (deadline != inf) - (task.deadline != inf)
+        node, change = task.node, (deadline != inf) - (task.deadline != inf)
+        assert node
         task.deadline = deadline
-        if task.node and task.node.memo:
-            task.node.memo.clear()
+        self.timed += change
+        node.timed += change
+        if node.memo:
+            node.memo.clear()
 
     def set_slot(self, job: Job, has_slot: bool) -> None:
         """Count the job against `maxapplications`, or stop doing so."""

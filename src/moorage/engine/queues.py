@@ -152,7 +152,7 @@ class QueueTree:
 
     def set_policy(self, queue: Queue, policy: QueuePolicy) -> None:
         queue.set_limits(self._lanes, policy.max, policy.max_jobs)
-        queue.guarantee, queue.guaranteed = self._lanes.pack(policy.guaranteed), self._lanes.types(policy.guaranteed)
+        queue.guarantee, queue.guaranteed = self._lanes.bound(policy.guaranteed)
         # Lanes are made now, so that admitting a job later cannot run into the limit on them.
         for later in (*policy.user_limits.values(), *policy.group_limits.values()):
             self._lanes.types(later.max)

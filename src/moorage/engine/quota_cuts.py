@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moorage.engine.lifecycle import evict
 from moorage.engine.partition import Partition
@@ -17,9 +16,12 @@ from moorage.engine.trial import Trial
 from moorage.engine.vectors import GUARD, Types, Vector, above_zero, amount_in
 from moorage.engine.victims import Victim, newest_first, victims_among
 
+if TYPE_CHECKING:
+    from fractions import Fraction
+
 HOUR = 3600
 
-Debt = dict[int, Fraction]
+Debt = dict[int, "Fraction"]
 """What a queue has to give up, by lane."""
 
 
@@ -61,6 +63,8 @@ def _exceeded(queue: Queue, trial: Trial) -> Types:
 
 class Cut:
     def __init__(self, partition: Partition, queue: Queue) -> None:
+        from fractions import Fraction  # Few runs cut a quota, and all would pay for the import.
+
         self._now = partition.now
         self._top = queue
         self._trial = trial = after_departures(partition)

@@ -1,5 +1,6 @@
 """An index of the nodes that may suit a class of shapes, best first, which is brought up to date only when read."""
 
+from collections import deque
 from collections.abc import Iterable
 from heapq import heapify, heappop, heappush, heapreplace
 
@@ -28,6 +29,7 @@ class Ranking:
         "_listed",
         "_position",
         "_probe",
+        "_run",
         "_sample",
         "_search",
         "_types",
@@ -41,6 +43,8 @@ class Ranking:
         self._floor = floor
         self._probe, self._types = floor.probe, floor.types
         self._heap: list[Entry] = []
+        self._run: deque[Entry] = deque()
+        """Entries that came in ascending order, and so need no heap. Equal nodes that take turns all come so."""
         self._listed: dict[Node, Entry] = {}
         self._position = fleet.position
         self._aside: list[Node] = []
@@ -61,11 +65,18 @@ class Ranking:
         self._search = search
 
     def first(self) -> Entry | None:
-        heap, listed = self._heap, self._listed
+        heap, run, listed = self._heap, self._run, self._listed
         if self._position != self._fleet.position:
             self._catch_up()
-        while heap:
-            entry = heap[0]
+        while True:
+            if heap:
+                entry = heap[0]
+                if run and run[0] < entry:
+                    heappush(heap, entry := run.popleft())
+            elif run:
+                heap.append(entry := run.popleft())
+            else:
+                return None
             node = entry[3]
             if listed.get(node) is not entry:
                 heappop(heap)
@@ -76,8 +87,11 @@ class Ranking:
                 return entry
             else:
                 listed[node] = entry = entry[0], node.rank, entry[2], node
-                heapreplace(heap, entry)
-        return None
+                if run and entry < run[-1]:
+                    heapreplace(heap, entry)
+                else:
+                    heappop(heap)
+                    run.append(entry)
 
     def review(self, gate: Gate | None) -> None:
         """Have `first_admitted` judge by this gate."""
@@ -124,6 +138,7 @@ class Ranking:
             elif (old := listed.get(node)) is None or old[1] != node.rank or old[0] != penalty:
                 listed[node] = entry = penalty, node.rank, node.id, node
                 heappush(heap, entry)
-        if len(heap) > 2 * len(listed) + 64:
+        if len(heap) + len(self._run) > 2 * len(listed) + 64:
+            self._run.clear()
             heap[:] = listed.values()
             heapify(heap)

@@ -1,4 +1,7 @@
-"""The raw records of jobs, tasks and gangs. Every other figure in the engine can be recounted from these."""
+"""The raw records of jobs, tasks and gangs. Every other figure in the engine can be recounted from these.
+
+A `Struct` is the quicker to make and a class with slots the quicker to change, so what each start changes has slots.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from msgspec import Struct
 
 from moorage.engine.vectors import Vector
 from moorage.model.decisions import Preempt
-from moorage.model.events import GangSpec, TaskGroup
+from moorage.model.events import GangSpec, Submit, TaskGroup
 from moorage.model.reasons import JobState
 
 if TYPE_CHECKING:
@@ -38,15 +41,24 @@ def protection_of(spec: TaskGroup) -> int:
     return NEVER_A_VICTIM if spec.required_node else spec.originator + 2 * (not spec.preemptible)
 
 
-class Tier(Struct, eq=False):
+class Tier:
     """The tasks of one queue that are equally good victims."""
 
-    queue: Queue
-    protection: int
-    priority: int
-    booked: int = 0
-    largest: Vector = 0
-    """No task in it needs more of any type."""
+    __slots__ = (
+        "booked",
+        "largest",
+        "priority",
+        "protection",
+        "queue",
+    )
+
+    def __init__(self, queue: Queue, protection: int, priority: int) -> None:
+        self.queue = queue
+        self.protection = protection
+        self.priority = priority
+        self.booked = 0
+        self.largest: Vector = 0
+        """No task in it needs more of any type."""
 
 
 class Task(Struct, eq=False):
@@ -110,42 +122,69 @@ Unit = Task | Gang
 """What starts, reserves or preempts as one."""
 
 
-class Job(Struct, eq=False):
-    id: str
-    serial: int
-    """Its place in the order of submission."""
-    queue: Queue
-    user: str
-    groups: tuple[str, ...]
-    tags: dict[str, str]
-    submitted: float
-    log: list[tuple[float, JobState]]
-    """Its latest changes of state."""
-    next_number: int = 0
-    state: JobState = "new"
-    tasks: dict[str, Task] = {}
-    """Those that are not done, in the order of their numbers."""
-    holds: dict[str | None, dict[Task, None]] = {}
-    """Its declared members that do not exist yet, by role."""
-    gangs: dict[Gang, None] = {}
+class Job:
+    __slots__ = (
+        "accounts",
+        "evictions",
+        "failed",
+        "gangs",
+        "groups",
+        "has_slot",
+        "holds",
+        "id",
+        "is_capped",
+        "log",
+        "message",
+        "next_number",
+        "priority",
+        "queue",
+        "quotas",
+        "serial",
+        "state",
+        "strands",
+        "submitted",
+        "tags",
+        "tasks",
+        "used",
+        "user",
+    )
 
-    accounts: tuple[Account, ...] = ()
-    """Everything that it is charged to: the queues from its leaf up, then its user's and group's limits."""
-    quotas: tuple[Account, ...] = ()
-    """Those of them that can refuse it."""
-    is_capped: bool = False
-    """Whether any of them has `maxapplications`."""
-    used: Vector = 0
-    has_slot: bool = False
-    """It counts against `maxapplications`: from its first booking until it has no task left."""
+    def __init__(self, event: Submit, serial: int, queue: Queue, now: float) -> None:
+        self.id = event.id
+        self.serial = serial
+        """Its place in the order of submission."""
+        self.queue = queue
+        self.user = event.user
+        self.groups = event.groups or (event.user,)
+        self.tags = event.tags
+        self.submitted = now if event.submitted is None else min(event.submitted, now)
+        self.state: JobState = "new"
+        self.log: list[tuple[float, JobState]] = [(now, "new")]
+        """Its latest changes of state."""
+        self.next_number = 0
+        self.tasks: dict[str, Task] = {}
+        """Those that are not done, in the order of their numbers."""
+        self.holds: dict[str | None, dict[Task, None]] = {}
+        """Its declared members that do not exist yet, by role."""
+        self.gangs: dict[Gang, None] = {}
 
-    strands: dict[Line, Strand] = {}
-    priority: int | None = None
-    """That of its highest task in line."""
+        self.accounts: tuple[Account, ...] = ()
+        """Everything that it is charged to: the queues from its leaf up, then its user's and group's limits."""
+        self.quotas: tuple[Account, ...] = ()
+        """Those of them that can refuse it."""
+        self.is_capped = False
+        """Whether any of them has `maxapplications`."""
+        self.used: Vector = 0
+        self.has_slot = False
+        """It counts against `maxapplications`: from its first booking until it has no task left."""
 
-    evictions: tuple[Preempt, ...] = ()
-    message: str | None = None
-    failed: bool = False
+        self.strands: dict[Line, Strand] = {}
+        self.priority: int | None = None
+        """That of its highest task in line."""
+
+        self.evictions: tuple[Preempt, ...] = ()
+        self.message: str | None = None
+        self.failed = False
 
     def __repr__(self) -> str:
         return f"<job {self.id} {self.state}>"

@@ -76,7 +76,7 @@ def _look_ahead(shape: Shape, node: Node, seat: Seat) -> Outlook | None:
     if not short and (grant or not machine):
         return 0.0, 0, grant
     count = 0
-    for task in _by_deadline(node):
+    for task in _by_deadline(node) if node.timed else node.tasks:
         if task.shape.types & short or (machine and not grant and task.grant and task.grant.load):
             room += task.shape.need
             count += 1

@@ -28,11 +28,12 @@ def new_tasks(partition: Partition, job: Job, spec: TaskGroup, shape: Shape | No
     tier = job.queue.tier(protection_of(spec), spec.priority, shape)
     since = partition.now if spec.since is None else min(spec.since, partition.now)
     if spec.name is None:
-        numbers, prefix = range(job.next_number, job.next_number + spec.count), job.id + "-"
-        job.next_number = numbers.stop
-        named = {(name := f"{prefix}{n}"): Task(job, name, n, spec, shape, tier, since) for n in numbers}
-        job.tasks.update(named)
-        tasks = list(named.values())
+        tasks, by_name, prefix = [], job.tasks, job.id + "-"
+        for number in range(job.next_number, job.next_number + spec.count):
+            name = f"{prefix}{number!r}"
+            task = by_name[name] = Task(job, name, number, spec, shape, tier, since)
+            tasks.append(task)
+        job.next_number += spec.count
     elif spec.name in job.tasks:
         return []
     else:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from moorage.model.errors import MoorageError
-from moorage.model.resources import Amounts, Resources
+from moorage.model.resources import Amounts, Limit, Resources
 
 Vector = int
 Types = int
@@ -43,6 +43,15 @@ class Lanes:
         for name, amount in amounts.items():
             vector += amount << self.shift(name)
         return vector
+
+    def bound(self, limit: Limit) -> tuple[Vector, Types]:
+        """Its amounts, and the types that it speaks of."""
+        vector = types = 0
+        for name, amount in limit.items():
+            shift = self.shift(name)
+            vector += amount << shift
+            types |= GUARD << shift
+        return vector, types
 
     def unpack(self, vector: Vector) -> Resources:
         return Resources(dict(zip(self.shifts, split(vector), strict=False)))

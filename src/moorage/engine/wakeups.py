@@ -1,10 +1,11 @@
 """Between rounds: bringing the order up to date, and reopening just the lines that a change may have helped."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from operator import attrgetter
 
 from moorage.engine.accounts import Account, first_refusing
 from moorage.engine.fleet import Node
+from moorage.engine.lines import Strand
 from moorage.engine.partition import Partition
 from moorage.engine.records import Unit
 from moorage.engine.shapes import Shape
@@ -12,7 +13,7 @@ from moorage.engine.shapes import Shape
 # Past this many changed nodes, trying a shape again costs less than asking each of them.
 MAX_NODES_ASKED = 100
 
-_in_line = attrgetter("strand")
+_number = attrgetter("number")
 
 
 class Wakeups:
@@ -87,23 +88,22 @@ class Wakeups:
 
     def set_timers(self) -> None:
         """For the units that still wait, so that they move to another line when they may reserve or preempt."""
-        backlog = self._backlog
-        for units in backlog.maturing:
-            if units[0].job.strands and any(map(_in_line, reversed(units))):
-                self._set_timer([unit for unit in units if unit.strand])
-        backlog.maturing.clear()
+        for (strand, at), units in self._backlog.maturing.items():
+            if strand.entry and (waiting := _still_in(strand, units)):
+                self._set_timer(at, strand, sorted(set(waiting), key=_number))
+        self._backlog.maturing.clear()
 
-    def _set_timer(self, units: Sequence[Unit]) -> None:
-        partition, backlog, strand = self._partition, self._backlog, units[0].strand
-        assert strand
-        ripe_at, claims_at = backlog.maturity(units[0])
-        times = [at for at, done in ((ripe_at, strand.line.ripe), (claims_at, strand.line.claims)) if at and not done]
-        if times:
-            partition.timers.add(
-                min(times),
-                lambda: any(unit.strand is strand for unit in reversed(units)),
-                lambda: backlog.refile(unit for unit in units if unit.strand is strand),
-            )
+    def _set_timer(self, at: float, strand: Strand, units: list[Unit]) -> None:
+        backlog = self._backlog
+        self._partition.timers.add(
+            at,
+            lambda: any(unit.strand is strand for unit in reversed(units)),
+            lambda: backlog.refile(_still_in(strand, units)),
+        )
+
+
+def _still_in(strand: Strand, units: list[Unit]) -> list[Unit]:
+    return [unit for unit in units if unit.strand is strand]
 
 
 def _may_fit(shape: Shape, nodes: Collection[Node]) -> bool:

@@ -4,7 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
-from itertools import groupby
+from itertools import groupby, islice
 from math import inf
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from moorage.model.decisions import (
     RejectConfig,
     RejectNode,
 )
-from moorage.model.events import End
+from moorage.model.events import End, Finish
 from moorage.model.resources import Resources
 
 
@@ -166,12 +166,16 @@ class Ledger:
             heappop(ends)
         return ends[0][0] if ends else inf
 
-    def ending(self, now: float) -> list[End]:
-        """For each task that is due, in the order of their starts."""
-        ends: list[End] = []
+    def ending(self, now: float) -> list[End | Finish]:
+        """For the tasks that are due, in the order of their starts."""
+        ends: list[End | Finish] = []
         while self._ends and self._ends[0][0] <= now:
             batch = heappop(self._ends)[2]
-            if job := self._active.get(batch.job):
+            if (job := self._active.get(batch.job)) is None:
+                continue
+            if not batch.stopped and batch.tasks == list(islice(job.tasks, len(batch.tasks))):
+                ends.append(Finish(batch.job, len(batch.tasks), at=now))
+            else:
                 ends += [End(batch.job, task, at=now) for task in batch.tasks if job.running.get(task) is batch]
         return ends
 

@@ -10,7 +10,7 @@ from math import inf
 from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
-from moorage.model.events import End, Event, RemoveNode, Requeue, SetNode, Slice, Submit, Update
+from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit, Update
 from moorage.model.resources import NOTHING, Resources
 from moorage.simulator.configuring import configure
 from moorage.simulator.ledger import Ledger
@@ -98,7 +98,7 @@ class Simulation:
     def _capacity(self) -> Resources:
         return sum((partition.capacity for partition in self.engine.partitions.values()), NOTHING)
 
-    def _apply_ends(self, ends: list[End]) -> None:
+    def _apply_ends(self, ends: list[End | Finish]) -> None:
         """An end starts nothing, so the ledger can hear of them all at once."""
         finished: list[Decision] = []
         for end in ends:
