@@ -68,30 +68,28 @@ class Ranking:
         heap, run, listed = self._heap, self._run, self._listed
         if self._position != self._fleet.position:
             self._catch_up()
-        while True:
-            if heap:
-                entry = heap[0]
-                if run and run[0] < entry:
-                    heappush(heap, entry := run.popleft())
-            elif run:
-                heap.append(entry := run.popleft())
-            else:
-                return None
+        while heap or run:
+            if not heap:
+                heap.append(run.popleft())
+            entry = heap[0]
             node = entry[3]
             if listed.get(node) is not entry:
                 heappop(heap)
-            elif (types := self._types) and (node.free + self._probe) & types != types:
+            elif self._types and (node.free + self._probe) & self._types != self._types:
                 heappop(heap)
                 del listed[node]
-            elif entry[1] == node.rank:
-                return entry
-            else:
+            elif entry[1] != node.rank:
                 listed[node] = entry = entry[0], node.rank, entry[2], node
                 if run and entry < run[-1]:
                     heapreplace(heap, entry)
                 else:
                     heappop(heap)
                     run.append(entry)
+            elif run and run[0] < entry:
+                heappush(heap, run.popleft())
+            else:
+                return entry
+        return None
 
     def review(self, gate: Gate | None) -> None:
         """Have `first_admitted` judge by this gate."""

@@ -95,7 +95,7 @@ class Reservations:
     def may_backfill(self, time_limit: float) -> bool:
         """Whether a task with this limit would be over before any of the holders starts."""
         ends = self._partition.now + time_limit
-        return any(ends <= reservation.start < inf for reservation in self.by_unit.values())
+        return ends < inf and any(ends <= reservation.start < inf for reservation in self.by_unit.values())
 
     def draw_up(self, holders: Iterable[Unit]) -> bool:
         """For each in turn, while there may be more. Says whether any has got one."""

@@ -97,7 +97,10 @@ def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: 
     now, timed, gate = partition.now, partition.timed, partition.fleet.neighbours.gate(shape.constraints)
     best: _Offer | None = None
     latest = inf
+    probe, types = shape.probe, shape.types
     for node in nodes:
+        if (node.emptied + probe) & types != types:
+            continue
         found = node.memo.get(shape) or outlook(shape, node)
         if found is None or found[0] > latest or (gate and gate(node)):
             continue
