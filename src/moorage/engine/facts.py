@@ -52,7 +52,7 @@ def _make_way(partition: Partition, task: Task) -> None:
 
 
 def set_node(partition: Partition, event: SetNode) -> None:
-    is_new = not (event.id in partition.fleet.nodes and partition.fleet.nodes[event.id].known)
+    is_new = (old := partition.fleet.nodes.get(event.id)) is None or not old.known
     try:
         node = partition.fleet.set_node(event)
     except MoorageError as error:

@@ -190,6 +190,7 @@ class Node:
 
 
 Fit = tuple[Node, Grant | None]
+_Layout = tuple[tuple[NumaNode, ...], tuple[Device, ...], TopologyPolicy, TopologyScope]
 
 
 class Fleet:
@@ -254,7 +255,7 @@ class Fleet:
     def take(self, node: Node, need: Vector, grant: Grant | None) -> None:
         node.free = free = node.free - need
         node.rank = node.size.rank(free)
-        if grant:
+        if grant is not None:
             node.busy += grant.load
         if node.memo:
             node.memo.clear()
@@ -264,7 +265,7 @@ class Fleet:
     def give_back(self, node: Node, need: Vector, grant: Grant | None, now: float) -> None:
         node.free = free = node.free + need
         node.rank = node.size.rank(free)
-        if grant:
+        if grant is not None:
             node.busy -= grant.load
         node.last_end = now
         if node.stalled or node.refused:
@@ -291,22 +292,18 @@ class Fleet:
         return node
 
     def set_node(self, event: SetNode) -> Node:
-        old = self.nodes.get(event.id) or Node(event.id)
-        declared = old.declared if event.capacity is None else event.capacity
-        numa = old.numa if event.numa is None else event.numa
-        devices = old.devices if event.devices is None else event.devices
-        policy, scope = event.topology_policy or old.topology_policy, event.topology_scope or old.topology_scope
-        machine = None
-        if numa or devices:
-            from moorage.devices.machine import machine_for  # A twentieth of the start-up, where no node needs it.
-
-            machine = machine_for(numa, devices, policy, scope)
-        size = self._size(_capacity(declared, machine))
+        node = self.nodes.get(event.id) or Node(event.id)
+        declared = node.declared if event.capacity is None else event.capacity
+        layout, machine = None, node.machine
+        if event.numa is not None or event.devices is not None or event.topology_policy or event.topology_scope:
+            layout, machine = _layout_after(node, event)
+        size = self._size(declared if machine is None else _capacity(declared, machine))
 
         # Nothing above has changed anything, and nothing below can fail.
-        node = self.nodes[event.id] = old
-        node.known, node.declared, node.numa, node.devices = True, declared, numa, devices
-        node.topology_policy, node.topology_scope = policy, scope
+        self.nodes[event.id] = node
+        node.known, node.declared = True, declared
+        if layout:
+            node.numa, node.devices, node.topology_policy, node.topology_scope = layout
         if event.schedulable is not None:
             node.schedulable = event.schedulable
         if event.labels is not None:
@@ -409,9 +406,16 @@ class Fleet:
         return size
 
 
-def _capacity(declared: Resources, machine: Machine | None) -> Resources:
-    if machine is None:
-        return declared
+def _layout_after(node: Node, event: SetNode) -> tuple[_Layout, Machine | None]:
+    from moorage.devices.machine import machine_for  # A twentieth of the start-up, where no node needs it.
+
+    numa = node.numa if event.numa is None else event.numa
+    devices = node.devices if event.devices is None else event.devices
+    layout = numa, devices, event.topology_policy or node.topology_policy, event.topology_scope or node.topology_scope
+    return layout, machine_for(*layout) if numa or devices else None
+
+
+def _capacity(declared: Resources, machine: Machine) -> Resources:
     return Resources({VCORE: machine.cpus * UNIT, **(declared + machine.capacity)})
 
 

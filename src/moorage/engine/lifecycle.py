@@ -24,7 +24,7 @@ def begin(partition: Partition, task: Task, started: float) -> None:
     """A booked task starts, or if it is only declared, its room is now held."""
     job, node, spec = task.job, task.node, task.spec
     assert node is not None
-    if task.reservation:
+    if task.reservation is not None:
         task.reservation = None
     if spec.hold:
         task.state = HELD
@@ -134,7 +134,7 @@ def end(partition: Partition, task: Task) -> None:
     else:
         step_out(partition, task)
     task.state = DONE
-    if task.reservation:
+    if task.reservation is not None:
         task.reservation = None
     del job.tasks[task.name]
     if task.spec.hold:

@@ -71,11 +71,12 @@ class ByRank:
             if (entry := ranking.first()) is None:
                 return None
             node = entry[3]
-            if fit := node.fit(shape, node.free, node.busy):
-                neighbours = self._fleet.neighbours
-                gate = neighbours.gate(shape.constraints) if shape.constraints or neighbours.barred else None
-                if (fit[1] is None or fit[1].aligned) and (gate is None or not gate(node)):
-                    return fit
+            if (fit := node.fit(shape, node.free, node.busy)) is not None:
+                if node.machine is None or _is_aligned(fit):
+                    if shape.constraints is None and not self._fleet.neighbours.barred:
+                        return fit
+                    if (gate := self._present.gate(shape)) is None or not gate(node):
+                        return fit
             elif shape not in self._choosy:
                 self._ranking(shape, self._coarse, bool)
                 self._choosy.add(shape)

@@ -70,7 +70,7 @@ class Partition:
         job, need = task.job, task.shape.need
         self.bookings = task.serial = self.bookings + 1
         task.node = node
-        if grant:
+        if grant is not None:
             task.grant = grant
         node.tasks[task] = None
         task.tier.booked += 1
@@ -78,7 +78,7 @@ class Partition:
         job.used += need
         for account in job.accounts:
             account.used += need
-        if task.spec.constraints:
+        if task.spec.constraints is not None:
             self.fleet.neighbours.add(task.spec.constraints, node)
             self.fleet.neighbours_changed = True
         if job.queue.remembers:
@@ -95,7 +95,7 @@ class Partition:
         job.used -= need
         for account in job.accounts:
             account.used -= need
-        if task.spec.constraints:
+        if task.spec.constraints is not None:
             self.fleet.neighbours.remove(task.spec.constraints, node)
             self.fleet.neighbours_changed = True
         if job.queue.remembers:
@@ -104,7 +104,7 @@ class Partition:
         if task.deadline != inf:
             self.set_deadline(task, inf)
         task.node = None
-        if task.grant:
+        if task.grant is not None:
             task.grant = None
         if self.leaving:
             self.leaving.pop(task, None)

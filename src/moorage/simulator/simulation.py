@@ -84,7 +84,9 @@ class Simulation:
 
     def _apply_events(self, now: float) -> None:
         events, nodes_changed = self._events, False
-        while self.applied < len(events) and (event := events[self.applied]).at <= now:
+        for index in range(self.applied, len(events)):
+            if (event := events[index]).at > now:
+                break
             self.applied += 1
             self._apply(event)
             if type(event) is SetNode or type(event) is RemoveNode:
