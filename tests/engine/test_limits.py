@@ -25,10 +25,12 @@ CACHES = (
     "constraints.neighbours.MAX_LAYOUTS",
     "engine.MAX_UNSCHEDULED",
     "fleet.MAX_RANKS",
+    "fleet.MAX_ROOMS_KEPT",
     "fleet.MAX_VERDICTS",
     "node_choice.MAX_LISTED_NODES",
     "node_choice.MAX_REMEMBERED_SHAPES",
     "packing.board.MAX_CACHED_SCORES",
+    "queues.MAX_IDLE_TIERS",
     "wakeups.MAX_NODES_ASKED",
 )
 """They only save time or memory."""
@@ -40,7 +42,7 @@ SHORTCUTS = (
     "packing.board.MAX_KIND_FILTERS",
     "packing.board.MAX_TYPES",
     "packing.prices.MAX_SIZES",
-    "shapes.MAX_REMEMBERED",
+    "shapes.MAX_IDLE",
 )
 """They may change which task or node comes first, but never whether work can run."""
 

@@ -24,7 +24,7 @@ from moorage.model.reasons import Misalignment
 from moorage.model.resources import Resources
 from moorage.model.topology import Claim, Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
 
-_MEMO_SIZE = 16_384
+_MEMO_SIZE = 4096
 
 
 class Machine:

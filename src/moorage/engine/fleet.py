@@ -234,9 +234,10 @@ class Fleet:
         return self._last_asked[2]
 
     def with_room(self, probe: Vector, types: Types) -> set[Node]:
-        """The nodes where a demand with this `probe` and these `types` fits, removed ones among them."""
-        position, known = self._roomy.pop((probe, types), (-1, ()))
-        nodes = {node for node in chain(known, self.changed_since(position)) if (node.free + probe) & types == types}
+        """The registered nodes where a demand with this `probe` and these `types` fits."""
+        position, before = self._roomy.pop((probe, types), (-1, ()))
+        maybe = chain(before, self.changed_since(position))
+        nodes = {node for node in maybe if (node.free + probe) & types == types and node.known}
         if len(self._roomy) >= MAX_ROOMS_KEPT:
             del self._roomy[next(iter(self._roomy))]
         self._roomy[probe, types] = self.position, nodes

@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from moorage.engine.lines import Waitlist
 
 WILDCARD = "*"
+MAX_IDLE_TIERS = 64
 
 
 class Queue(Account):
     __slots__ = (
         "_divisors",
         "_forbidden",
+        "_tidy_at",
         "allowances",
         "children",
         "claimants",
@@ -60,6 +62,7 @@ class Queue(Account):
         self.allowances: dict[tuple[str | None, str | None], Account] = {}
         """By user and group, of which one is None."""
         self.tiers: dict[tuple[int, int], Tier] = {}
+        self._tidy_at = MAX_IDLE_TIERS
         self.claimants: Waitlist = {}
         """Lines that may preempt once this queue's guarantee has room for them."""
         self._divisors: list[float] = []
@@ -104,10 +107,18 @@ class Queue(Account):
     def tier(self, protection: int, priority: int, demand: Demand) -> Tier:
         tier = self.tiers.get((protection, priority))
         if tier is None:
+            if len(self.tiers) >= self._tidy_at:
+                self._drop_idle_tiers()
             tier = self.tiers[protection, priority] = Tier(self, protection, priority)
         if (tier.largest + demand.probe) & demand.types != demand.types:
             tier.largest = larger_of(tier.largest, demand.need)
         return tier
+
+    def _drop_idle_tiers(self) -> None:
+        """Where each job has a priority of its own, such as its deadline, they would pile up."""
+        in_use = [task.tier for job in self.residents.values() for task in job.tasks.values()]
+        self.tiers = {(tier.protection, tier.priority): tier for tier in dict.fromkeys(in_use)}
+        self._tidy_at = 2 * len(self.tiers) + MAX_IDLE_TIERS + len(in_use) // MAX_IDLE_TIERS
 
 
 class QueueTree:

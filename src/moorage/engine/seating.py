@@ -95,22 +95,23 @@ def _by_deadline(node: Node) -> list[Task]:
 
 def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
     now, timed, gate = partition.now, partition.timed, partition.fleet.neighbours.gate(shape.constraints)
-    best: _Offer | None = None
-    latest = inf
     probe, types = shape.probe, shape.types
+    best: tuple[float, bool, int, str, Node, Grant | None] | None = None
+    latest = fewest = inf
     for node in nodes:
-        if (node.emptied + probe) & types != types:
+        found = node.memo.get(shape)
+        if found is None and ((node.emptied + probe) & types != types or (found := outlook(shape, node)) is None):
             continue
-        found = node.memo.get(shape) or outlook(shape, node)
-        if found is None or found[0] > latest or (gate and gate(node)):
+        start, ending, grant = found
+        if start > latest or (start == latest and ending > fewest and node not in held) or (gate and gate(node)):
             continue
-        offer = found[0] if found[0] > now else now, node not in held, found[1], node, found[2]
+        offer = start if start > now else now, node not in held, ending, node.id, node, grant
         if best is None or offer < best:
-            best, latest = offer, offer[0]
+            best, latest, fewest = offer, offer[0], ending
             # With no deadlines only the number of tasks tells nodes apart, and a holder waits for at least one.
-            if not timed and found[1] <= 1 and (node in held or not held):
+            if not timed and ending <= 1 and (node in held or not held):
                 break
-    return best and Seating(best[0], {best[3]: (shape.need, best[4].load if best[4] else 0)})
+    return best and Seating(best[0], {best[4]: (shape.need, best[5].load if best[5] else 0)})
 
 
 def _seat_gang(

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 Selector = tuple[tuple[str, frozenset[str]], ...]
 
-# Two copies of one shape are slower but still right, so the table may simply be emptied.
-MAX_REMEMBERED = 50_000
+# Two copies of one shape are slower but still right, so one that nothing waits for may be forgotten.
+MAX_IDLE = 2048
 
 
 class Shape(Demand):
@@ -82,6 +82,7 @@ class Shapes:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
         self._known: dict[Hashable, Shape] = {}
+        self._tidy_at = MAX_IDLE
 
     def of_task(self, spec: TaskGroup, resources: Resources) -> Shape:
         """With claims, the shape of the first."""
@@ -121,7 +122,8 @@ class Shapes:
         return shape
 
     def _remember(self, key: Hashable, shape: Shape) -> Shape:
-        if len(self._known) >= MAX_REMEMBERED:
-            self._known.clear()
+        if len(self._known) >= self._tidy_at:
+            self._known = {key: shape for key, shape in self._known.items() if shape.lines}
+            self._tidy_at = 2 * len(self._known) + MAX_IDLE
         self._known[key] = shape
         return shape

@@ -175,11 +175,13 @@ class Eviction:
         equal = {tier: mask for tier, mask in self._tiers.items() if _level(tier) <= cost[:2]}
         with_cheaper, fewer = self._could_free(shape, cheaper), cost[2] - 1
         probe = shape.probe + fewer * reduce(larger_of, {tier.largest & mask for tier, mask in equal.items()})
-        roomy = self.trial.touched.keys() | self._partition.fleet.with_room(probe, shape.types)
-        for node in nodes if cheaper else filter(roomy.__contains__, nodes):
+        touched, types = self.trial.touched, shape.types
+        if fewer <= 1 and not cheaper:  # So few nodes will pass that it pays to keep track of them.
+            nodes = filter((touched.keys() | self._partition.fleet.with_room(probe, types)).__contains__, nodes)
+        for node in nodes:
             if cheaper and with_cheaper(node):
                 yield node
-            elif node in roomy:
+            elif (node.free + probe) & types == types or node in touched:
                 free = self.trial.free(node)
                 short = shape.short(free)
                 lane = lanes_of(short & -short)

@@ -88,10 +88,10 @@ class Wakeups:
 
     def set_timers(self) -> None:
         """For the units that still wait, so that they move to another line when they may reserve or preempt."""
-        for (strand, at), units in self._backlog.maturing.items():
+        while self._backlog.maturing:
+            (strand, at), units = self._backlog.maturing.popitem()
             if strand.entry and (waiting := _still_in(strand, units)):
                 self._set_timer(at, strand, sorted(set(waiting), key=_number))
-        self._backlog.maturing.clear()
 
     def _set_timer(self, at: float, strand: Strand, units: list[Unit]) -> None:
         backlog = self._backlog
