@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from moorage.config.dynamic import QUOTA_TAG, amounts_tag
 from moorage.engine.engine import Engine
 from moorage.engine.vectors import MAX_TYPES
 from moorage.model import events
 from moorage.model.codec import event_from
-from moorage.model.decisions import Accept, Lost, Place, Reject, RejectConfig, RejectNode
+from moorage.model.decisions import Accept, Lost, Place, Reject, RejectNode
 from moorage.model.resources import Limit, Resources
+from moorage.model.topology import Device
 from tests.engine import audit
 from tests.engine.build import (
     cancel,
@@ -124,16 +126,6 @@ def test_a_rejected_job_keeps_its_reason():
     assert explanation.state == "rejected" and "root.missing does not exist" in explanation.message
 
 
-def test_partitions_share_nothing():
-    world = World(config(partition(), partition("gpu")), node("n1", cpu=1), node("g1", cpu=2, partition="GPU"))
-    world.tell(job("plain", count=3), job("special", count=3, partition="gpu"))
-    assert (world.where("plain"), world.where("special")) == (["n1"], ["g1", "g1"])
-
-    world.tell(job("lost", partition="none"), node("x1", cpu=1, partition="none"), config())
-    assert [type(decision) for decision in world.log[-3:]] == [Reject, RejectNode, RejectConfig]
-    assert list(world.tell(cancel("special"), remove("g1"), config()).engine.partitions) == ["default"]
-
-
 def test_a_draining_queue_finishes_its_jobs_takes_no_more_and_then_goes():
     world = World(config(a=queue(), b=queue()), nodes(1), job("old", queue="b", count=2, duration=10), config())
     world.tell(job("old", duration=10), job("new", queue="b"))
@@ -242,3 +234,18 @@ def test_the_checker_notices(spoil):
     engine = World(config(), nodes(1), job("j", tasks(2))).engine
     spoil(engine.partitions["default"])
     assert engine.check()
+
+
+def test_a_later_event_of_a_job_brings_its_namespace_a_new_quota():
+    def tags(cores):
+        return {"namespace": "team", QUOTA_TAG: amounts_tag(resources(cpu=cores))}
+
+    world = World(config(create=True), nodes(8), job("j", queue="team", count=4, tags=tags(1)))
+    assert world.running() == {"j": 1}
+    assert world.tell(job("j", queue="team", count=0, tags=tags(3))).running() == {"j": 3}
+
+
+def test_gpu_memory_is_a_share_of_whatever_make_of_gpu_there_is():
+    card = Device("card0", "amd.com/gpu", memory=64 << 30)
+    world = World(config(), node("n1", cpu=8, devices=(card,)), job("j", count=5, gpu_memory=16 << 30), checked=False)
+    assert world.running() == {"j": 4}

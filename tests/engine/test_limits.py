@@ -4,6 +4,7 @@ from importlib import import_module
 
 import pytest
 
+from moorage.engine import queues, shapes
 from moorage.engine.explanations import MAX_UNITS_FORECAST, MAX_WAITS_EXPLAINED
 from moorage.engine.lifecycle import EVICTIONS_KEPT, STATES_KEPT
 from moorage.engine.preview import MAX_TRIAL_TASKS, try_job
@@ -133,3 +134,13 @@ def test_a_job_keeps_its_latest_evictions():
     world.tell(job("owner", queue="b", count=size)).until(100)
     assert len(world.victims()) == size
     assert [eviction.task for eviction in world.engine.explain("j").evictions] == world.victims()[1:]
+
+
+def test_priorities_and_sizes_that_nothing_has_any_more_are_forgotten():
+    world = World(*nodes(4), config(), checked=False)
+    for number in range(1, 3 * shapes.MAX_IDLE):
+        world.tell(job("j", at=number, priority=number, cpu=f"{number % 3000 + 1}m", duration=0.5))
+    partition = world.engine.partitions["default"]
+    assert len(partition.tree.by_path["root.a"].tiers) < 2 * queues.MAX_IDLE_TIERS
+    assert len(partition.shapes._known) <= shapes.MAX_IDLE + 2
+    assert world.engine.check() == []

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage.model.decisions import Nominate, Preempt
-from tests.engine.build import cancel, config, finish, gang, job, limit, machine, node, nodes, queue, tasks
+from tests.engine.build import cancel, config, finish, gang, job, limit, machine, node, nodes, queue, tasks, update
 from tests.engine.court import Court
 
 OWNER = {"a": queue(), "b": queue(guaranteed=4)}
@@ -157,3 +157,9 @@ def test_a_parent_sheds_in_proportion_to_use_above_guarantees():
     jobs = [job(name, tasks(count), queue=f"p.{name}") for name, count in (("x", 4), ("y", 4), ("z", 2))]
     world = Court(config(p=queue(**children)), nodes(16), jobs, config(at=1, p=queue(max=7, grace="1s", **children)))
     assert world.until().running() == {"x": 3, "y": 2, "z": 2}
+
+
+def test_a_task_that_changes_at_once_does_not_keep_the_others_of_its_group_from_claiming():
+    asker = job("new", at=10, queue="b", count=3)
+    world = Court(config(**OWNER), nodes(4), *FOUR, asker, update("new-0", at=10, cpu=2)).until(100)
+    assert world.running() == {"new": 3}

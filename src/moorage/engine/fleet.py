@@ -18,7 +18,7 @@ from moorage.model.constraints import Taint
 from moorage.model.events import SetForeign, SetNode
 from moorage.model.quantity import GPU, UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
-from moorage.model.topology import Device, NumaNode, TopologyPolicy, TopologyScope
+from moorage.model.topology import Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
 
 if TYPE_CHECKING:
     from moorage.devices.machine import Machine
@@ -375,11 +375,12 @@ class Fleet:
         by_value = self.domains(label)
         return sorted([node for value in values for node in by_value.get(value, ())], key=attrgetter("id"))
 
-    def gpu_share(self, memory: int) -> int:
-        """The share of a GPU that gives this many bytes on every GPU large enough to give them at all."""
+    def gpu_share(self, memory: int) -> Resources:
+        """The share that gives this many bytes on every GPU large enough to give them: NVIDIA's, if there are any."""
         machines = {node.machine for node in self.nodes.values() if node.machine}
-        sizes = [d.memory for machine in machines for d in machine.devices if d.resource == GPU and d.memory >= memory]
-        return -(-memory * UNIT // min(sizes, default=memory))
+        gpus = [d for machine in machines for d in machine.devices if is_gpu(d.resource) and d.memory >= memory]
+        smallest = min(gpus, key=lambda gpu: (gpu.resource != GPU, gpu.resource, gpu.memory), default=None)
+        return Resources({smallest.resource: -(-memory * UNIT // smallest.memory)} if smallest else {GPU: UNIT})
 
     def _described(self, node: Node) -> None:
         node.verdicts.clear()

@@ -5,8 +5,6 @@ from moorage.engine.records import Job, Task, protection_of
 from moorage.engine.shapes import Shape
 from moorage.model.errors import MoorageError
 from moorage.model.events import TaskGroup
-from moorage.model.quantity import GPU
-from moorage.model.resources import Resources
 from moorage.model.topology import is_gpu
 
 # Well below the limit for nodes and queues, so that made-up requests cannot keep a new kind of node out.
@@ -18,7 +16,7 @@ def shape_of(partition: Partition, spec: TaskGroup) -> Shape:
     if spec.node is None and not partition.lanes.has_room_for(resources, MAX_TYPES_ASKED):
         raise MoorageError(f"it asks for resource types that no node has, and at most {MAX_TYPES_ASKED} can be known")
     if spec.gpu_memory and not any(map(is_gpu, resources)):
-        resources += Resources({GPU: partition.fleet.gpu_share(spec.gpu_memory)})
+        resources += partition.fleet.gpu_share(spec.gpu_memory)
     return partition.shapes.of_task(spec, resources)
 
 
