@@ -73,7 +73,7 @@ def test_a_plain_run_imports_nothing_heavy(saved):
     )
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "moorage.engine.engine" in imported
-    assert not imported & {"numpy", "rich", "asyncio", "aiohttp", "matplotlib", "charset_normalizer"}
+    assert not imported & {"numpy", "rich", "asyncio", "aiohttp", "matplotlib", "charset_normalizer", "fractions"}
 
 
 def test_why_tells_the_whole_story(saved):

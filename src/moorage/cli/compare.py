@@ -1,7 +1,5 @@
 """`moorage compare`."""
 
-from pathlib import Path
-
 import click
 
 from moorage.cli.output import plain, print_json
@@ -20,19 +18,19 @@ from moorage.simulator.wording import headline, remarks_on
 @click.argument("second", type=INPUT, metavar="B.yaml")
 @replay_options
 def compare(
-    workload: Path,
-    first: Path,
-    second: Path,
+    workload: str,
+    first: str,
+    second: str,
     nodes: tuple[str, ...],
     until: float | None,
-    report: Path | None,
+    report: str | None,
     as_json: bool,
 ) -> None:
     """Replay WORKLOAD under two configurations, and set the results side by side.
 
     It takes whatever `moorage simulate` takes. Where the results differ, a cell reads `A -> B`.
     """
-    prepare([workload, first, second, *map(Path, nodes)], report)
+    prepare([workload, first, second, *nodes], report)
     names = [f"A ({first})", f"B ({second})"]
     policies = [policy_in(first), policy_in(second)]
     played = ready_for(read_workload(workload, nodes), policies[0])

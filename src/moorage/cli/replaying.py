@@ -2,11 +2,11 @@
 
 import gc
 import importlib.util
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import click
@@ -22,8 +22,8 @@ from moorage.simulator.simulation import Simulation
 from moorage.simulator.summary import Summary
 from moorage.simulator.wording import queue_table
 
-INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
-OUTPUT = click.Path(dir_okay=False, path_type=Path)
+INPUT = click.Path(exists=True, dir_okay=False)
+OUTPUT = click.Path(dir_okay=False)
 SECONDS_BEFORE_PROGRESS = 1.0
 
 
@@ -56,25 +56,25 @@ def replay_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def prepare(inputs: Iterable[Path | None], report: Path | None, decisions: Path | None = None) -> None:
+def prepare(inputs: Iterable[str | None], report: str | None, decisions: str | None = None) -> None:
     """Refuse now what would otherwise fail, or do harm, after a long run."""
     # A run makes millions of objects that live long and hold few cycles, so collecting often would only cost time.
     gc.set_threshold(2_000_000, 5, 5)
     if report and not importlib.util.find_spec("matplotlib"):
         raise MoorageError("--report needs matplotlib; install it with: pip install 'moorage[report]'")
-    taken = [path.resolve() for path in inputs if path]
-    for output in filter(None, (report, decisions)):
-        if str(output) == "-":
-            raise MoorageError("an output needs a file name, and `-` is not one; write /dev/stdout to print it")
-        if not output.parent.is_dir():
-            raise MoorageError(f"cannot write {output}: there is no folder {output.parent}")
-        if output.resolve() in taken:
+    taken = [os.path.realpath(path) for path in inputs if path]
+    for output in (path for path in (report, decisions) if path is not None):
+        if output in ("", "-"):
+            raise MoorageError(f"an output needs a file name, and `{output}` is not one; write /dev/stdout to print it")
+        if not os.path.isdir(folder := os.path.dirname(output) or os.curdir):
+            raise MoorageError(f"cannot write {output}: there is no folder {folder}")
+        if (real := os.path.realpath(output)) in taken:
             raise MoorageError(f"{output} is given twice and would be overwritten; choose another name for the output")
-        taken.append(output.resolve())
+        taken.append(real)
 
 
-def policy_in(path: Path) -> Policy:
-    return load_policy(read_config(path), str(path))
+def policy_in(path: str) -> Policy:
+    return load_policy(read_config(path), path)
 
 
 def print_queues(summaries: Sequence[Summary]) -> None:

@@ -1,9 +1,9 @@
 """`moorage simulate`."""
 
 import gc
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 
 import click
 from msgspec.structs import replace
@@ -43,13 +43,13 @@ Sequel = Callable[[Summary], None]
 @click.option("--serve", is_flag=True, help="Afterwards, serve the pages and the API of the state that was reached.")
 @listen_options
 def simulate(
-    workload: Path,
-    config: Path | None,
+    workload: str,
+    config: str | None,
     nodes: tuple[str, ...],
     until: float | None,
-    report: Path | None,
+    report: str | None,
     as_json: bool,
-    decisions: Path | None,
+    decisions: str | None,
     why: str | None,
     serve: bool,
     listen: Listen,
@@ -62,7 +62,7 @@ def simulate(
     source = click.get_current_context().get_parameter_source("address")
     if not serve and source is click.core.ParameterSource.COMMANDLINE:
         raise click.UsageError("--listen needs --serve.")
-    prepare([workload, config, *map(Path, nodes)], report, decisions)
+    prepare([workload, config, *nodes], report, decisions)
     policy = policy_in(config) if config else None
     simulation = Simulation(ready_for(read_workload(workload, nodes), policy), policy)
     sequels = [_telling(simulation, why, as_json) if why else print_json if as_json else _print_summary]
@@ -72,10 +72,10 @@ def simulate(
         sequels.append(_serving(simulation, listen))
     with ExitStack() as stack:
         if decisions:
-            log = DecisionLog(stack.enter_context(decisions.open("wb")))
+            log = DecisionLog(stack.enter_context(open(decisions, "wb")))
             stack.callback(log.flush)
             simulation.listeners.append(log.hear)
-        stack.enter_context(progress_of(simulation, workload.name))
+        stack.enter_context(progress_of(simulation, os.path.basename(workload)))
         simulation.run(until)
     gc.freeze()  # The books stay as they are from here on, so the collector need not walk them.
     summary = summarise(simulation)
@@ -116,7 +116,7 @@ def _telling(simulation: Simulation, job: str, as_json: bool) -> Sequel:
     return tell
 
 
-def _reporting(simulation: Simulation, path: Path) -> Sequel:
+def _reporting(simulation: Simulation, path: str) -> Sequel:
     from moorage.simulator.report.history import History
     from moorage.simulator.report.page import Run, write_report
 

@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import suppress
-from pathlib import Path
+from os import PathLike
 from typing import get_args
 
 from moorage.config.acl import EVERYBODY
@@ -45,9 +45,9 @@ _RESOLVERS = ("os", "ldap")
 _TOO_LARGE = Problem(1, None, f"a configuration may have at most {MAX_BYTES >> 20} MiB; is this the right file?")
 
 
-def read_config(path: str | Path) -> str:
+def read_config(path: str | PathLike[str]) -> str:
     """The text of a UTF-8 file. Raises OSError or ConfigError."""
-    with Path(path).open("rb") as file:
+    with open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ConfigError([_TOO_LARGE], str(path))

@@ -1,6 +1,5 @@
 """Where the server listens, who may ask it, and what a driver tells it. Importing this is cheap."""
 
-import ipaddress
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal
@@ -47,6 +46,8 @@ class Site(Struct, frozen=True):
 
 
 def is_loopback(host: str) -> bool:
+    import ipaddress
+
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from os import PathLike
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -34,7 +33,7 @@ def simulate(
 ) -> Result:
     """Replay a file or events. The other arguments are those of `moorage simulate`. Raises MoorageError."""
     if isinstance(workload, str | PathLike):
-        played = read_workload(Path(workload), nodes)
+        played = read_workload(workload, nodes)
     else:
         played = with_nodes(workload_of(list(workload)), nodes)
     simulation = Simulation(ready_for(played, config), config)

@@ -2,7 +2,6 @@
 
 import zlib
 from io import BufferedIOBase
-from pathlib import Path
 
 from moorage.model.errors import MoorageError
 
@@ -11,10 +10,10 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: str) -> bytes:
     """The file's content, unpacked if it is gzipped. Pipes work too."""
     content = bytearray()
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         source: BufferedIOBase = file
         if file.peek(2).startswith(_GZIP_MAGIC):
             import gzip
@@ -35,7 +34,7 @@ def read_bytes(path: Path) -> bytes:
     return bytes(content)
 
 
-def text_of(content: bytes, path: Path) -> str:
+def text_of(content: bytes, path: str) -> str:
     """With plain line ends, from the encodings in which editors and spreadsheets save tables."""
     from charset_normalizer import from_bytes
 

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from os import PathLike, fspath
 
 from msgspec.structs import replace
 
@@ -12,26 +12,26 @@ from moorage.simulator.files import read_bytes, text_of
 from moorage.simulator.workload import Workload, parse_workload
 
 
-def read_workload(path: Path, nodes: Sequence[str] = ()) -> Workload:
+def read_workload(path: str | PathLike[str], nodes: Sequence[str] = ()) -> Workload:
     """`nodes` are descriptions as `--nodes` takes them: a trace's cluster, or an addition to a workload's."""
-    return workload_in(read_bytes(path), path, nodes)
+    return workload_in(read_bytes(fspath(path)), fspath(path), nodes)
 
 
-def workload_in(content: bytes, path: Path, nodes: Sequence[str] = ()) -> Workload:
+def workload_in(content: bytes, path: str, nodes: Sequence[str] = ()) -> Workload:
     content = content.removeprefix(codecs.BOM_UTF8)
     if not re.search(rb"\S", content):
         raise MoorageError(f"{path} is empty")
     if re.match(rb"\s*\{", content):
-        return with_nodes(parse_workload(content, str(path)), nodes)
+        return with_nodes(parse_workload(content, path), nodes)
     text = text_of(content, path)
     if re.match(r"\s*\[\s*\{", text):
         raise MoorageError(f"{path}, line 1: this is a JSON array; write each event on its own line, without commas")
     if re.search(r'^\{\s*"(at|type)"', text[:1000], re.MULTILINE):
-        return with_nodes(parse_workload(text.encode(), str(path)), nodes)
+        return with_nodes(parse_workload(text.encode(), path), nodes)
     # The readers of traces would add a twentieth to the time of a plain workload.
     from moorage.simulator.traces.formats import read_trace
 
-    return read_trace(text, str(path), nodes)
+    return read_trace(text, path, nodes)
 
 
 def with_nodes(workload: Workload, nodes: Sequence[str]) -> Workload:

@@ -12,7 +12,7 @@ from moorage.simulator.wording import ALL_QUEUES, CHANGE, headline, queue_table,
 __all__ = ["Run", "write_report"]
 
 
-def write_report(path: Path, runs: Sequence[Run]) -> None:
+def write_report(path: str, runs: Sequence[Run]) -> None:
     summaries = [run.summary for run in runs]
     plotter = Plotter(runs)
     headings, rows = queue_table(summaries)
@@ -30,7 +30,7 @@ def write_report(path: Path, runs: Sequence[Run]) -> None:
         change=CHANGE,
         remarks=remarks_on(summaries),
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
+    Path(path).write_text(page, encoding="utf-8", errors="replace")
 
 
 def _figures(summary: Summary) -> dict[str, str]:

@@ -69,7 +69,7 @@ def _types(description: str) -> Iterator[tuple[str, SetNode, int | None]]:
         yield place, _written_out(what, place), 1 if count is None else count
         return
     path = Path(what)
-    content = text_of(read_bytes(path), path)
+    content = text_of(read_bytes(what), what)
     if content.lstrip().startswith("<"):
         from moorage.devices.hwloc import read_hwloc
 
