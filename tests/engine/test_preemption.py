@@ -1,8 +1,12 @@
+import random
+
 import pytest
 
+from moorage.engine.victims import Eviction
 from moorage.model.decisions import Nominate, Preempt
 from tests.engine.build import cancel, config, finish, gang, job, limit, machine, node, nodes, queue, tasks, update
 from tests.engine.court import Court
+from tests.engine.world import World
 
 OWNER = {"a": queue(), "b": queue(guaranteed=4)}
 ASKER = job("new", at=10, queue="b", cpu=2)
@@ -163,3 +167,29 @@ def test_a_task_that_changes_at_once_does_not_keep_the_others_of_its_group_from_
     asker = job("new", at=10, queue="b", count=3)
     world = Court(config(**OWNER), nodes(4), *FOUR, asker, update("new-0", at=10, cpu=2)).until(100)
     assert world.running() == {"new": 3}
+
+
+def contest(seed):
+    """Two owners keep claiming room on twelve nodes, from work with and without guarantees of its own."""
+    chance = random.Random(seed)
+    owners = {name: queue(guaranteed=24, delay="1s") for name in "bc"}
+    events = [config(a=queue(), d=queue(guaranteed=chance.choice([4, 12])), **owners), nodes(*[8] * 12)]
+    for number in range(70):
+        kind = {"queue": chance.choice("aaaaaaad"), "priority": chance.choice([0, 0, 0, 0, 0, 1])}
+        events.append(job(f"old{number}", cpu=chance.choice([1, 1, 2, 4]), gang=number % 30 == 0, **kind))
+    for at in range(1, 60):
+        kind = {"queue": chance.choice("bc"), "priority": chance.choice([0, 1])}
+        events.append(job(f"new{at}", at=at, cpu=chance.choice([3, 4]), duration=chance.randint(1, 6), **kind))
+    return events
+
+
+def test_remembering_what_a_node_has_cost_changes_no_decision(monkeypatch):
+    def logs():
+        return [World(*contest(seed), shutdown=seed % 3, checked=False).until(100).log for seed in range(12)]
+
+    stands, answers = Eviction._stands, []
+    monkeypatch.setattr(Eviction, "_stands", lambda *arguments: answers.append(stands(*arguments)) or answers[-1])
+    remembering = logs()
+    assert set(answers) == {True, False}
+    monkeypatch.setattr(Eviction, "_stands", lambda *_: False)
+    assert logs() == remembering

@@ -36,6 +36,10 @@ class Rights:
     def may_take(self, victim: Sequence[Task], trial: Trial, short: Types) -> bool:
         return True
 
+    def guards(self, tier: Tier) -> list[Queue]:
+        """The queues whose guarantees can save a victim in this tier."""
+        return []
+
 
 class GuaranteeRights(Rights):
     """Those of a unit that fits in a guarantee: what other queues have beyond theirs."""
@@ -86,17 +90,16 @@ class GuaranteeRights(Rights):
 
     def may_take(self, victim: Sequence[Task], trial: Trial, short: Types) -> bool:
         """Each queue up to the asker's branch must be above its guarantee, and keep it in what is short."""
-        held = None
-        for queue in victim[0].job.queue.lineage:
-            if queue in self.unit.job.queue.lineage:
-                break
-            if queue.guaranteed:
-                held = held or demand_of(victim)
-                surplus = trial.used(queue) - queue.guarantee
-                named = queue.guaranteed & held.types
-                if named and (not above_zero(surplus) & named or held.short(surplus) & named & short):
-                    return False
+        for queue in self.guards(victim[0].tier):
+            held, surplus = demand_of(victim), trial.used(queue) - queue.guarantee
+            named = queue.guaranteed & held.types
+            if named and (not above_zero(surplus) & named or held.short(surplus) & named & short):
+                return False
         return True
+
+    def guards(self, tier: Tier) -> list[Queue]:
+        shared = self.unit.job.queue.lineage
+        return [queue for queue in tier.queue.lineage if queue.guaranteed and queue not in shared]
 
 
 def demand_of(victim: Sequence[Task]) -> Demand:

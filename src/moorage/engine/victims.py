@@ -7,6 +7,8 @@ from functools import reduce
 from itertools import filterfalse
 from typing import Any
 
+from msgspec import Struct
+
 from moorage.engine.constraints.neighbours import Neighbours
 from moorage.engine.fleet import Node
 from moorage.engine.gangs import placed_tasks
@@ -21,6 +23,15 @@ Victim = list[Task]
 """What goes as one: a task, or a whole gang."""
 Cost = tuple[int, int, int]
 """The worst class and the highest priority among victims, and the number of tasks."""
+
+
+class _Price(Struct, frozen=True):
+    """What room for a shape has cost on a node that was not the cheapest. It lasts until the node changes."""
+
+    cost: Cost
+    tiers: frozenset[Tier]
+    exposed: frozenset[Tier]
+    """Those of the node's tiers that victims could come from."""
 
 
 def victims_among(tasks: Iterable[Task]) -> list[Victim]:
@@ -155,7 +166,7 @@ class Eviction:
             if node.penalty(shape) is None or not could_free(node):
                 hopeless.add(node)
                 continue
-            short = self._node_short(shape, node)
+            short, as_booked = self._node_short(shape, node), node not in self.trial.touched
             if (short or self.short) and not (short | self.short) & self._rights.named:
                 continue
             # Small victims can use up what a queue may lose, and leave too little for the large one that would do.
@@ -163,7 +174,18 @@ class Eviction:
             if victims and (lowest is None or _cost(victims) < lowest):
                 best, lowest = (node, victims, short), _cost(victims)
                 contenders = self._may_beat(shape, lowest, rest)
+            elif victims and as_booked and self._is_plain(shape, node):
+                tiers = frozenset(task.tier for task in node.tasks)
+                node.remember((_Price, shape), _Price(_cost(victims), tiers, tiers.intersection(self._tiers)))
         return best
+
+    def _is_plain(self, shape: Shape, node: Node) -> bool:
+        """Whether nothing but the node itself, and which tiers are exposed, decides its victims."""
+        return (
+            self.trial.gate(shape) is None
+            and all(task.state is RUNNING and not task.gang and not task.follows for task in node.tasks)
+            and not any(map(self._rights.guards, self._tiers.keys() & {task.tier for task in node.tasks}))
+        )
 
     def _could_free(self, shape: Shape, tiers: dict[Tier, Vector]) -> Callable[[Node], bool]:
         free, mask = self.trial.free, tiers.get
@@ -178,7 +200,11 @@ class Eviction:
         touched, types = self.trial.touched, shape.types
         if fewer <= 1 and not cheaper:  # So few nodes will pass that it pays to keep track of them.
             nodes = filter((touched.keys() | self._partition.fleet.with_room(probe, types)).__contains__, nodes)
+        key, has_gate = (_Price, shape), self.trial.gate(shape) is not None
         for node in nodes:
+            price: _Price | None = node.memo.get(key)
+            if price and price.cost >= cost and not (has_gate or node in touched) and self._stands(price):
+                continue
             if cheaper and with_cheaper(node):
                 yield node
             elif (node.free + probe) & types == types or node in touched:
@@ -188,6 +214,10 @@ class Eviction:
                 sizes = sorted([task.shape.need & lane for task in node.tasks if task.tier in equal], reverse=True)
                 if not shape.short(free + sum(sizes[:fewer])) & lane:
                     yield node
+
+    def _stands(self, price: _Price) -> bool:
+        exposed = price.exposed
+        return price.tiers & self._tiers.keys() == exposed and not any(map(self._rights.guards, exposed))
 
     def _clear(self, shape: Shape, node: Node, short: Types, order: Callable[[Victim], Any]) -> list[Victim]:
         """The victims that make room on one node, or none if there are not enough. The trial is left as it was."""
