@@ -115,13 +115,8 @@ def home_of(gang: Gang) -> str | None:
 
 def _rooms(shape: Shape, label: str, trial: Trial) -> dict[str, Vector]:
     """By label value, all that is free on the nodes where any member fits."""
-    roomy: dict[Node, None] = {}
-    for member in shape.members:
-        probe, types = member.probe, member.types
-        roomy |= {node: None for node in trial.fleet.by_name() if (node.free + probe) & types == types}
     altered, rooms = trial.altered(), dict[str, Vector]()
-    roomy |= dict.fromkeys(altered)
-    for node in roomy:
+    for node in set(altered).union(*[trial.fleet.with_room(member.probe, member.types) for member in shape.members]):
         free = trial.free(node) if node in altered else node.free
         if node in altered and not (node.known and any(member.fits(free) for member in shape.members)):
             continue
