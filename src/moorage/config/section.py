@@ -37,6 +37,8 @@ class Section:
     def expect(self, keys: Collection[str]) -> "Section":
         """Report all that is not a mapping of some of `keys`."""
         self._expect_mapping()
+        if not self._spelled.keys() - keys:
+            return self
         seen = set()
         for spelling, node in self._spelled.items():
             key = spelling.lower()

@@ -130,7 +130,7 @@ class Ranking:
         heap, listed, sample = self._heap, self._listed, self._sample
         probe, types = self._probe, self._types
         for node in nodes:
-            if (node.free + probe) & types != types or (penalty := node.penalty(sample)) is None:
+            if (types and (node.free + probe) & types != types) or (penalty := node.penalty(sample)) is None:
                 if node in listed:
                     del listed[node]
             elif (old := listed.get(node)) is None or old[1] != node.rank or old[0] != penalty:

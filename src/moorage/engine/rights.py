@@ -78,7 +78,7 @@ class GuaranteeRights(Rights):
         priority = inf if properties.priority_fence else priority - properties.priority_offset
         if queue.guaranteed:
             safe |= queue.guaranteed & ~above_zero(self.trial.used(queue) - queue.guarantee)
-            if self.unit.shape.types and not self.unit.shape.types & ~safe:
+            if (asked := self.unit.shape.types) and not asked & ~safe:
                 return
         if not properties.preemption_disabled:
             for tier in queue.tiers.values():

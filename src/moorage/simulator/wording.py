@@ -1,6 +1,7 @@
 """A summary in words and cells, for the terminal and for the report alike."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 from moorage.model.decisions import RejectConfig
 from moorage.model.quantity import UNIT
@@ -20,6 +21,7 @@ def time_unit(seconds: float) -> str:
     return next((unit for unit, size in SECONDS_IN.items() if seconds >= 2 * size), "s")
 
 
+@lru_cache(maxsize=256)
 def span(seconds: float) -> str:
     unit = time_unit(seconds)
     amount = seconds / SECONDS_IN[unit]
