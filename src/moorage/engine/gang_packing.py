@@ -1,6 +1,7 @@
 """Fitting members onto nodes in any way at all, where the order of node choice would spread them too thin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain, islice, permutations
 
 from moorage.devices.usage import Usage
 from moorage.engine.fleet import Fit, Node
@@ -9,6 +10,8 @@ from moorage.engine.vectors import Vector
 
 MAX_SECOND_THOUGHTS = 2000
 """How many more nodes are asked after the first dead end. That is exact for small gangs, and quick for all."""
+MAX_ORDERS = 6
+"""On one machine each member's devices are chosen without a look at the next, so another order may fit."""
 
 Room = tuple[Vector, Usage]
 
@@ -21,12 +24,23 @@ def pack(
     members: list[tuple[Shape, int]], nodes: list[Node], room_of: Callable[[Node], Room]
 ) -> list[tuple[Shape, Fit]] | None:
     """First fit with backtracking, the member with the fewest nodes to choose from first. Neighbours are ignored."""
-    options = {shape: nodes for shape, _ in members}
-    patience = 0
-    if len(members) > 1:
-        options = {shape: [n for n in nodes if _fit(shape, n, room_of(n))] for shape, _ in members}
-        patience = MAX_SECOND_THOUGHTS
-    queue = [shape for shape, count in sorted(members, key=lambda each: len(options[each[0]])) for _ in range(count)]
+    if len(members) < 2:
+        return _first_fit(members, {shape: nodes for shape, _ in members}, room_of, patience=0)
+    options = {shape: [n for n in nodes if _fit(shape, n, room_of(n))] for shape, _ in members}
+    machines = [node for node in chain(*options.values()) if node.machine]
+    order_matters = all(options.values()) and len(set(machines)) < len(machines)
+    orders = permutations(sorted(members, key=lambda member: len(options[member[0]])))
+    tries = (_first_fit(order, options, room_of, MAX_SECOND_THOUGHTS) for order in orders)
+    return next(filter(None, islice(tries, MAX_ORDERS if order_matters else 1)), None)
+
+
+def _first_fit(
+    members: Sequence[tuple[Shape, int]],
+    options: dict[Shape, list[Node]],
+    room_of: Callable[[Node], Room],
+    patience: int,
+) -> list[tuple[Shape, Fit]] | None:
+    queue = [shape for shape, count in members for _ in range(count)]
     rooms: dict[Node, Room] = {}
     seated: list[tuple[int, Room, Fit]] = []
     index, has_failed = 0, False

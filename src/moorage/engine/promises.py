@@ -72,12 +72,15 @@ def recheck(partition: Partition, node: Node) -> None:
     """The node has changed under us. Room that was only held or promised there is planned again if it is gone."""
     for task in [task for task in reversed(node.tasks) if task.state is HELD or task.state is PROMISED]:
         if task.node is node:
-            trial = after_departures(partition, (other for other in node.tasks if other in partition.leaving))
-            if not _stands(trial, task):
-                if task.state is HELD:
-                    wait_again(partition, task)
-                else:
+            later = after_departures(partition, (other for other in node.tasks if other in partition.leaving))
+            if task.state is PROMISED:
+                if not _stands(later, task):
                     withdraw_promise(partition, task.gang or task)
+                continue
+            # A task may come for its hold before the victims have left, so that needs its room now as well.
+            now = after_departures(partition, (other for other in node.tasks if other.state is PROMISED))
+            if not (_stands(later, task) and _stands(now, task)):
+                wait_again(partition, task)
 
 
 def after_departures(partition: Partition, tasks: Iterable[Task] | None = None) -> Trial:
