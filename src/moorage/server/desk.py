@@ -1,6 +1,7 @@
 """Answers questions about the engine. The docstrings of the public questions are their summaries in `/api/v1`."""
 
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
@@ -152,6 +153,10 @@ class Desk:
 
     def state_of(self, job: Job | PastJob) -> JobState:
         return self.runtime.endings.true_state(job.id, job.state)
+
+    def count_states(self, jobs: list[Job | PastJob]) -> Counter[JobState]:
+        # Scheduling waits for this, and the clusters with the most jobs have no endings to look up.
+        return Counter(map(self.state_of if self.runtime.endings else attrgetter("state"), jobs))
 
     def partition(self, name: str | None) -> Partition:
         known = {each.lower(): partition for each, partition in self.engine.partitions.items()}

@@ -56,7 +56,7 @@ class Objects:
     def partition(self) -> Fields:
         partition, policy = self._partition, self._partition.policy
         used = self._unpack(partition.tree.root.used)
-        states = Counter(map(self._desk.state_of, all_jobs(partition)))
+        states = self._desk.count_states(all_jobs(partition))
         return {
             "clusterId": self._cluster,
             "name": self._name,

@@ -118,7 +118,7 @@ async def _applications(desk: Desk, request: web.Request) -> object:
         if status and status not in _ACTIVE:
             raise Refusal(400, f"Only following active statuses are allowed: {','.join(_ACTIVE)}")
         live = (queue.residents if queue else partition.jobs).values()
-        jobs = [job for job in live if status in ("", desk.state_of(job))]
+        jobs = [job for job in live if not status or desk.state_of(job) == status]
     else:
         jobs = [job for job in partition.past.values() if (job.state == "rejected") == (state == "rejected")]
     return map(Objects(desk, partition).application, jobs)
