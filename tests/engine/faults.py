@@ -14,6 +14,7 @@ It plays short episodes, each on its own random cluster, and a failure says how 
 
 import argparse
 import gc
+import signal
 import sys
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
@@ -31,6 +32,7 @@ from tests.engine.storm import Storm
 EPISODE = 200
 DAY = 24 * 3600
 EPISODES_AHEAD = 8
+SECONDS_TO_HANG = 120
 
 
 def weather(seed, check_every=1):
@@ -45,12 +47,26 @@ def weather(seed, check_every=1):
     return storm.events
 
 
+def watched(seed, check_every):
+    """An episode that fails if it hangs. It needs the process to itself."""
+
+    def give_up(*_):
+        raise TimeoutError(f"the episode has taken {SECONDS_TO_HANG} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(SECONDS_TO_HANG)
+    try:
+        return weather(seed, check_every)
+    finally:
+        signal.alarm(0)
+
+
 def season(first_seed, events, check_every, jobs):
     """Play episodes until those that passed have had so many events, or 20 have failed. Returns the seeds of those."""
     seeds, played, failed, began = count(first_seed), 0, [], monotonic()
     # An episode leaves little garbage, so the collector may come seldom.
     with ProcessPoolExecutor(jobs, initializer=gc.set_threshold, initargs=(200_000,)) as pool:
-        episodes = ((seed, pool.submit(weather, seed, check_every)) for seed in seeds)
+        episodes = ((seed, pool.submit(watched, seed, check_every)) for seed in seeds)
         ahead = deque(islice(episodes, min(events, EPISODES_AHEAD * jobs)))
         while played < events and len(failed) < min(events, 20):
             seed, episode = ahead.popleft()

@@ -1,5 +1,10 @@
 """Failures that the fault simulator has found, each cut down to a few events."""
 
+import msgspec
+import pytest
+
+from moorage.model.constraints import Constraints
+from moorage.model.decisions import Nominate
 from tests.engine import build
 from tests.engine.world import World
 
@@ -28,3 +33,16 @@ def test_a_gang_starts_that_fits_on_a_machine_only_if_its_largest_member_is_not_
     machine = build.machine("n1", gpus=2, cpu=8, topology_policy="single-numa-node")
     gang = build.gang("g", build.tasks(2, cpu=3), build.tasks(cpu=1, gpu=1))
     assert World(build.config(), machine, build.foreign("rival", "n1", cpu=1), gang).running() == {"g": 3}
+
+
+@pytest.mark.parametrize(("cores", "small", "large"), [((2, 2), 2, 1), ((2, 3), 1, 2), ((4, 4), 2, 3), ((5, 5), 1, 3)])
+def test_a_promise_is_kept_to_a_gang_whose_spread_admits_its_members_only_in_some_orders(cores, small, large):
+    peers = {"selector": [{"key": "app", "values": ["web"]}], "topology_key": "rack"}
+    spread = msgspec.convert({"identity": {"labels": {"app": "web"}}, "spread": [{"peers": peers}]}, Constraints)
+    racks = [build.node(rack, cpu=cpu, labels={"rack": rack}) for rack, cpu in zip("rs", cores, strict=True)]
+    members = build.tasks(small, constraints=spread), build.tasks(large, cpu=2, constraints=spread)
+    world = World(
+        build.config(a=build.queue(), b=build.queue(guaranteed=10)), racks, build.job("old", count=sum(cores))
+    )
+    assert world.tell(build.gang("g", *members, queue="b")).until(100).running()["g"] == small + large
+    assert all(nomination.node for nomination in world.decided(Nominate))

@@ -1,5 +1,6 @@
 """Committing a trial. Room that victims have yet to leave is booked for the asker at once, so nobody else takes it."""
 
+from collections import deque
 from collections.abc import Iterable
 
 from moorage.engine.fleet import Node
@@ -24,7 +25,8 @@ def promise(partition: Partition, unit: Unit, trial: Trial) -> None:
     tasks = partition.promises[unit] = _book(partition, unit, trial)
     for task in tasks:
         task.state = PROMISED
-    if _can_start(after_departures(partition, tasks), tasks):
+    # With nothing leaving, the plan is one for the present. A promise would only be withdrawn and made again.
+    if not partition.leaving or _can_start(after_departures(partition, tasks), tasks):
         _begin(partition, unit, partition.promises.pop(unit))
         return
     for task in tasks:
@@ -115,15 +117,25 @@ def _without_promises(partition: Partition) -> Trial:
 
 def _can_start(present: Trial, tasks: list[Task]) -> bool:
     """If so, the tasks are left counted in `present`."""
-    for index, task in enumerate(tasks):
+    counted: list[Task] = []
+    turns, barred = deque(tasks), 0
+    while barred < len(turns):
+        task = turns.popleft()
         assert task.node
-        gate = present.gate(task.shape)
-        barred = (gate and gate(task.node)) or any(present.short(account, task.shape) for account in task.job.accounts)
+        if (gate := present.gate(task.shape)) and gate(task.node):
+            turns.append(task)  # A spread or an affinity may admit it after other members.
+            barred += 1
+            continue
+        over_quota = any(present.short(account, task.shape) for account in task.job.accounts)
         present.spare((task,))
-        if barred or not _stands(present, task):
-            present.evict(tasks[: index + 1])
-            return False
-    return True
+        counted.append(task)
+        if over_quota or not _stands(present, task):
+            break
+        if not turns:
+            return True
+        barred = 0
+    present.evict(counted)
+    return False
 
 
 def _stands(trial: Trial, task: Task) -> bool:
