@@ -30,8 +30,8 @@ class Endings:
     def __init__(self) -> None:
         self._by_job: OrderedDict[str, Ending] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._by_job)
+    def is_empty(self) -> bool:
+        return not self._by_job
 
     def note(self, job: str, ending: Ending) -> None:
         self._by_job[job] = ending

@@ -156,7 +156,7 @@ class Desk:
 
     def count_states(self, jobs: list[Job | PastJob]) -> Counter[JobState]:
         # Scheduling waits for this, and the clusters with the most jobs have no endings to look up.
-        return Counter(map(self.state_of if self.runtime.endings else attrgetter("state"), jobs))
+        return Counter(map(attrgetter("state") if self.runtime.endings.is_empty() else self.state_of, jobs))
 
     def partition(self, name: str | None) -> Partition:
         known = {each.lower(): partition for each, partition in self.engine.partitions.items()}
