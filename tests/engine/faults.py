@@ -22,8 +22,8 @@ from itertools import count, islice
 from time import monotonic
 
 from moorage.engine.accounts import Account
-from moorage.engine.fleet import Node
 from moorage.engine.lines import Line
+from moorage.engine.nodes import Node
 from moorage.engine.queues import Queue
 from moorage.engine.records import Gang, Job, Task
 from moorage.engine.reservations import Reservation

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Account:
-    __slots__ = ("ceiling", "group", "jobs", "limited", "max", "max_jobs", "parked", "path", "used", "user")
+    __slots__ = ("ceiling", "group", "jobs", "limited", "max", "max_jobs", "parked", "path", "trip", "used", "user")
 
     def __init__(self, path: str, user: str | None = None, group: str | None = None) -> None:
         self.path = path
@@ -22,6 +22,8 @@ class Account:
         self.max = UNLIMITED
         self.ceiling: Vector = 0
         self.limited: Types = 0
+        self.trip: Vector = 0
+        """See `Lanes.bound`."""
         self.max_jobs = 0
         self.used: Vector = 0
         """By every booked task, so also by those that are held, promised or leaving."""
@@ -30,7 +32,7 @@ class Account:
 
     def set_limits(self, lanes: Lanes, maximum: Limit, max_jobs: int) -> None:
         self.max, self.max_jobs = maximum, max_jobs
-        self.ceiling, self.limited = lanes.bound(maximum)
+        self.ceiling, self.limited, self.trip = lanes.bound(maximum)
 
     def has_no_slot(self) -> bool:
         return 0 < self.max_jobs <= self.jobs
@@ -39,8 +41,7 @@ class Account:
 def first_refusing(accounts: Iterable[Account], demand: Demand, needs_slot: bool) -> Account | None:
     """The first account that `demand` would take past its maximum, or past its cap on jobs."""
     for account in accounts:
-        types = account.limited & demand.types
-        if types and (account.ceiling - account.used + demand.probe) & types != types:
+        if (over := (account.used + demand.need + account.trip) & account.limited) and over & demand.types:
             return account
         if needs_slot and account.has_no_slot():
             return account

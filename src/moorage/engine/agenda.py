@@ -24,7 +24,7 @@ class Agenda:
         """The parked lines of shapes that may fit again."""
 
     def first(self, now: float) -> Line | None:
-        """The first open line of all."""
+        """The first open line that is worth a visit. Those ahead of it, whose shapes fit nowhere, are parked."""
         while self.moved:
             self.moved.popitem()[0].rerank()
         branch = self._root
@@ -40,6 +40,10 @@ class Agenda:
                     continue
                 line: Line = item.line
                 if line.entry is not entry:
+                    heappop(heap)
+                elif line.shape.full and line not in self.urgent:
+                    self.close(line)
+                    join(line, line.shape.parked)
                     heappop(heap)
                 elif line.cohort is None or not line.has_drifted(now):
                     return line

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from heapq import heapify, heappop, heappush
 from math import inf
 
-from moorage.engine.fleet import Node
 from moorage.engine.gang_plans import is_possible, plan_unit
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.records import Job, Unit, tasks_of
 from moorage.engine.trial import Trial
@@ -32,8 +32,8 @@ class _Future:
         self._partition = partition
         self._trial = Trial(partition.fleet)
         self.now = partition.now
-        booked = (task for node in partition.fleet.nodes.values() for task in node.tasks)
-        self._ends = [(task.deadline, task.serial, task) for task in booked if task.deadline < inf]
+        booked = (booking for node in partition.fleet.nodes.values() for booking in node.tasks.items())
+        self._ends = [(task.deadline, serial, task) for task, serial in booked if task.deadline < inf]
         heapify(self._ends)
         self._serial = partition.bookings
         self._tasks_ended: dict[Job, int] = {}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, islice, permutations
 
 from moorage.devices.usage import Usage
-from moorage.engine.fleet import Fit, Node
+from moorage.engine.nodes import Fit, Node
 from moorage.engine.shapes import Shape
 from moorage.engine.vectors import Vector
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from math import inf
 
 from moorage.engine.constraints.members import turns
-from moorage.engine.fleet import Fleet, Node
+from moorage.engine.fleet import Fleet
 from moorage.engine.gang_packing import emptied, pack
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.records import PROMISED, Gang, Task, Unit, tasks_of
 from moorage.engine.shapes import Shape

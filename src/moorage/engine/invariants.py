@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from math import inf
 
 from moorage.engine.accounts import Account
-from moorage.engine.fleet import Node
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.queues import chosen_group
 from moorage.engine.records import DONE, HELD, LEAVING, PROMISED, RUNNING, WAITING, Job, Task

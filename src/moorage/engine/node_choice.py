@@ -8,7 +8,8 @@ from typing import Protocol
 from moorage.config.policy import NodeOrder
 from moorage.engine.constraints.gate import Gate
 from moorage.engine.constraints.pens import Sieve
-from moorage.engine.fleet import Fit, Fleet, Node
+from moorage.engine.fleet import Fleet
+from moorage.engine.nodes import Fit, Node
 from moorage.engine.ranking import Entry, Ranking
 from moorage.engine.shapes import Shape
 from moorage.engine.trial import Trial
@@ -53,6 +54,7 @@ class ByRank:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._present = Trial(fleet)
+        self._barred = fleet.neighbours.barred
         self._rankings: dict[Hashable, Ranking] = {}
         self._coarse: dict[Shape, Ranking] = {}
         self._fine: dict[Shape, Ranking] = {}
@@ -70,13 +72,13 @@ class ByRank:
         if trial is None and (ranking := self._coarse.get(shape) or self._first_choice(shape)):
             if (entry := ranking.first()) is None:
                 return None
-            node = entry[3]
-            if (fit := node.fit(shape, node.free, node.busy)) is not None:
-                if node.machine is None or _is_aligned(fit):
-                    if shape.constraints is None and not self._fleet.neighbours.barred:
-                        return fit
-                    if (gate := self._present.gate(shape)) is None or not gate(node):
-                        return fit
+            node, types = entry.node, shape.types
+            if (node.free + shape.probe) & types == types:
+                if node.machine is None and shape.constraints is None and not (node.refused or self._barred):
+                    return node, None
+                fit = node.fit(shape, node.free, node.busy)
+                if fit and _is_aligned(fit) and not ((gate := self._present.gate(shape)) and gate(node)):
+                    return fit
             elif shape not in self._choosy:
                 self._ranking(shape, self._coarse, bool)
                 self._choosy.add(shape)
@@ -97,10 +99,10 @@ class ByRank:
             ranking = self._fine.get(shape) or self._ranking(shape, self._fine, _round_down)
             if ranking.pens is None:
                 ranking.rewind((shape, trial))
-                while (entry := ranking.first()) and not (fit := trial.fit(shape, entry[3])):
+                while (entry := ranking.first()) and not (fit := trial.fit(shape, entry.node)):
                     ranking.pass_over()
                 if entry is None or (fit and _is_aligned(fit)):
-                    return entry and fit
+                    return fit if entry else None
         return next(self.picks(shape, trial), None)
 
     def picks(self, shape: Shape, trial: Trial) -> Iterator[Fit]:
@@ -123,10 +125,10 @@ class ByRank:
             later: list[Entry] = []
             ties = 0
             while (entry := _take_best(ranking, own, trial)) is not None:
-                if chosen and (entry[:2] != chosen[0][:2] or (ties := ties + 1) > MAX_TIES):
+                if chosen and (not _ties(entry, chosen[0]) or (ties := ties + 1) > MAX_TIES):
                     later.append(entry)
                     break
-                fit = trial.fit(shape, entry[3])
+                fit = trial.fit(shape, entry.node)
                 if fit is None:
                     continue
                 if chosen and not _is_aligned(fit):
@@ -186,15 +188,19 @@ def _is_aligned(fit: Fit) -> bool:
     return fit[1] is None or fit[1].aligned
 
 
+def _ties(entry: Entry, other: Entry) -> bool:
+    return entry.rank == other.rank and entry.penalty == other.penalty
+
+
 def _entry(shape: Shape, node: Node, trial: Trial) -> Entry | None:
     penalty = node.penalty(shape) if shape.fits(trial.free(node)) else None
-    return None if penalty is None else (penalty, trial.rank(node), node.id, node)
+    return None if penalty is None else Entry(penalty, trial.rank(node), node.id, node)
 
 
 def _take_best(ranking: Ranking | None, own: Sieve[Entry], trial: Trial) -> Entry | None:
     rival = own.first_admitted()
     while ranking and (entry := ranking.first_admitted()) and not (rival and rival < entry):
         ranking.pass_over()
-        if entry[3] not in trial.touched:
+        if entry.node not in trial.touched:
             return entry
     return rival and own.drop_first()

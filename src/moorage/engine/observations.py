@@ -1,6 +1,6 @@
 """Where a kubelet picks the devices and CPUs, our grants are predictions, and its reports correct them."""
 
-from moorage.engine.fleet import Foreign
+from moorage.engine.nodes import Foreign
 from moorage.engine.partition import Partition
 from moorage.engine.promises import recheck
 from moorage.engine.records import LEAVING, RUNNING, Task

@@ -5,8 +5,8 @@ from math import inf
 
 from moorage.devices.usage import Usage
 from moorage.engine.accounts import Account
-from moorage.engine.fleet import Node
 from moorage.engine.gang_plans import domains, first_without_room, is_possible, members_by_shape, plan_unit
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.preemption import plan_eviction, rights_of
 from moorage.engine.records import Gang, Unit

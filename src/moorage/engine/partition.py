@@ -8,8 +8,9 @@ from math import inf
 from moorage.config.policy import PartitionPolicy
 from moorage.devices.usage import Grant
 from moorage.engine.backlog import Backlog, units_in_line
-from moorage.engine.fleet import Fleet, Node
+from moorage.engine.fleet import Fleet
 from moorage.engine.node_choice import node_choice
+from moorage.engine.nodes import Node
 from moorage.engine.queues import Queue, QueueTree
 from moorage.engine.records import Gang, Job, PastJob, Task, Unit
 from moorage.engine.shapes import Shapes
@@ -68,13 +69,18 @@ class Partition:
     def book(self, task: Task, node: Node, grant: Grant | None) -> None:
         """Charge a task to its node and accounts. This checks nothing; see `Scheduler` and `facts` for who may."""
         job, need = task.job, task.shape.need
-        self.bookings = task.serial = self.bookings + 1
         task.node = node
+        node.tasks[task] = self.bookings = self.bookings + 1
+        node.free = free = node.free - need
+        node.rank = node.size.ranks.get(free) or node.size.rank(free)
         if grant is not None:
             task.grant = grant
-        node.tasks[task] = None
+            node.busy += grant.load
+        if node.memo:
+            node.memo.clear()
+        if self.fleet.fullest_first:
+            self.fleet.log(node)
         task.tier.booked += 1
-        self.fleet.take(node, need, grant)
         job.used += need
         for account in job.accounts:
             account.used += need

@@ -1,9 +1,9 @@
 """Preemption for an asker: to restore a guarantee, or for a task that is tied to a node."""
 
 from moorage.engine.accounts import first_refusing
-from moorage.engine.fleet import Node
 from moorage.engine.gang_plans import domains, members_by_shape, plan_unit
 from moorage.engine.lifecycle import evict
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.promises import after_departures, promise
 from moorage.engine.records import Gang, Tier, Unit

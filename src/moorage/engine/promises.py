@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Iterable
 
-from moorage.engine.fleet import Node
 from moorage.engine.gang_plans import plan_unit
 from moorage.engine.lifecycle import begin, step_out, wait_again, withdraw_promise
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.records import HELD, PROMISED, Gang, Task, Unit
 from moorage.engine.trial import Trial

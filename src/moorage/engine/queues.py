@@ -31,6 +31,7 @@ class Queue(Account):
         "claimants",
         "draining",
         "guarantee",
+        "guarantee_trip",
         "guaranteed",
         "lineage",
         "managed",
@@ -55,6 +56,7 @@ class Queue(Account):
         self.draining = False
         self.guarantee: Vector = 0
         self.guaranteed: Types = 0
+        self.guarantee_trip: Vector = 0
         self.order = Fifo(self)
         self.remembers = False
         """That of its order, where every booking can read it quickly."""
@@ -163,10 +165,10 @@ class QueueTree:
 
     def set_policy(self, queue: Queue, policy: QueuePolicy) -> None:
         queue.set_limits(self._lanes, policy.max, policy.max_jobs)
-        queue.guarantee, queue.guaranteed = self._lanes.bound(policy.guaranteed)
+        queue.guarantee, queue.guaranteed, queue.guarantee_trip = self._lanes.bound(policy.guaranteed)
         # Lanes are made now, so that admitting a job later cannot run into the limit on them.
         for later in (*policy.user_limits.values(), *policy.group_limits.values()):
-            self._lanes.types(later.max)
+            self._lanes.bound(later.max)
         if policy.template:
             self._lanes.types(policy.template.max & policy.template.guaranteed)
         queue.policy = policy

@@ -13,7 +13,7 @@ from moorage.engine.queues import Queue
 from moorage.engine.records import NEVER_A_VICTIM, Task
 from moorage.engine.rights import demand_of
 from moorage.engine.trial import Trial
-from moorage.engine.vectors import GUARD, Types, Vector, above_zero, amount_in
+from moorage.engine.vectors import GUARD, Types, Vector, amount_in
 from moorage.engine.victims import Victim, newest_first, victims_among
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def enforce_quotas(partition: Partition, tried: dict[Queue, Vector]) -> None:
 
 
 def _exceeded(queue: Queue, trial: Trial) -> Types:
-    return above_zero(trial.used(queue) - queue.ceiling) & queue.limited
+    return (trial.used(queue) + queue.trip) & queue.limited
 
 
 class Cut:

@@ -2,16 +2,31 @@
 
 from collections import deque
 from collections.abc import Iterable
-from heapq import heapify, heappop, heappush, heapreplace
+from heapq import heappop, heappush
+from math import nan
+
+from msgspec import Struct
 
 from moorage.engine.constraints.gate import Gate
 from moorage.engine.constraints.pens import Pens
-from moorage.engine.fleet import Fleet, Node
+from moorage.engine.fleet import Fleet
+from moorage.engine.nodes import Node
 from moorage.engine.shapes import Shape
 from moorage.engine.vectors import Demand
 
-Entry = tuple[int, float, str, Node]
-"""A node's penalty, rank and name: the order of choice."""
+_STALE_ENTRIES = 64
+_NOBODY = Node("")
+"""Takes the place of the node in an entry that is void. Its rank equals none."""
+_NOBODY.rank = nan
+
+
+class Entry(Struct, order=True):
+    """The order of choice."""
+
+    penalty: int
+    rank: float
+    name: str
+    node: Node
 
 
 class Ranking:
@@ -32,6 +47,7 @@ class Ranking:
         "_run",
         "_sample",
         "_search",
+        "_top",
         "_types",
         "pens",
         "size",
@@ -42,9 +58,11 @@ class Ranking:
         self._sample = sample
         self._floor = floor
         self._probe, self._types = floor.probe, floor.types
-        self._heap: list[Entry] = []
+        self._top: Entry | None = None
+        """The lowest entry, if it has been looked for. The others are in `_run` or `_heap`."""
         self._run: deque[Entry] = deque()
         """Entries that came in ascending order, and so need no heap. Equal nodes that take turns all come so."""
+        self._heap: list[Entry] = []
         self._listed: dict[Node, Entry] = {}
         self._position = fleet.position
         self._aside: list[Node] = []
@@ -53,6 +71,7 @@ class Ranking:
         nodes = fleet.candidates(sample) if sample.selector else fleet.nodes.values()
         self.size = len(nodes)
         self._list(nodes)
+        self._sort()
 
     def twin(self) -> "Ranking":
         return Ranking(self._fleet, self._sample, self._floor)
@@ -65,31 +84,30 @@ class Ranking:
         self._search = search
 
     def first(self) -> Entry | None:
-        heap, run, listed = self._heap, self._run, self._listed
         if self._position != self._fleet.position:
             self._catch_up()
-        while heap or run:
-            if not heap:
-                heap.append(run.popleft())
-            entry = heap[0]
-            node = entry[3]
-            if listed.get(node) is not entry:
-                heappop(heap)
-            elif self._types and (node.free + self._probe) & self._types != self._types:
-                heappop(heap)
-                del listed[node]
-            elif entry[1] != node.rank:
-                listed[node] = entry = entry[0], node.rank, entry[2], node
-                if run and entry < run[-1]:
-                    heapreplace(heap, entry)
-                else:
-                    heappop(heap)
-                    run.append(entry)
-            elif run and run[0] < entry:
-                heappush(heap, run.popleft())
+        entry, heap, run, types = self._top, self._heap, self._run, self._types
+        while True:
+            if entry is not None:
+                node = entry.node
+                if types and (node.free + self._probe) & types != types:
+                    self._listed.pop(node, None)
+                elif entry.rank == node.rank:
+                    self._top = entry
+                    return entry
+                elif node is not _NOBODY:
+                    entry.rank = node.rank
+                    if run and entry < run[-1]:
+                        heappush(heap, entry)
+                    else:
+                        run.append(entry)
+            if heap and not (run and run[0] < heap[0]):
+                entry = heappop(heap)
+            elif run:
+                entry = run.popleft()
             else:
-                return entry
-        return None
+                self._top = None
+                return None
 
     def review(self, gate: Gate | None) -> None:
         """Have `first_admitted` judge by this gate."""
@@ -106,12 +124,13 @@ class Ranking:
         return self.pens.first(self) if self.pens else self.first()
 
     def drop_first(self) -> Node:
-        node = heappop(self._heap)[3]
+        assert self._top
+        node, self._top = self._top.node, None
         del self._listed[node]
         return node
 
     def put_back(self, entry: Entry) -> None:
-        self._list((entry[3],))
+        self._list((entry.node,))
 
     def pass_over(self) -> None:
         """Hide the first node until the next search, or until it gains room."""
@@ -123,20 +142,31 @@ class Ranking:
         fleet = self._fleet
         if fleet.has_forgotten(self._position):
             self._listed.clear()  # Nodes may have been removed meanwhile.
+            self._sort()
         self._list(fleet.changed_since(self._position))
         self._position = fleet.position
 
     def _list(self, nodes: Iterable[Node]) -> None:
         heap, listed, sample = self._heap, self._listed, self._sample
         probe, types = self._probe, self._types
+        if self._top is not None:
+            heappush(heap, self._top)
+            self._top = None
         for node in nodes:
-            if (types and (node.free + probe) & types != types) or (penalty := node.penalty(sample)) is None:
-                if node in listed:
-                    del listed[node]
-            elif (old := listed.get(node)) is None or old[1] != node.rank or old[0] != penalty:
-                listed[node] = entry = penalty, node.rank, node.id, node
+            if types and (node.free + probe) & types != types:
+                continue
+            penalty = node.penalty(sample)
+            if node in listed:
+                old = listed[node]
+                if old.rank <= node.rank and old.penalty == penalty:
+                    continue
+                old.node = _NOBODY
+                del listed[node]
+            if penalty is not None:
+                listed[node] = entry = Entry(penalty, node.rank, node.id, node)
                 heappush(heap, entry)
-        if len(heap) + len(self._run) > 2 * len(listed) + 64:
-            self._run.clear()
-            heap[:] = listed.values()
-            heapify(heap)
+        if len(heap) + len(self._run) > 2 * len(listed) + _STALE_ENTRIES:
+            self._sort()
+
+    def _sort(self) -> None:
+        self._top, self._run, self._heap = None, deque(sorted(self._listed.values())), []

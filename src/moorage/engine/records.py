@@ -18,8 +18,8 @@ from moorage.model.reasons import JobState
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
     from moorage.engine.accounts import Account
-    from moorage.engine.fleet import Node
     from moorage.engine.lines import Line, Strand
+    from moorage.engine.nodes import Node
     from moorage.engine.queues import Queue
     from moorage.engine.reservations import Reservation
     from moorage.engine.shapes import Shape
@@ -84,8 +84,6 @@ class Task(Struct, eq=False):
     started: float | None = None
     deadline: float = inf
     """When its room will be free again, by its time limit."""
-    serial: int = 0
-    """Counts bookings, to tell apart those of one instant."""
 
     def __repr__(self) -> str:
         return f"<task {self.name} {self.state}>"

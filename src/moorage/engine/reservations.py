@@ -12,9 +12,10 @@ from math import inf
 from operator import attrgetter
 
 from moorage.engine.accounts import first_refusing
-from moorage.engine.fleet import Fleet, Node
+from moorage.engine.fleet import Fleet
 from moorage.engine.gang_plans import is_possible
 from moorage.engine.lines import Line
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.records import Unit
 from moorage.engine.seating import NO_SEAT, Seat, Seating, earliest, outlook

@@ -77,7 +77,7 @@ class GuaranteeRights(Rights):
             return
         priority = inf if properties.priority_fence else priority - properties.priority_offset
         if queue.guaranteed:
-            safe |= queue.guaranteed & ~above_zero(self.trial.used(queue) - queue.guarantee)
+            safe |= queue.guaranteed & ~(self.trial.used(queue) + queue.guarantee_trip)
             if (asked := self.unit.shape.types) and not asked & ~safe:
                 return
         if not properties.preemption_disabled:

@@ -114,7 +114,8 @@ class Scheduler:
                 self._stuck_repairs.append(gang)
 
     def _walk(self, budget: float) -> float:
-        partition, agenda, now = self.partition, self._agenda, self.partition.now
+        partition, backlog, agenda, reservations = self.partition, self._backlog, self._agenda, self._reservations
+        now, choice, ripe, repairs = partition.now, partition.choice, backlog.ripe.members, self._stuck_repairs
         while agenda.hopeful or agenda.urgent or agenda.crowds:
             if budget <= 0 or partition.stirred:
                 return budget
@@ -126,9 +127,17 @@ class Scheduler:
             if account is None and not shape.full:
                 unit = line.key[3].units[0]
                 if type(unit) is Task:
-                    if self._start_task(unit):
-                        budget -= 1
+                    fit = choice.best(shape, reservations.trial_for(unit) if reservations.by_node else None)
+                    if fit is not None:
+                        node, grant = fit
+                        if not ((ripe or repairs) and self._reserve_ahead_of(unit) and node in reservations.by_node):
+                            backlog.withdraw(unit)
+                            partition.book(unit, node, grant)
+                            begin(partition, unit, now)
+                            backlog.rerank(unit.job)
+                            budget -= 1
                         continue
+                    self._found_no_room(shape)
                 elif self._start_gang(unit):
                     budget -= sum(shape.members.values())
                     regroup_changed(partition)
@@ -158,25 +167,6 @@ class Scheduler:
             deadline = deadline_of(partition, queue)
             if deadline is not None and partition.now < deadline < self._alarm:
                 self._alarm = deadline
-
-    def _start_task(self, task: Task) -> bool:
-        partition, backlog, reservations = self.partition, self._backlog, self._reservations
-        fit = partition.choice.best(task.shape, reservations.trial_for(task) if reservations.by_node else None)
-        if fit is None:
-            self._found_no_room(task.shape)
-            return False
-        node, grant = fit
-        if (
-            (backlog.ripe.members or self._stuck_repairs)
-            and self._reserve_ahead_of(task)
-            and node in reservations.by_node
-        ):
-            return self._start_task(task)
-        backlog.withdraw(task)
-        partition.book(task, node, grant)
-        begin(partition, task, partition.now)
-        backlog.rerank(task.job)
-        return True
 
     def _found_no_room(self, shape: Shape) -> None:
         reservations = self._reservations

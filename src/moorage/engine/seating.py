@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from moorage.devices.usage import Grant, Usage
 from moorage.engine.constraints.pens import Sieve
-from moorage.engine.fleet import Node
 from moorage.engine.gang_packing import emptied, pack
 from moorage.engine.gang_plans import home_of, largest_first
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.records import Gang, Task, Unit
 from moorage.engine.shapes import Shape
@@ -20,10 +20,20 @@ Seat = tuple[Vector, Usage]
 """What a holder will take of one node."""
 Outlook = tuple[float, int, Grant | None]
 """When a node will have room, which may be past; how many tasks end before that; and the devices that it then gives."""
-_Offer = tuple[float, bool, int, Node, Grant | None]
 
 NO_SEAT: Seat = 0, 0
 _deadline = attrgetter("deadline")
+
+
+class _Offer(Struct, order=True):
+    """The lowest is the best."""
+
+    start: float
+    is_new: bool
+    ending: int
+    name: str
+    node: Node
+    grant: Grant | None
 
 
 class Seating(Struct):
@@ -96,7 +106,7 @@ def _by_deadline(node: Node) -> list[Task]:
 def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
     now, timed, gate = partition.now, partition.timed, partition.fleet.neighbours.gate(shape.constraints)
     probe, types = shape.probe, shape.types
-    best: tuple[float, bool, int, str, Node, Grant | None] | None = None
+    best: _Offer | None = None
     latest = fewest = inf
     for node in nodes:
         found = node.memo.get(shape)
@@ -105,13 +115,13 @@ def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: 
         start, ending, grant = found
         if start > latest or (start == latest and ending > fewest and node not in held) or (gate and gate(node)):
             continue
-        offer = start if start > now else now, node not in held, ending, node.id, node, grant
+        offer = _Offer(start if start > now else now, node not in held, ending, node.id, node, grant)
         if best is None or offer < best:
-            best, latest, fewest = offer, offer[0], ending
+            best, latest, fewest = offer, offer.start, ending
             # With no deadlines only the number of tasks tells nodes apart, and a holder waits for at least one.
             if not timed and ending <= 1 and (node in held or not held):
                 break
-    return best and Seating(best[0], {best[4]: (shape.need, best[5].load if best[5] else 0)})
+    return Seating(best.start, {best.node: (shape.need, best.grant.load if best.grant else 0)}) if best else None
 
 
 def _seat_gang(
@@ -139,7 +149,7 @@ def _seat_members(
 
     def offers(shape: Shape, nodes: Iterable[Node]) -> list[_Offer]:
         return [
-            (found[0] if found[0] > now else now, node not in held, found[1], node, found[2])
+            _Offer(found[0] if found[0] > now else now, node not in held, found[1], node.id, node, found[2])
             for node in nodes
             if (found := outlook(shape, node, seats.get(node, NO_SEAT))) and found[0] <= latest
         ]
@@ -150,12 +160,13 @@ def _seat_members(
             heap.review(neighbours.gate(shape.constraints))
             if not heap.first_admitted():
                 return None
-            ready, _, ending, node, grant = heap.drop_first()
-            awaited[node] = ending
+            best = heap.drop_first()
+            node, grant = best.node, best.grant
+            awaited[node] = best.ending
             if shape.constraints:
                 neighbours.add(shape.constraints, node)
             need, load = seats.get(node, NO_SEAT)
-            start, seats[node] = max(start, ready), (need + shape.need, load + (grant.load if grant else 0))
+            start, seats[node] = max(start, best.start), (need + shape.need, load + (grant.load if grant else 0))
             for offer in offers(shape, (node,)):
                 heap.put_back(offer)
     return Seating(start, seats, sum(awaited.values()))

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from moorage.devices.usage import Grant, Usage
 from moorage.engine.accounts import Account
 from moorage.engine.constraints.gate import Gate
-from moorage.engine.fleet import Fit, Fleet, Node
+from moorage.engine.fleet import Fleet
+from moorage.engine.nodes import Fit, Node
 from moorage.engine.records import Task, Unit
 from moorage.engine.shapes import Shape
 from moorage.engine.vectors import Demand, Types, Vector
@@ -73,7 +74,7 @@ class Trial:
 
     def short(self, account: Account, demand: Demand) -> Types:
         """The types in which `demand` would take the account past its maximum."""
-        return demand.short(account.ceiling - self.used(account)) & account.limited
+        return account.limited and (self.used(account) + demand.need + account.trip) & account.limited & demand.types
 
     def gate(self, shape: Shape) -> Gate | None:
         """What the shape's neighbours have against each node, until the trial next changes."""

@@ -20,6 +20,7 @@ WIDTH = 120
 LANE = (1 << WIDTH) - 1
 GUARD = 1 << (WIDTH - 2)
 MAX_TYPES = 1024
+MAX_BOUNDS_KEPT = 1024
 
 
 class Lanes:
@@ -27,6 +28,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self.shifts: dict[str, int] = {}
+        self._bounds: dict[Limit, tuple[Vector, Types, Vector]] = {}
 
     def shift(self, name: str) -> int:
         if name not in self.shifts:
@@ -44,14 +46,17 @@ class Lanes:
             vector += amount << self.shift(name)
         return vector
 
-    def bound(self, limit: Limit) -> tuple[Vector, Types]:
-        """Its amounts, and the types that it speaks of."""
-        vector = types = 0
-        for name, amount in limit.items():
-            shift = self.shift(name)
-            vector += amount << shift
-            types |= GUARD << shift
-        return vector, types
+    def bound(self, limit: Limit) -> tuple[Vector, Types, Vector]:
+        """Its amounts, the types that it speaks of, and its trip.
+
+        Added to a use, the trip sets the guard of each of those types in which the use is above the limit.
+        """
+        if (known := self._bounds.get(limit)) is None:
+            if len(self._bounds) >= MAX_BOUNDS_KEPT:
+                self._bounds.clear()
+            vector, types = self.pack(limit), self.types(limit)
+            known = self._bounds[limit] = vector, types, types - (types >> (WIDTH - 2)) - vector
+        return known
 
     def unpack(self, vector: Vector) -> Resources:
         return Resources(dict(zip(self.shifts, split(vector), strict=False)))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from itertools import filterfalse
+from math import inf
 from typing import Any
 
 from msgspec import Struct
 
 from moorage.engine.constraints.neighbours import Neighbours
-from moorage.engine.fleet import Node
 from moorage.engine.gangs import placed_tasks
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.records import HELD, RUNNING, Task, Tier
 from moorage.engine.rights import Rights
@@ -45,7 +46,8 @@ def victims_among(tasks: Iterable[Task]) -> list[Victim]:
 def newest_first(victim: Victim) -> tuple[float, int]:
     """The newest has the least work to lose. A hold has none."""
     task = victim[0]
-    return -(float("inf") if task.state is HELD else task.started or 0.0), -task.serial
+    assert task.node
+    return -(inf if task.state is HELD else task.started or 0.0), -task.node.tasks[task]
 
 
 def _usual_order(victim: Victim) -> Any:
@@ -265,10 +267,10 @@ class Eviction:
         return short
 
     def _overdrawn(self) -> Types:
-        shape, overdrawn = self._rights.unit.shape, 0
-        for queue in self._rights.unit.job.queue.lineage:
+        unit, overdrawn = self._rights.unit, 0
+        for queue in unit.job.queue.lineage:
             if queue.limited:
-                overdrawn |= shape.overdrawn(queue.ceiling - self.trial.used(queue)) & queue.limited
+                overdrawn |= (self.trial.used(queue) + queue.trip) & queue.limited & unit.shape.types
         return overdrawn
 
     def _is_of_use(self, tasks: Iterable[Task], short: Types) -> bool:

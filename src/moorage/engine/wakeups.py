@@ -4,8 +4,8 @@ from collections.abc import Collection
 from operator import attrgetter
 
 from moorage.engine.accounts import Account, first_refusing
-from moorage.engine.fleet import Node
 from moorage.engine.lines import Strand
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.records import Unit
 from moorage.engine.shapes import Shape

@@ -12,7 +12,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from moorage.config.names import ROOT, path_fault
-from moorage.engine.fleet import Node
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.queues import Queue
 from moorage.engine.records import Job, PastJob, Task

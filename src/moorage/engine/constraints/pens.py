@@ -12,9 +12,18 @@ from typing import Any, Generic, Protocol, TypeVar
 from msgspec import Struct
 
 from moorage.engine.constraints.gate import Check, Gate
+from moorage.engine.constraints.static import Site
 
-E = TypeVar("E", bound=tuple[Any, ...])
-"""An entry sorts in the order of choice, and has its node at index 3."""
+
+class Entry(Protocol):
+    """It sorts in the order of choice."""
+
+    @property
+    def node(self) -> Site: ...
+    def __lt__(self, other: Any, /) -> bool: ...
+
+
+E = TypeVar("E", bound=Entry)
 
 
 class Source(Protocol[E]):
@@ -69,8 +78,8 @@ class Pens(Generic[E]):
 
     def _hold(self, entry: E) -> bool:
         for rule, check in self._checks.items():
-            if check.exclusion(entry[3]):
-                pens, domain = self._pens.setdefault(rule, {}), check.domain_of(entry[3])
+            if check.exclusion(entry.node):
+                pens, domain = self._pens.setdefault(rule, {}), check.domain_of(entry.node)
                 pen = pens.get(domain) or pens.setdefault(domain, _Pen(rule, domain))
                 heappush(pen.entries, entry)
                 pen.ticket = None
@@ -96,7 +105,7 @@ class Pens(Generic[E]):
                 del self._pens[pen.rule]
 
     def _is_closed(self, pen: _Pen[E]) -> bool:
-        check, node = self._checks.get(pen.rule), pen.entries[0][3]
+        check, node = self._checks.get(pen.rule), pen.entries[0].node
         # A node that has moved to another domain says nothing about this one.
         return bool(check and check.domain_of(node) == pen.domain and check.exclusion(node))
 

@@ -10,8 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 from moorage.devices.usage import Usage
-from moorage.engine.fleet import Fit, Fleet, Node
+from moorage.engine.fleet import Fleet
 from moorage.engine.node_choice import MAX_TIES, ByRank
+from moorage.engine.nodes import Fit, Node
 from moorage.engine.packing.mix import Mix, gpu_demand
 from moorage.engine.packing.prices import Floats
 from moorage.engine.packing.worth import Integers, Kind, State, Worth

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from operator import gt
 from typing import TYPE_CHECKING
 
-from moorage.engine.fleet import Fit, Fleet
+from moorage.engine.fleet import Fleet
 from moorage.engine.node_choice import ByRank
+from moorage.engine.nodes import Fit
 from moorage.engine.packing.mix import HALF_LIFE_TASKS, Mix, gpu_demand
 from moorage.engine.shapes import Shape
 from moorage.engine.trial import Trial

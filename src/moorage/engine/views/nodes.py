@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from moorage.devices.machine import Machine
 from moorage.devices.usage import Grant
-from moorage.engine.fleet import Node
+from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.vectors import Vector
 from moorage.engine.views.structs import DeviceView, Holder, NodeView, NumaView

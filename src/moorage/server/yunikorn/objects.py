@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS
-from moorage.engine.fleet import Foreign, Node
 from moorage.engine.lines import Line
+from moorage.engine.nodes import Foreign, Node
 from moorage.engine.obstacles import quota_obstacle, slot_obstacle
 from moorage.engine.partition import Partition
 from moorage.engine.queues import Queue
