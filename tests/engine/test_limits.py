@@ -25,13 +25,14 @@ CACHES = (
     "agenda.MAX_LINES_OPENED",
     "constraints.neighbours.MAX_LAYOUTS",
     "engine.MAX_UNSCHEDULED",
-    "fleet.MAX_RANKS",
     "fleet.MAX_ROOMS_KEPT",
-    "fleet.MAX_VERDICTS",
     "node_choice.MAX_LISTED_NODES",
     "node_choice.MAX_REMEMBERED_SHAPES",
+    "nodes.MAX_RANKS",
+    "nodes.MAX_VERDICTS",
     "packing.board.MAX_CACHED_SCORES",
     "queues.MAX_IDLE_TIERS",
+    "vectors.MAX_BOUNDS_KEPT",
     "wakeups.MAX_NODES_ASKED",
 )
 """They only save time or memory."""

@@ -52,7 +52,7 @@ def choose_beside(partition: Partition, task: Task, hold: Task) -> None:
 
 
 def reshape(task: Task, shape: Shape) -> None:
-    task.shape, task.tier = shape, task.job.queue.tier(task.tier.protection, task.tier.priority, shape)
+    task.shape, task.tier = shape, task.job.queue.tier(*task.tier.level, shape)
 
 
 def _lives(task: Task) -> bool:

@@ -68,6 +68,8 @@ class Backlog:
 
         if job.priority is None or line.priority > job.priority:
             self._set_priority(job, line.branch, line.priority)
+        elif len(job.strands) == 1 and not line.branch.order.follows_age:
+            return  # Its place does not depend on its units.
         else:
             strand.reorder(self.now)
             # The key of a job's only strand is not kept up to date with the numbers that have gone.

@@ -58,7 +58,7 @@ def survey(partition: Partition) -> Iterator[Wait]:
         if refusal:
             return refusal
         cause = inquiry.lack_of_room(unit)
-        ahead.charge(job.accounts, unit.shape.need)
+        ahead.charge(job, unit.shape.need)
         if not job.has_slot and job not in admitted:
             admitted.add(job)
             slots.update(job.accounts)

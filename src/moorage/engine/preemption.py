@@ -6,7 +6,7 @@ from moorage.engine.lifecycle import evict
 from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
 from moorage.engine.promises import after_departures, promise
-from moorage.engine.records import Gang, Tier, Unit
+from moorage.engine.records import LEAVING, Gang, Tier, Unit
 from moorage.engine.rights import GuaranteeRights, Rights
 from moorage.engine.trial import Trial
 from moorage.engine.vectors import Vector
@@ -26,7 +26,7 @@ class Hopeless:
 
     def still(self, trial: Trial, tiers: dict[Tier, Vector]) -> set[Node]:
         """Those of which it is still true, for the next search to skip and to add to."""
-        if any(mask & ~self._tiers.get(tier, 0) for tier, mask in tiers.items()):
+        if tiers != self._tiers and any(mask & ~self._tiers.get(tier, 0) for tier, mask in tiers.items()):
             self._nodes.clear()
         elif self._nodes:
             self._nodes.difference_update(trial.fleet.changed_since(self._position), trial.touched)
@@ -52,24 +52,21 @@ def plan_eviction(partition: Partition, rights: Rights, hopeless: Hopeless | Non
         return _plan_gang(partition, rights, tiers, unit)
     eviction = Eviction(partition, rights, tiers, rights.trial.copy())
     skipped = hopeless.still(rights.trial, tiers) if hopeless else set()
-    return (
-        eviction
-        if eviction.seat(unit, partition.fleet.candidates(unit.shape), skipped) and _complete(eviction)
-        else None
-    )
+    seated = eviction.seat(unit, partition.fleet.candidates(unit.shape), skipped)
+    return eviction if seated and eviction.complete() else None
 
 
 def carry_out(partition: Partition, rights: Rights, eviction: Eviction) -> None:
     short = tuple(partition.lanes.names(eviction.short))
     tasks = [task for victim in eviction.victims for task in victim]
     evict(partition, tasks, rights.cause, rights.unit.job.id, rights.claim.path if rights.claim else None, short)
-    promise(partition, rights.unit, eviction.trial)
+    promise(partition, rights.unit, eviction.trial, must_wait=any(task.state is LEAVING for task in tasks))
 
 
 def _plan_gang(partition: Partition, rights: Rights, tiers: dict[Tier, Vector], gang: Gang) -> Eviction | None:
     if trial := plan_unit(partition, gang, rights.trial):
         eviction = Eviction(partition, rights, tiers, trial)
-        return eviction if _complete(eviction) else None
+        return eviction if eviction.complete() else None
     if not tiers:
         return None
     members = [task for tasks in members_by_shape(partition.fleet, gang).values() for task in tasks]
@@ -82,13 +79,6 @@ def _plan_gang(partition: Partition, rights: Rights, tiers: dict[Tier, Vector], 
         seated = all(
             eviction.seat(task, partition.fleet.by_name() if nodes is None else nodes, set()) for task in members
         )
-        if seated and _complete(eviction):
+        if seated and eviction.complete():
             plans.append(eviction)
     return min(plans, key=Eviction.cost, default=None)
-
-
-def _complete(eviction: Eviction) -> bool:
-    if not eviction.relieve_quota():
-        return False
-    eviction.put_back()
-    return eviction.is_fair()

@@ -20,13 +20,13 @@ def start(partition: Partition, unit: Unit, trial: Trial) -> None:
     _begin(partition, unit, _book(partition, unit, trial))
 
 
-def promise(partition: Partition, unit: Unit, trial: Trial) -> None:
+def promise(partition: Partition, unit: Unit, trial: Trial, must_wait: bool) -> None:
     """Commit a trial that counts on tasks leaving."""
     tasks = partition.promises[unit] = _book(partition, unit, trial)
     for task in tasks:
         task.state = PROMISED
     # With nothing leaving, the plan is one for the present. A promise would only be withdrawn and made again.
-    if not partition.leaving or _can_start(after_departures(partition, tasks), tasks):
+    if not must_wait and (not partition.leaving or _can_start(after_departures(partition, tasks), tasks)):
         _begin(partition, unit, partition.promises.pop(unit))
         return
     for task in tasks:
@@ -126,7 +126,7 @@ def _can_start(present: Trial, tasks: list[Task]) -> bool:
             turns.append(task)  # A spread or an affinity may admit it after other members.
             barred += 1
             continue
-        over_quota = any(present.short(account, task.shape) for account in task.job.accounts)
+        over_quota = any(present.short(account, task.shape) for account in task.job.quotas)
         present.spare((task,))
         counted.append(task)
         if over_quota or not _stands(present, task):

@@ -11,7 +11,7 @@ from moorage.config.policy import Allowance, QueuePolicy
 from moorage.engine.accounts import Account
 from moorage.engine.job_orders import JOB_ORDERS, Fifo
 from moorage.engine.records import Job, Task, Tier
-from moorage.engine.vectors import LANE, WIDTH, Demand, Lanes, Types, Vector, larger_of
+from moorage.engine.vectors import ALL, LANE, WIDTH, Demand, Lanes, Types, Vector, larger_of
 from moorage.model.resources import NOTHING, UNLIMITED, Limit, Resources
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Queue(Account):
         "_forbidden",
         "_tidy_at",
         "allowances",
+        "always_asked",
         "children",
         "claimants",
         "draining",
@@ -65,6 +66,8 @@ class Queue(Account):
         """By user and group, of which one is None."""
         self.tiers: dict[tuple[int, int], Tier] = {}
         self._tidy_at = MAX_IDLE_TIERS
+        self.always_asked: Types = ALL
+        """Every task in or below it asks for these."""
         self.claimants: Waitlist = {}
         """Lines that may preempt once this queue's guarantee has room for them."""
         self._divisors: list[float] = []
@@ -114,12 +117,15 @@ class Queue(Account):
             tier = self.tiers[protection, priority] = Tier(self, protection, priority)
         if (tier.largest + demand.probe) & demand.types != demand.types:
             tier.largest = larger_of(tier.largest, demand.need)
+        if self.always_asked & demand.types != self.always_asked:
+            for queue in self.lineage:
+                queue.always_asked &= demand.types
         return tier
 
     def _drop_idle_tiers(self) -> None:
         """Where each job has a priority of its own, such as its deadline, they would pile up."""
         in_use = [task.tier for job in self.residents.values() for task in job.tasks.values()]
-        self.tiers = {(tier.protection, tier.priority): tier for tier in dict.fromkeys(in_use)}
+        self.tiers = {tier.level: tier for tier in dict.fromkeys(in_use)}
         self._tidy_at = 2 * len(self.tiers) + MAX_IDLE_TIERS + len(in_use) // MAX_IDLE_TIERS
 
 

@@ -47,6 +47,7 @@ class Tier:
     __slots__ = (
         "booked",
         "largest",
+        "level",
         "priority",
         "protection",
         "queue",
@@ -56,6 +57,8 @@ class Tier:
         self.queue = queue
         self.protection = protection
         self.priority = priority
+        self.level = protection, priority
+        """The lowest goes first."""
         self.booked = 0
         self.largest: Vector = 0
         """No task in it needs more of any type."""

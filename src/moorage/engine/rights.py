@@ -9,10 +9,8 @@ from moorage.engine.backlog import claim_queue
 from moorage.engine.queues import Queue
 from moorage.engine.records import NEVER_A_VICTIM, Task, Tier, Unit
 from moorage.engine.trial import Trial
-from moorage.engine.vectors import Demand, Types, Vector, above_zero, lanes_of
+from moorage.engine.vectors import ALL, Demand, Types, Vector, lanes_of
 from moorage.model.decisions import EvictionCause
-
-ALL = -1
 
 
 class Rights:
@@ -72,14 +70,17 @@ class GuaranteeRights(Rights):
         return found
 
     def _collect(self, queue: Queue, priority: float, safe: Types, found: dict[Tier, Vector]) -> None:
+        if queue.guaranteed:
+            above = (self.trial.used(queue) + queue.guarantee_trip) & queue.guaranteed
+            if not above and queue.always_asked & queue.guaranteed:
+                return
+            safe |= queue.guaranteed ^ above
+            if (asked := self.unit.shape.types) and not asked & ~safe:
+                return
         properties = queue.policy.properties
         if properties.priority_fence and properties.priority_offset > priority:
             return
         priority = inf if properties.priority_fence else priority - properties.priority_offset
-        if queue.guaranteed:
-            safe |= queue.guaranteed & ~(self.trial.used(queue) + queue.guarantee_trip)
-            if (asked := self.unit.shape.types) and not asked & ~safe:
-                return
         if not properties.preemption_disabled:
             for tier in queue.tiers.values():
                 if tier.booked and _is_within(tier, priority):
@@ -91,9 +92,11 @@ class GuaranteeRights(Rights):
     def may_take(self, victim: Sequence[Task], trial: Trial, short: Types) -> bool:
         """Each queue up to the asker's branch must be above its guarantee, and keep it in what is short."""
         for queue in self.guards(victim[0].tier):
-            held, surplus = demand_of(victim), trial.used(queue) - queue.guarantee
+            held, used = demand_of(victim), trial.used(queue)
             named = queue.guaranteed & held.types
-            if named and (not above_zero(surplus) & named or held.short(surplus) & named & short):
+            if named and (
+                not (used + queue.guarantee_trip) & named or held.short(used - queue.guarantee) & named & short
+            ):
                 return False
         return True
 

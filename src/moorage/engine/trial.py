@@ -15,7 +15,7 @@ from moorage.engine.accounts import Account
 from moorage.engine.constraints.gate import Gate
 from moorage.engine.fleet import Fleet
 from moorage.engine.nodes import Fit, Node
-from moorage.engine.records import Task, Unit
+from moorage.engine.records import Job, Task, Unit
 from moorage.engine.shapes import Shape
 from moorage.engine.vectors import Demand, Types, Vector
 
@@ -24,7 +24,18 @@ if TYPE_CHECKING:
 
 
 class Trial:
-    __slots__ = ("_busy", "_neighbours", "_used", "among", "ends", "fleet", "placements", "reserved", "touched")
+    __slots__ = (
+        "_busy",
+        "_neighbours",
+        "_unbooked",
+        "_used",
+        "among",
+        "ends",
+        "fleet",
+        "placements",
+        "reserved",
+        "touched",
+    )
 
     def __init__(self, fleet: Fleet, reserved: dict[Node, Reservation] | None = None, ends: float = inf) -> None:
         self.fleet = fleet
@@ -38,6 +49,8 @@ class Trial:
         self.placements: dict[Task, Fit] = {}
         self._busy: dict[Node, Usage] = {}
         self._used: dict[Account, Vector] = {}
+        self._unbooked: dict[Job, Vector] = {}
+        """Not yet in `_used`. Most trials never ask about an account."""
         self._neighbours = fleet.neighbours
 
     @classmethod
@@ -49,7 +62,7 @@ class Trial:
     def copy(self) -> Trial:
         other = Trial(self.fleet, self.reserved, self.ends)
         other.among, other.touched, other.placements = self.among, self.touched.copy(), self.placements.copy()
-        other._busy, other._used = self._busy.copy(), self._used.copy()
+        other._busy, other._used, other._unbooked = self._busy.copy(), self._used.copy(), self._unbooked.copy()
         if self._neighbours is not self.fleet.neighbours:
             other._neighbours = self._neighbours.trial()
         return other
@@ -70,7 +83,12 @@ class Trial:
         return node.size.rank(node.free + self.touched[node]) if node in self.touched else node.rank
 
     def used(self, account: Account) -> Vector:
-        return account.used + self._used.get(account, 0)
+        used = self._used
+        while self._unbooked:
+            job, amount = self._unbooked.popitem()
+            for each in job.accounts:
+                used[each] = used.get(each, 0) + amount
+        return account.used + used[account] if account in used else account.used
 
     def short(self, account: Account, demand: Demand) -> Types:
         """The types in which `demand` would take the account past its maximum."""
@@ -112,17 +130,15 @@ class Trial:
             assert task.node
             self._count(task, task.node, task.grant, 1)
 
-    def charge(self, accounts: Iterable[Account], amount: Vector) -> None:
-        used = self._used
-        for account in accounts:
-            used[account] = used.get(account, 0) + amount
+    def charge(self, job: Job, amount: Vector) -> None:
+        self._unbooked[job] = self._unbooked.get(job, 0) + amount
 
     def _count(self, task: Task, node: Node, grant: Grant | None, times: int) -> None:
         amount = task.shape.need * times
         self.touched[node] = self.touched.get(node, 0) - amount
         if grant:
             self._busy[node] = self._busy.get(node, 0) + grant.load * times
-        self.charge(task.job.accounts, amount)
+        self.charge(task.job, amount)
         if constraints := task.spec.constraints:
             if self._neighbours is self.fleet.neighbours:
                 self._neighbours = self._neighbours.trial()

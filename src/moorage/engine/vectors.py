@@ -19,6 +19,8 @@ Types = int
 WIDTH = 120
 LANE = (1 << WIDTH) - 1
 GUARD = 1 << (WIDTH - 2)
+ALL = -1
+"""Every type, and as a mask every lane."""
 MAX_TYPES = 1024
 MAX_BOUNDS_KEPT = 1024
 
@@ -124,11 +126,6 @@ def at_least_zero(vector: Vector) -> Vector:
 def larger_of(first: Vector, second: Vector) -> Vector:
     """The maximum in each lane."""
     return first + at_least_zero(second - first)
-
-
-def above_zero(vector: Vector) -> Types:
-    guards = _guards(vector.bit_length() // WIDTH + 1)
-    return guards & ~(guards - vector)
 
 
 def lanes_of(types: Types) -> Vector:

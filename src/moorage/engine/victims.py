@@ -51,21 +51,16 @@ def newest_first(victim: Victim) -> tuple[float, int]:
 
 
 def _usual_order(victim: Victim) -> Any:
-    tier = victim[0].tier
-    return tier.protection, tier.priority, len(victim), newest_first(victim)
+    return victim[0].tier.level, len(victim), newest_first(victim)
 
 
 def _largest_first(victim: Victim) -> Any:
     return -sum(task.shape.need for task in victim), _usual_order(victim)
 
 
-def _level(tier: Tier) -> tuple[int, int]:
-    return tier.protection, tier.priority
-
-
 def _cost(victims: list[Victim]) -> Cost:
-    tiers = [victim[0].tier for victim in victims]
-    return max(tier.protection for tier in tiers), max(tier.priority for tier in tiers), sum(map(len, victims))
+    protections, priorities = zip(*[victim[0].tier.level for victim in victims], strict=True)
+    return max(protections), max(priorities), sum(map(len, victims))
 
 
 class Eviction:
@@ -78,9 +73,10 @@ class Eviction:
         self.trial = trial
         self.victims: list[Victim] = []
         self._taken: set[Task] = set()
-        unit = rights.unit
-        self.short = reduce(int.__or__, (rights.trial.short(queue, unit.shape) for queue in unit.job.queue.lineage))
+        self.short: Types = 0
         """Every type that has been found short."""
+        for queue in rights.unit.job.queue.lineage:
+            self.short |= rights.trial.short(queue, rights.unit.shape)
         self._for_quota = bool(self.short)
 
     def cost(self) -> tuple[int, ...]:
@@ -104,8 +100,19 @@ class Eviction:
             self.trial.assign(task, fit)
         return fit is not None
 
-    def relieve_quota(self) -> bool:
-        """With every member seated, take victims on any node until the asker's queues are within their maxima."""
+    def complete(self) -> bool:
+        """With every member seated, say whether the plan can be carried out."""
+        if self.short and not self.short & self._rights.named:
+            return False
+        if len(self.trial.placements) == 1 and not self._for_quota:
+            return True  # The search of its one node has seen to the rest.
+        if not self._relieve_quota():
+            return False
+        self._put_back()
+        return self._is_fair()
+
+    def _relieve_quota(self) -> bool:
+        """Take victims on any node until the asker's queues are within their maxima."""
         if self._overdrawn():
             for victim in self._everywhere():
                 victim = [task for task in victim if task not in self._taken]
@@ -117,10 +124,8 @@ class Eviction:
             return False
         return True
 
-    def put_back(self) -> None:
+    def _put_back(self) -> None:
         """Spare, last first, each victim that the plan turns out not to need."""
-        if len(self.trial.placements) == 1 and not self._for_quota:
-            return  # The search of its one node has done so already.
         seated: dict[Node, list[Task]] = {}
         for task, (node, _) in self.trial.placements.items():
             seated.setdefault(node, []).append(task)
@@ -129,12 +134,10 @@ class Eviction:
             nodes = dict.fromkeys(task.node for task in victim if task.node in seated)
             return not self._overdrawn() and all(self._reseat(seated[node], node) for node in nodes if node)
 
-        self.victims = self._needed(self.victims, holds)
+        self.victims = self._needed(self.victims, holds, [])
 
-    def is_fair(self) -> bool:
+    def _is_fair(self) -> bool:
         """A type may have turned out to be short only after a victim that holds it was chosen."""
-        if self.short and not self.short & self._rights.named:
-            return False
         check = self._rights.trial.copy()
         for victim in self.victims:
             if not self._rights.may_take(victim, check, self.short):
@@ -173,21 +176,23 @@ class Eviction:
                 continue
             # Small victims can use up what a queue may lose, and leave too little for the large one that would do.
             victims = self._clear(shape, node, short, _usual_order) or self._clear(shape, node, short, _largest_first)
-            if victims and (lowest is None or _cost(victims) < lowest):
-                best, lowest = (node, victims, short), _cost(victims)
+            if not victims:
+                continue
+            cost = _cost(victims)
+            if lowest is None or cost < lowest:
+                best, lowest = (node, victims, short), cost
                 contenders = self._may_beat(shape, lowest, rest)
-            elif victims and as_booked and self._is_plain(shape, node):
-                tiers = frozenset(task.tier for task in node.tasks)
-                node.remember((_Price, shape), _Price(_cost(victims), tiers, tiers.intersection(self._tiers)))
+            elif as_booked:
+                self._note_price(shape, node, cost)
         return best
 
-    def _is_plain(self, shape: Shape, node: Node) -> bool:
-        """Whether nothing but the node itself, and which tiers are exposed, decides its victims."""
-        return (
-            self.trial.gate(shape) is None
-            and all(task.state is RUNNING and not task.gang and not task.follows for task in node.tasks)
-            and not any(map(self._rights.guards, self._tiers.keys() & {task.tier for task in node.tasks}))
-        )
+    def _note_price(self, shape: Shape, node: Node, cost: Cost) -> None:
+        """Only if nothing but the node itself, and which tiers are exposed, decides its victims."""
+        if self.trial.gate(shape) or any(task.state is not RUNNING or task.gang or task.follows for task in node.tasks):
+            return
+        tiers = frozenset(task.tier for task in node.tasks)
+        if self._stands(price := _Price(cost, tiers, tiers.intersection(self._tiers))):
+            node.remember((_Price, shape), price)
 
     def _could_free(self, shape: Shape, tiers: dict[Tier, Vector]) -> Callable[[Node], bool]:
         free, mask = self.trial.free, tiers.get
@@ -195,8 +200,8 @@ class Eviction:
 
     def _may_beat(self, shape: Shape, cost: Cost, nodes: Iterator[Node]) -> Iterator[Node]:
         """The nodes that pass a quick test for being cheaper: they need only cheaper victims, or fewer of them."""
-        cheaper = {tier: mask for tier, mask in self._tiers.items() if _level(tier) < cost[:2]}
-        equal = {tier: mask for tier, mask in self._tiers.items() if _level(tier) <= cost[:2]}
+        cheaper = {tier: mask for tier, mask in self._tiers.items() if tier.level < cost[:2]}
+        equal = {tier: mask for tier, mask in self._tiers.items() if tier.level <= cost[:2]}
         with_cheaper, fewer = self._could_free(shape, cheaper), cost[2] - 1
         probe = shape.probe + fewer * reduce(larger_of, {tier.largest & mask for tier, mask in equal.items()})
         touched, types = self.trial.touched, shape.types
@@ -226,10 +231,12 @@ class Eviction:
         trial = self.trial
         taken: list[Victim] = []
         lacking, fit = short, None
-        candidates = (task for task in node.tasks if task.tier in self._tiers and task not in self._taken)
+        candidates = [task for task in node.tasks if task.tier in self._tiers and task not in self._taken]
         for victim in sorted(victims_among(candidates), key=order):
-            victim = [task for task in victim if task not in self._taken]
-            here = [task for task in victim if task.node is node]
+            here = victim
+            if victim[0].gang or victim[0].follows:
+                victim = [task for task in victim if task not in self._taken]
+                here = [task for task in victim if task.node is node]
             helps = self._is_of_use(here, lacking) or self._is_in_the_way(here, shape, node)
             if helps and self._rights.may_take(victim, trial, short | self.short):
                 self._take(victim)
@@ -238,16 +245,18 @@ class Eviction:
                     break
                 lacking = self._node_short(shape, node)
         if fit and len(taken) > 1:
-            taken = self._needed(taken, lambda _: trial.admits(shape, node) is not None)
+            taken = self._needed(taken[:-1], lambda _: trial.admits(shape, node) is not None, taken[-1:])
         for victim in taken:
             self._spare(victim)
         return taken if fit else []
 
-    def _needed(self, victims: list[Victim], holds_without: Callable[[Victim], bool]) -> list[Victim]:
-        needed: list[Victim] = []
+    def _needed(
+        self, victims: list[Victim], holds_without: Callable[[Victim], bool], needed: list[Victim]
+    ) -> list[Victim]:
+        """Those that cannot be spared, and after them those known to be `needed`."""
         for victim in reversed(victims):
             # An extra that was chosen by itself cannot stay when its gang goes.
-            if not any(other[0].gang is victim[0].follows for other in needed if victim[0].follows):
+            if not ((gang := victim[0].follows) and any(other[0].gang is gang for other in needed)):
                 self._spare(victim)
                 if holds_without(victim):
                     continue
