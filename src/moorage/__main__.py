@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 
 # Importing makes this many objects and no garbage, so with Python's own 700 a tenth of a short command is collecting.
-ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 def run() -> None:

@@ -24,7 +24,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
     Importing a table library would cost short commands a third of their time.
     """
-    lines = [[heading.lstrip(">") for heading in headings], *([plain(str(cell)) for cell in row] for row in rows)]
+    lines = [[heading.lstrip(">") for heading in headings], *(list(map(plain, map(str, row))) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     layout = "  ".join(
         f"{{:{'>' if heading.startswith('>') else '<'}{width}}}"

@@ -1,7 +1,6 @@
 """What `moorage simulate` and `moorage compare` share."""
 
 import gc
-import importlib.util
 import os
 import sys
 import time
@@ -60,8 +59,11 @@ def prepare(inputs: Iterable[str | None], report: str | None, decisions: str | N
     """Refuse now what would otherwise fail, or do harm, after a long run."""
     # A run makes millions of objects that live long and hold few cycles, so collecting often would only cost time.
     gc.set_threshold(2_000_000, 5, 5)
-    if report and not importlib.util.find_spec("matplotlib"):
-        raise MoorageError("--report needs matplotlib; install it with: pip install 'moorage[report]'")
+    if report:
+        from importlib.util import find_spec
+
+        if not find_spec("matplotlib"):
+            raise MoorageError("--report needs matplotlib; install it with: pip install 'moorage[report]'")
     taken = [os.path.realpath(path) for path in inputs if path]
     for output in (path for path in (report, decisions) if path is not None):
         if output in ("", "-"):

@@ -74,7 +74,7 @@ def simulate(
         if decisions:
             log = DecisionLog(stack.enter_context(open(decisions, "wb")))
             stack.callback(log.flush)
-            simulation.listeners.append(log.hear)
+            simulation.log = log.write
         stack.enter_context(progress_of(simulation, os.path.basename(workload)))
         simulation.run(until)
     gc.freeze()  # The books stay as they are from here on, so the collector need not walk them.

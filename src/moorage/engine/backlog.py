@@ -1,18 +1,17 @@
 """Everything that waits: putting units in line, taking them out, and keeping the order true."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from operator import attrgetter
 
 from moorage.engine.agenda import Agenda
 from moorage.engine.lines import Branch, Identity, Line, Strand
 from moorage.engine.queues import Queue
-from moorage.engine.records import Gang, Job, Unit
+from moorage.engine.records import Gang, Job, Unit, by_number
 from moorage.engine.selection import Selection
 from moorage.engine.shapes import Shape
 
-_number = attrgetter("number")
 _priority = attrgetter("priority")
 
 
@@ -24,7 +23,7 @@ class Backlog:
         self.agenda = Agenda(self.root)
         self.ripe = Selection(self.root)
         """The lines that have waited long enough to reserve."""
-        self.maturing: dict[tuple[Strand, float], list[Unit]] = {}
+        self.maturing: list[tuple[Strand, float, Sequence[Unit]]] = []
         """Units that belong in a riper line from some time on. If they wait when scheduling stops, they get a timer."""
         self._preemption = preemption
         self._moved = self.agenda.moved
@@ -62,9 +61,10 @@ class Backlog:
             waiting += units
         else:
             for each in units:
-                waiting.insert(bisect_left(waiting, each.number, key=_number), each)
-        if (matures_at := min(inf if line.ripe else ripe_at, inf if line.claims else claims_at)) < inf:
-            self.maturing.setdefault((strand, matures_at), []).extend(units)
+                waiting.insert(bisect_left(waiting, each.number, key=by_number), each)
+        matures_at = claims_at if line.ripe or self.now < claims_at < ripe_at else ripe_at
+        if self.now < matures_at < inf:
+            self.maturing.append((strand, matures_at, units))
 
         if job.priority is None or line.priority > job.priority:
             self._set_priority(job, line.branch, line.priority)
@@ -90,7 +90,7 @@ class Backlog:
         if units[0] is unit:
             units.popleft()
         else:
-            del units[bisect_left(units, unit.number, key=_number)]
+            del units[bisect_left(units, unit.number, key=by_number)]
         if not units:
             self._end_strand(strand)
         elif len(strand.job.strands) > 1 or (line.ripe and line.branch.order.follows_age):
@@ -113,11 +113,8 @@ class Backlog:
         branch = self.branches.get(job.queue)
         if branch is None:
             branch = next(self.branches[above] for above in job.queue.lineage if above in self.branches)
-        elif branch.cohorts:
-            self._rank_cohort(branch, job.queue.order.cohort(job))
-        if branch.follows_usage:
-            for strand in job.strands.values():
-                strand.rerank(self.now)
+        elif branch.follows_usage:
+            branch.rerank_job(job, self.now)
         if self._moved:
             self._moved[branch] = None
         else:
@@ -133,8 +130,8 @@ class Backlog:
         for branch in self.branches.values():
             self._moved[branch] = None
             for cohort in branch.cohorts:
-                self._rank_cohort(branch, cohort)
-            if branch.follows_usage:
+                branch.rerank_cohort(cohort, self.now)
+            if branch.order.follows_usage:
                 self.rerank_each(job for job in branch.queue.residents.values() if job.used)
 
     def forget(self, queue: Queue) -> None:
@@ -230,10 +227,6 @@ class Backlog:
         for strand in job.strands.values():
             strand.reorder(self.now)
 
-    def _rank_cohort(self, branch: Branch, cohort: Hashable) -> None:
-        for line in branch.cohorts.get(cohort, ()):
-            line.rerank(self.now)
-
 
 def claim_queue(leaf: Queue, shape: Shape) -> Queue | None:
     """The nearest queue whose guarantee names a type that the shape asks for."""
@@ -244,7 +237,7 @@ def claim_queue(leaf: Queue, shape: Shape) -> Queue | None:
 
 
 def units_in_line(job: Job) -> list[Unit]:
-    return sorted((unit for strand in job.strands.values() for unit in strand.units), key=_number)
+    return sorted((unit for strand in job.strands.values() for unit in strand.units), key=by_number)
 
 
 def batches(units: Iterable[Unit]) -> Iterator[list[Unit]]:

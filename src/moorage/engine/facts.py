@@ -52,15 +52,11 @@ def _make_way(partition: Partition, task: Task) -> None:
 
 
 def set_node(partition: Partition, event: SetNode) -> None:
-    is_new = (old := partition.fleet.nodes.get(event.id)) is None or not old.known
     try:
-        node = partition.fleet.set_node(event)
+        node = partition.fleet.set_node(event, partition.now)
     except MoorageError as error:
         partition.decisions.append(RejectNode(partition.now, event.id, f"node {event.id}: {error}"))
     else:
-        if is_new:
-            # Nothing is known of its past, so it must not look as if nothing had ended there for hours.
-            node.last_end = partition.now
         if node.tasks:
             recheck(partition, node)
 

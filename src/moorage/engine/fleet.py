@@ -51,7 +51,7 @@ class Fleet:
         self.fullest_first = policy.node_order != "fair"
         self._sizes: dict[Resources, Size] = {}
         for node in self.nodes.values():
-            node.size = self._size(node.size.capacity)
+            node.size = self._sizes.get(node.capacity) or self._new_size(node.capacity)
             self._altered(node)
 
     def changed_since(self, position: int) -> Collection[Node]:
@@ -116,17 +116,21 @@ class Fleet:
             node = self.nodes[node_id] = Node(node_id)
         return node
 
-    def set_node(self, event: SetNode) -> Node:
+    def set_node(self, event: SetNode, now: float) -> Node:
         node = self.nodes.get(event.id) or Node(event.id)
         declared = node.declared if event.capacity is None else event.capacity
         layout, machine = None, node.machine
         if event.numa is not None or event.devices is not None or event.topology_policy or event.topology_scope:
             layout, machine = _layout_after(node, event)
-        size = self._size(declared if machine is None else _capacity(declared, machine))
+        capacity = declared if machine is None else _capacity(declared, machine)
+        size = self._sizes.get(capacity) or self._new_size(capacity)
 
         # Nothing above has changed anything, and nothing below can fail.
         self.nodes[event.id] = node
-        node.known, node.declared = True, declared
+        if not node.known:
+            # Nothing is known of its past, so it must not look as if nothing had ended there for hours.
+            node.known, node.last_end = True, now
+        node.declared = declared
         if layout:
             node.numa, node.devices, node.topology_policy, node.topology_scope = layout
         if event.schedulable is not None:
@@ -220,16 +224,14 @@ class Fleet:
         self.neighbours_changed = True
         self.log(node)
 
-    def _size(self, capacity: Resources) -> Size:
-        size = self._sizes.get(capacity)
-        if size is None:
-            if len(self._sizes) > len(self.nodes):
-                self._sizes.clear()
-            weighted = [(name, weight) for name, weight in sorted(self._weights.items()) if name in capacity]
-            gauges = tuple((self.lanes.shift(name), float(capacity[name]), weight) for name, weight in weighted)
-            total = sum(weight for _, weight in weighted) or 1.0
-            size = Size(capacity, self.lanes.pack(capacity), gauges, -total if self.fullest_first else total)
-            self._sizes[capacity] = size
+    def _new_size(self, capacity: Resources) -> Size:
+        if len(self._sizes) > len(self.nodes):
+            self._sizes.clear()
+        weighted = [(name, weight) for name, weight in sorted(self._weights.items()) if name in capacity]
+        gauges = tuple((self.lanes.shift(name), float(capacity[name]), weight) for name, weight in weighted)
+        total = sum(weight for _, weight in weighted) or 1.0
+        size = Size(capacity, self.lanes.pack(capacity), gauges, -total if self.fullest_first else total)
+        self._sizes[capacity] = size
         return size
 
 

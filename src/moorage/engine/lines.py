@@ -210,7 +210,8 @@ class Branch(Ranked):
         """From a child of the root down to itself."""
         self.by_priority = queue.policy.properties.by_priority
         self.order = queue.order
-        self.follows_usage = queue.order.follows_usage
+        self.follows_usage = queue.order.follows_usage or queue.order.remembers
+        """Whether a start changes the order within it."""
         self.heap: list[Entry] = []
         self.lead, self.ties = 0, ()
         self.key: Entry = 0, 0.0, (), self
@@ -228,6 +229,18 @@ class Branch(Ranked):
         """At the root, it counts the changes by which a line may have moved forward. A start moves lines only back."""
         self._priorities: dict[int, int] = {}
         self._ages: list[int] = []
+
+    def rerank_job(self, job: Job, now: float) -> None:
+        """The usage of a job in this leaf has changed."""
+        if self.cohorts:
+            self.rerank_cohort(self.order.cohort(job), now)
+        if self.order.follows_usage:
+            for strand in job.strands.values():
+                strand.rerank(now)
+
+    def rerank_cohort(self, cohort: Hashable, now: float) -> None:
+        for line in self.cohorts.get(cohort, ()):
+            line.rerank(now)
 
     def rerank(self) -> None:
         """Bring its place, and that of each queue above it, up to date."""

@@ -7,7 +7,7 @@ from moorage.engine.gang_plans import plan_unit
 from moorage.engine.lifecycle import begin, step_out, wait_again, withdraw_promise
 from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
-from moorage.engine.records import HELD, PROMISED, Gang, Task, Unit
+from moorage.engine.records import HELD, PROMISED, Gang, Task, Unit, by_number
 from moorage.engine.trial import Trial
 from moorage.model.decisions import Nominate
 
@@ -95,7 +95,7 @@ def after_departures(partition: Partition, tasks: Iterable[Task] | None = None) 
 def _book(partition: Partition, unit: Unit, trial: Trial) -> list[Task]:
     if unit.strand:
         partition.backlog.withdraw(unit)
-    tasks = sorted(trial.placements, key=lambda task: task.number)
+    tasks = sorted(trial.placements, key=by_number)
     for task in tasks:
         partition.book(task, *trial.placements[task])
     partition.backlog.rerank(unit.job)

@@ -6,6 +6,7 @@ A `Struct` is the quicker to make and a class with slots the quicker to change, 
 from __future__ import annotations
 
 from math import inf
+from operator import attrgetter
 from typing import TYPE_CHECKING, Final, Literal
 
 from msgspec import Struct
@@ -13,7 +14,6 @@ from msgspec import Struct
 from moorage.engine.vectors import Vector
 from moorage.model.decisions import Preempt
 from moorage.model.events import GangSpec, Submit, TaskGroup
-from moorage.model.reasons import JobState
 
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from moorage.engine.queues import Queue
     from moorage.engine.reservations import Reservation
     from moorage.engine.shapes import Shape
+    from moorage.model.reasons import JobState
 
 # A task is booked, on a node and in its accounts, in every state but the first and the last.
 WAITING: Final = "waiting"
@@ -121,6 +122,7 @@ class Gang(Struct, eq=False):
 
 Unit = Task | Gang
 """What starts, reserves or preempts as one."""
+by_number = attrgetter("number")
 
 
 class Job:

@@ -79,7 +79,7 @@ class Scheduler:
             regroup_changed(partition)
             if len(partition.leaving) > leaving:
                 break
-        if not self._in_round:
+        if not self._in_round and self._backlog.maturing:
             self.wakeups.set_timers()
 
     def _begin_round(self) -> None:
@@ -134,7 +134,11 @@ class Scheduler:
                             backlog.withdraw(unit)
                             partition.book(unit, node, grant)
                             begin(partition, unit, now)
-                            backlog.rerank(unit.job)
+                            leaf = line.branch
+                            if leaf.follows_usage:
+                                leaf.rerank_job(unit.job, now)
+                            if not agenda.moved:
+                                leaf.rerank()
                             budget -= 1
                         continue
                     self._found_no_room(shape)

@@ -1,19 +1,16 @@
 """Between rounds: bringing the order up to date, and reopening just the lines that a change may have helped."""
 
-from collections.abc import Collection
-from operator import attrgetter
+from collections.abc import Collection, Sequence
 
 from moorage.engine.accounts import Account, first_refusing
 from moorage.engine.lines import Strand
 from moorage.engine.nodes import Node
 from moorage.engine.partition import Partition
-from moorage.engine.records import Unit
+from moorage.engine.records import Unit, by_number
 from moorage.engine.shapes import Shape
 
 # Past this many changed nodes, trying a shape again costs less than asking each of them.
 MAX_NODES_ASKED = 100
-
-_number = attrgetter("number")
 
 
 class Wakeups:
@@ -88,10 +85,13 @@ class Wakeups:
 
     def set_timers(self) -> None:
         """For the units that still wait, so that they move to another line when they may reserve or preempt."""
-        while self._backlog.maturing:
-            (strand, at), units = self._backlog.maturing.popitem()
+        due: dict[tuple[Strand, float], list[Unit]] = {}
+        for strand, at, units in self._backlog.maturing:
             if strand.entry and (waiting := _still_in(strand, units)):
-                self._set_timer(at, strand, sorted(set(waiting), key=_number))
+                due.setdefault((strand, at), []).extend(waiting)
+        self._backlog.maturing.clear()
+        for (strand, at), units in reversed(due.items()):
+            self._set_timer(at, strand, sorted(dict.fromkeys(units), key=by_number))
 
     def _set_timer(self, at: float, strand: Strand, units: list[Unit]) -> None:
         backlog = self._backlog
@@ -102,7 +102,7 @@ class Wakeups:
         )
 
 
-def _still_in(strand: Strand, units: list[Unit]) -> list[Unit]:
+def _still_in(strand: Strand, units: Sequence[Unit]) -> list[Unit]:
     return [unit for unit in units if unit.strand is strand]
 
 

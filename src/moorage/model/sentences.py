@@ -4,23 +4,16 @@ from collections.abc import Callable
 
 from moorage.model import reasons
 from moorage.model.decisions import Preempt
-from moorage.model.quantity import MEMORY, UNIT, VCORE, round_quantity
+from moorage.model.quantity import UNIT, VCORE, round_quantity
 from moorage.model.spans import describe_span
 from moorage.model.topology import is_gpu
-from moorage.model.wording import counted, few, plural
+from moorage.model.wording import counted, describe_amount, few
 
 Clock = Callable[[float], str]
 """Writes one of the engine's times for the reader."""
 
 MAX_WAITS_TOLD = 5
 MAX_NODES_NAMED = 3
-
-
-def describe_amount(amount: int, resource: str) -> str:
-    number = round_quantity(amount, resource)
-    if resource == VCORE or is_gpu(resource):
-        return f"{number} {plural('CPU' if resource == VCORE else 'GPU', amount / UNIT)}"
-    return f"{number} of memory" if resource == MEMORY else f"{number} {resource}"
 
 
 def describe(cause: reasons.Cause, clock: Clock | None = None) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from moorage.model.quantity import MEMORY, VCORE
+from moorage.model.quantity import MEMORY, UNIT, VCORE, round_quantity
 from moorage.model.topology import is_gpu
 
 
@@ -21,6 +21,13 @@ def few(names: Sequence[str], most: int, others: str = "") -> str:
     if rest <= 0:
         return shown
     return f"{shown} and {counted(rest, others)}" if others else f"{shown} and {rest:,} more"
+
+
+def describe_amount(amount: int, resource: str) -> str:
+    number = round_quantity(amount, resource)
+    if resource == VCORE or is_gpu(resource):
+        return f"{number} {plural('CPU' if resource == VCORE else 'GPU', amount / UNIT)}"
+    return f"{number} of memory" if resource == MEMORY else f"{number} {resource}"
 
 
 def main_first(resources: Iterable[str]) -> list[str]:

@@ -38,6 +38,6 @@ def simulate(
         played = with_nodes(workload_of(list(workload)), nodes)
     simulation = Simulation(ready_for(played, config), config)
     decisions: list[Decision] = []
-    simulation.listeners.append(lambda _, made: decisions.extend(made))
+    simulation.log = decisions.extend
     simulation.run(until)
     return Result(summarise(simulation), decisions, simulation.engine)

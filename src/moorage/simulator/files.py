@@ -1,6 +1,5 @@
 """Getting at the bytes of a workload or a trace."""
 
-import zlib
 from io import BufferedIOBase
 
 from moorage.model.errors import MoorageError
@@ -14,24 +13,28 @@ def read_bytes(path: str) -> bytes:
     """The file's content, unpacked if it is gzipped. Pipes work too."""
     content = bytearray()
     with open(path, "rb") as file:
-        source: BufferedIOBase = file
-        if file.peek(2).startswith(_GZIP_MAGIC):
-            import gzip
-
-            source = gzip.GzipFile(fileobj=file)
-        try:
-            # One read up to the limit would set that much memory aside, which fails under `ulimit -v`.
-            while len(content) <= MAX_BYTES and (chunk := source.read1(_CHUNK)):
-                content += chunk
-        except (EOFError, zlib.error, OSError) as error:
-            if source is file:
-                raise
-            fault = "is cut off" if isinstance(error, EOFError) else f"is damaged ({error})"
-            line = content.count(b"\n") + 1
-            raise MoorageError(f"{path}, line {line}: the gzip data {fault}; copy the file again") from None
-    if len(content) > MAX_BYTES:
-        raise MoorageError(f"{path} holds more than {MAX_BYTES >> 20:,} MiB; replay it in parts")
+        (_unpack if file.peek(2).startswith(_GZIP_MAGIC) else _read)(file, content, path)
     return bytes(content)
+
+
+def _read(source: BufferedIOBase, content: bytearray, path: str) -> None:
+    # One read up to the limit would set that much memory aside, which fails under `ulimit -v`.
+    while chunk := source.read1(_CHUNK):
+        content += chunk
+        if len(content) > MAX_BYTES:
+            raise MoorageError(f"{path} holds more than {MAX_BYTES >> 20:,} MiB; replay it in parts")
+
+
+def _unpack(file: BufferedIOBase, content: bytearray, path: str) -> None:
+    import gzip
+    import zlib
+
+    try:
+        _read(gzip.GzipFile(fileobj=file), content, path)
+    except (EOFError, zlib.error, OSError) as error:
+        fault = "is cut off" if isinstance(error, EOFError) else f"is damaged ({error})"
+        line = content.count(b"\n") + 1
+        raise MoorageError(f"{path}, line {line}: the gzip data {fault}; copy the file again") from None
 
 
 def text_of(content: bytes, path: str) -> str:

@@ -25,6 +25,8 @@ from moorage.model.decisions import (
 from moorage.model.events import End, Finish
 from moorage.model.resources import Resources
 
+_NOT_STARTED = WAITING, PROMISED
+
 
 def wait_of(task: Task) -> float:
     """How long a task that has just been placed had waited."""
@@ -188,7 +190,7 @@ class Ledger:
             job, active = self._engine.job(job_id), self._active.get(job_id)
             if job and active and len(job.tasks) == len(active.running):
                 continue
-            if job and (since := [task.since for task in job.tasks.values() if task.state in (WAITING, PROMISED)]):
+            if job and (since := [task.since for task in job.tasks.values() if task.state in _NOT_STARTED]):
                 yield job_id, queue, since
 
     def _start(self, places: Iterable[Place]) -> None:

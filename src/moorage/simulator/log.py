@@ -5,19 +5,18 @@ from typing import BinaryIO
 
 from moorage.model.codec import encoder
 from moorage.model.decisions import Decision
-from moorage.model.events import Event
 
 _DECISIONS_PER_WRITE = 8192
 
 
 class DecisionLog:
-    """A listener that writes decisions in bulk."""
+    """Writes decisions in bulk."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._unwritten: list[Decision] = []
 
-    def hear(self, _: Event, decisions: Sequence[Decision]) -> None:
+    def write(self, decisions: Sequence[Decision]) -> None:
         self._unwritten += decisions
         if len(self._unwritten) >= _DECISIONS_PER_WRITE:
             self.flush()

@@ -30,6 +30,8 @@ class Simulation:
         self.ledger = Ledger(self.engine)
         self.listeners: list[Callable[[Event, Sequence[Decision]], None]] = []
         """They hear what a live runtime's listeners hear: each event and slice, with the decisions that it caused."""
+        self.log: Callable[[Sequence[Decision]], object] | None = None
+        """It hears the decisions alone, which costs less."""
         self.before_instant: Callable[[float], None] | None = None
         """It is told each instant before anything happens in it."""
         self.begin = next((event.at for event in self._events if type(event) is Submit), 0.0)
@@ -128,6 +130,8 @@ class Simulation:
 
     def _act_on(self, decisions: Sequence[Decision]) -> None:
         self.end = self.engine.now
+        if self.log:
+            self.log(decisions)
         for victim in self.ledger.book(decisions):
             if not self.workload.is_recording:
                 self._apply(Requeue(at=victim.at, job=victim.job, task=victim.task))

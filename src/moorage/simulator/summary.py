@@ -1,21 +1,23 @@
 """A run in numbers."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
 from itertools import accumulate, pairwise
 from math import ceil
 from operator import mul
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from moorage.model.decisions import RejectConfig, RejectNode
 from moorage.model.quantity import UNIT
-from moorage.model.reasons import Cause
 from moorage.model.resources import Resources
 from moorage.simulator.ledger import Account, Batch
 from moorage.simulator.simulation import Simulation
 from moorage.simulator.workload import Skipped
+
+if TYPE_CHECKING:
+    from moorage.model.reasons import Cause
 
 
 class Waits(Struct, frozen=True):
@@ -50,7 +52,7 @@ class Rejections(Struct, frozen=True):
 class Unstarted(Struct, frozen=True):
     job: str
     waited: float
-    cause: Cause | None
+    cause: "Cause | None"
     """Given if nothing runs at all, which usually means that the cluster or a quota is too small."""
 
 
@@ -73,64 +75,64 @@ class _Tally:
     """An account as it would be if the running tasks stopped now."""
 
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
+        self.jobs = self.starts = self.running = self.waiting = self.evictions = self.dropped = 0
         self.waiters_by_wait: defaultdict[float, int] = defaultdict(int)
         self.use: defaultdict[str, float] = defaultdict(float)
 
+    def add_counts(self, other: "Account | _Tally") -> None:
+        self.jobs += other.jobs
+        self.starts += other.starts
+        self.evictions += other.evictions
+        self.dropped += other.dropped
+
     def add_account(self, account: Account, span: float) -> None:
-        self.counts.update(
-            jobs=account.jobs, starts=account.starts, evictions=account.evictions, dropped=account.dropped
-        )
+        self.add_counts(account)
         for wait, waiters in zip(account.waits, account.waiters, strict=True):
             self.waiters_by_wait[wait] += waiters
         if span:
-            _add_weighted(self.use, ((resources, seconds / span) for resources, seconds in account.seconds.items()))
+            for resources, seconds in account.seconds.items():
+                _add_weighted(self.use, resources, seconds / span)
 
-    def add_running(self, batches: list[Batch], end: float, span: float) -> None:
-        weights = []
-        for batch in batches:
-            self.waiters_by_wait[batch.wait] += batch.waiters
-            self.counts["starts"] += batch.starts
-            seconds = batch.seconds + batch.running * (end - batch.at)
-            weights.append((batch.resources, seconds / span if span else batch.running))
-        self.counts["running"] += sum(batch.running for batch in batches)
-        _add_weighted(self.use, weights)
+    def add_running(self, batch: Batch, end: float, span: float) -> None:
+        running = batch.running
+        self.waiters_by_wait[batch.wait] += batch.waiters
+        self.starts += batch.starts
+        self.running += running
+        _add_weighted(
+            self.use, batch.resources, (batch.seconds + running * (end - batch.at)) / span if span else running
+        )
 
     def add_tally(self, other: "_Tally") -> None:
-        self.counts.update(other.counts)
+        self.add_counts(other)
+        self.running += other.running
+        self.waiting += other.waiting
         for wait, waiters in other.waiters_by_wait.items():
             self.waiters_by_wait[wait] += waiters
         for resource, amount in other.use.items():
             self.use[resource] += amount
 
     def summary(self, capacity: dict[str, float]) -> QueueSummary:
-        return QueueSummary(
-            **{name: self.counts[name] for name in ("jobs", "starts", "running", "waiting", "evictions", "dropped")},
-            waits=_waits(self.waiters_by_wait),
-            use=dict(sorted(self.use.items())),
-            share=max((self.use.get(resource, 0) / size for resource, size in capacity.items() if size), default=0.0),
-        )
+        counts = self.jobs, self.starts, self.running, self.waiting, self.evictions, self.dropped
+        share = max([self.use.get(resource, 0) / size for resource, size in capacity.items() if size], default=0.0)
+        return QueueSummary(*counts, _waits(self.waiters_by_wait), dict(sorted(self.use.items())), share)
 
 
 def summarise(simulation: Simulation) -> Summary:
     ledger, workload = simulation.ledger, simulation.workload
     begin, end = min(simulation.begin, simulation.end), simulation.end
-    running: defaultdict[Account, list[Batch]] = defaultdict(list)
+    tallies = {account: _Tally() for account in ledger.accounts.values()}
+    for account, tally in tallies.items():
+        tally.add_account(account, end - begin)
     for batch in ledger.running():
-        running[batch.account].append(batch)
+        tallies[batch.account].add_running(batch, end, end - begin)
     waiting = list(ledger.waiting())
-    waiting_in: Counter[str] = Counter()
     for _, queue, since in waiting:
-        waiting_in[queue] += len(since)
+        tallies[ledger.accounts[queue]].waiting += len(since)
     capacity = _mean_capacity(simulation.capacities, begin, end)
     total, queues = _Tally(), {}
     for path, account in sorted(ledger.accounts.items()):
-        tally = _Tally()
-        tally.add_account(account, end - begin)
-        tally.add_running(running[account], end, end - begin)
-        tally.counts["waiting"] = waiting_in[path]
-        total.add_tally(tally)
-        queues[path] = tally.summary(capacity)
+        total.add_tally(tallies[account])
+        queues[path] = tallies[account].summary(capacity)
     return Summary(
         source=workload.source,
         begin=begin,
@@ -138,7 +140,7 @@ def summarise(simulation: Simulation) -> Summary:
         capacity=capacity,
         total=total.summary(capacity),
         queues=queues,
-        longest_waiting=_longest_waiting(simulation, waiting, total.counts["running"]) if waiting else None,
+        longest_waiting=_longest_waiting(simulation, waiting, total.running) if waiting else None,
         rejections=_rejections(simulation),
         refusals=ledger.refusals,
         notes=workload.notes,
@@ -146,19 +148,18 @@ def summarise(simulation: Simulation) -> Summary:
     )
 
 
-def _add_weighted(units: defaultdict[str, float], weighted: Iterable[tuple[Resources, float]]) -> None:
-    for resources, weight in weighted:
-        for resource, amount in resources.items():
-            units[resource] += amount * weight / UNIT
+def _add_weighted(units: defaultdict[str, float], resources: Resources, weight: float) -> None:
+    for resource, amount in resources.items():
+        units[resource] += amount * weight / UNIT
 
 
 def _mean_capacity(capacities: list[tuple[float, Resources]], begin: float, end: float) -> dict[str, float]:
     mean: defaultdict[str, float] = defaultdict(float)
     if end == begin:
-        _add_weighted(mean, [(capacities[-1][1], 1)])
+        _add_weighted(mean, capacities[-1][1], 1)
     else:
-        steps = pairwise([*capacities, (end, capacities[-1][1])])
-        _add_weighted(mean, ((size, max(0, to - max(at, begin)) / (end - begin)) for (at, size), (to, _) in steps))
+        for (at, size), (to, _) in pairwise([*capacities, (end, capacities[-1][1])]):
+            _add_weighted(mean, size, max(0, to - max(at, begin)) / (end - begin))
     return dict(sorted(mean.items()))
 
 

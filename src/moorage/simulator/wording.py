@@ -5,10 +5,8 @@ from functools import lru_cache
 
 from moorage.model.decisions import RejectConfig
 from moorage.model.quantity import UNIT
-from moorage.model.resources import Resources
-from moorage.model.sentences import describe, describe_amount
 from moorage.model.spans import SECONDS_IN
-from moorage.model.wording import counted, main_first, plural
+from moorage.model.wording import counted, describe_amount, main_first, plural
 from moorage.simulator.summary import QueueSummary, Summary
 
 ALL_QUEUES = "all"
@@ -38,11 +36,13 @@ def amounts(units: Mapping[str, float]) -> str:
         name: round(round(amount, 0 if amount >= 100 else 1 if amount >= 1 else 2) * UNIT)
         for name, amount in units.items()
     }
-    return listed(Resources(rounded)) or "-"
+    return listed(rounded) or "-"
 
 
-def listed(resources: Resources) -> str:
-    return ", ".join(describe_amount(resources[name], name) for name in main_first(resources))
+def listed(thousandths: Mapping[str, int]) -> str:
+    return ", ".join(
+        [describe_amount(amount, name) for name in main_first(thousandths) if (amount := thousandths[name])]
+    )
 
 
 def _wait(statistic: str) -> Callable[[QueueSummary], str]:
@@ -83,14 +83,14 @@ def queue_table(summaries: Sequence[Summary]) -> tuple[list[str], list[list[str]
     lines = [(path, [summary.queues.get(path) for summary in summaries]) for path in paths]
     if len(paths) > 1:
         lines.append((ALL_QUEUES, [summary.total for summary in summaries]))
-    rows = [
-        [name, *(_change([cell(queue) if queue else "-" for queue in queues]) for cell in columns.values())]
-        for name, queues in lines
-    ]
+    rows = []
+    for name, queues in lines:
+        runs = [[cell(queue) if queue else "-" for cell in columns.values()] for queue in queues]
+        rows.append([name, *(runs[0] if len(runs) == 1 else map(_change, *runs))])
     return ["Queue", *columns], rows
 
 
-def _change(values: Sequence[str]) -> str:
+def _change(*values: str) -> str:
     return CHANGE.join(dict.fromkeys(values))
 
 
@@ -134,6 +134,10 @@ def _run_remarks(summary: Summary) -> list[str]:
         remarks.append(f"Refused {len(summary.refusals) - _MOST_LISTED:,} more, which --json lists.")
     if longest := summary.longest_waiting:
         remarks.append(f"Still waiting, and so not counted in the waits: {counted(summary.total.waiting, 'task')}.")
-        why = describe(longest.cause, clock) if longest.cause else "`moorage simulate --why JOB` gives the reason."
+        why = "`moorage simulate --why JOB` gives the reason."
+        if longest.cause:
+            from moorage.model.sentences import describe
+
+            why = describe(longest.cause, clock)
         remarks.append(f"Job {longest.job} has waited longest, for {span(longest.waited)}. {why}")
     return remarks
