@@ -9,7 +9,7 @@ from math import inf
 from typing import Any, Literal
 
 from moorage.engine.engine import Engine
-from moorage.engine.records import PROMISED, WAITING, Gang, Task
+from moorage.engine.records import PROMISED, WAITING, Gang, Job, Task
 from moorage.model.decisions import (
     Accept,
     Decision,
@@ -60,6 +60,7 @@ class Batch:
         "job",
         "resources",
         "seconds",
+        "shape",
         "since",
         "spec",
         "stopped",
@@ -67,20 +68,19 @@ class Batch:
         "wait",
     )
 
-    def __init__(self, job: str, account: Account, task: Task, at: float, since: float, wait: float) -> None:
-        self.job = job
+    def __init__(self, task: Task, account: Account, at: float, wait: float, end: float) -> None:
+        self.job = task.job
         self.account = account
-        self.spec = task.spec
+        self.spec, self.shape, self.since = task.spec, task.shape, task.since
         self.resources = task.shape.resources
         """What each is charged, with the devices that it has claimed."""
         self.at = at
-        self.since = since
         self.wait = wait
         self.tasks: list[str] = []
         self.stopped = 0
         self.seconds = 0.0
         """The run time of the tasks that have stopped."""
-        self.end = inf
+        self.end = end
         self.gang: Gang | None = None
         self.counts: Literal["each", "once", "no wait", "nothing"] = "each"
         """A gang waits once, however many batches it makes. A task that is only resized has not started again."""
@@ -98,18 +98,6 @@ class Batch:
         return len(self.tasks) if self.counts == "each" else int(self.counts == "once")
 
 
-class _ActiveJob:
-    __slots__ = ("account", "latest", "running", "tasks")
-
-    def __init__(self, engine: Engine, job_id: str, accounts: defaultdict[str, Account]) -> None:
-        job = engine.job(job_id)
-        assert job
-        self.tasks = job.tasks
-        self.account = accounts[job.queue.path]
-        self.running: dict[str, Batch] = {}
-        self.latest: Batch | None = None
-
-
 class Ledger:
     """Follows an engine's decisions. It must hear them before the engine hears anything else."""
 
@@ -118,8 +106,16 @@ class Ledger:
         self.queue_of: dict[str, str] = {}
         self.rejections: dict[str, Reject] = {}
         self.refusals: list[RejectConfig | RejectNode] = []
+        self.running: dict[Batch, None] = {}
+        """The batches of which any task still runs."""
         self._engine = engine
-        self._active: dict[str, _ActiveJob] = {}
+        self._latest: dict[str, Batch] = {}
+        """Each job's, of the present instant."""
+        self._latest_at = 0.0
+        self._unlisted: list[Batch] = []
+        """Those that may still grow. Their tasks go into `_batch_of` only when something stops."""
+        self._batch_of: dict[str, dict[str, Batch]] = {}
+        """By job and running task."""
         self._ends: list[tuple[float, int, Batch]] = []
         self._batches = 0
 
@@ -152,107 +148,105 @@ class Ledger:
 
     def resize(self, job_id: str, name: str, at: float) -> None:
         """An update causes no decision. From now on the task counts at its new size, and it ends when it would have."""
-        job = self._active.get(job_id)
-        if not job or not (old := job.running.get(name)) or job.tasks[name].shape.resources == old.resources:
-            return
-        self._stop([Lost(at, job_id, name, "")])
-        self._active[job_id] = job
-        batch = job.running[name] = Batch(job_id, job.account, job.tasks[name], at, old.since, old.wait)
-        batch.tasks, batch.counts = [name], "nothing"
-        self._plan_end(batch, old.end)
+        self._list_tasks()
+        old = self._batch_of.get(job_id, {}).get(name)
+        if old and (task := old.job.tasks[name]).shape.resources != old.resources:
+            self._stop([Lost(at, job_id, name, "")])
+            batch = self._open(task, at, old.wait, old.end)
+            batch.tasks, batch.counts = [name], "nothing"
 
     def next_end(self) -> float:
         """When the next running task is due to end; infinite if none is."""
         ends = self._ends
-        while ends and not ends[0][2].running:
+        while ends and ends[0][2] not in self.running:
             heappop(ends)
         return ends[0][0] if ends else inf
 
     def ending(self, now: float) -> list[End | Finish]:
         """For the tasks that are due, in the order of their starts."""
+        self._list_tasks()
         ends: list[End | Finish] = []
         while self._ends and self._ends[0][0] <= now:
             batch = heappop(self._ends)[2]
-            if (job := self._active.get(batch.job)) is None:
-                continue
-            if not batch.stopped and batch.tasks == list(islice(job.tasks, len(batch.tasks))):
-                ends.append(Finish(batch.job, len(batch.tasks), at=now))
-            else:
-                ends += [End(batch.job, task, at=now) for task in batch.tasks if job.running.get(task) is batch]
+            job, names = batch.job, batch.tasks
+            if not batch.stopped and names == list(islice(job.tasks, len(names))):
+                ends.append(Finish(job.id, len(names), at=now))
+            elif batch_of := self._batch_of.get(job.id):
+                ends += [End(job.id, name, at=now) for name in names if batch_of.get(name) is batch]
         return ends
-
-    def running(self) -> list[Batch]:
-        return [batch for job in self._active.values() for batch in dict.fromkeys(job.running.values())]
 
     def waiting(self) -> Iterator[tuple[str, str, list[float]]]:
         """Each job with waiting tasks, its queue, and when each of those began to wait."""
-        for job_id, queue in self.queue_of.items():
-            job, active = self._engine.job(job_id), self._active.get(job_id)
-            if job and active and len(job.tasks) == len(active.running):
-                continue
-            if job and (since := [task.since for task in job.tasks.values() if task.state in _NOT_STARTED]):
-                yield job_id, queue, since
+        running: defaultdict[Job, int] = defaultdict(int)
+        for batch in self.running:
+            running[batch.job] += batch.running
+        for partition in self._engine.partitions.values():
+            for job in partition.jobs.values():
+                if len(job.tasks) > running[job] and (
+                    since := [task.since for task in job.tasks.values() if task.state in _NOT_STARTED]
+                ):
+                    yield job.id, job.queue.path, since
 
     def _start(self, places: Iterable[Place]) -> None:
-        names_by_job: defaultdict[str, list[str]] = defaultdict(list)
+        latest = self._latest
+        if self._latest_at != self._engine.now:
+            self._latest_at = self._engine.now
+            latest.clear()
         for place in places:
-            names_by_job[place.job].append(place.task)
-        at = self._engine.now
-        for job_id, names in names_by_job.items():
-            if (job := self._active.get(job_id)) and not job.running.keys().isdisjoint(names):
-                self._stop([Lost(at, job_id, name, "") for name in names])  # Somebody else has moved or resized it.
-                job = self._active.get(job_id)
-            if job is None:
-                job = self._active[job_id] = _ActiveJob(self._engine, job_id, self.accounts)
-            tasks, running = job.tasks, job.running
-            spec = shape = since = None
-            for name in names:
-                task = tasks[name]
-                if task.spec is not spec or task.shape is not shape or task.since != since:
-                    spec, shape, since = task.spec, task.shape, task.since
-                    batch = job.latest = self._batch_for(task, job, at)
-                batch.tasks.append(name)
-                running[name] = batch
+            batch = latest.get(place.job)
+            if (
+                batch is None
+                or (task := batch.job.tasks[place.task]).spec is not batch.spec
+                or task.shape is not batch.shape
+                or task.since != batch.since
+            ):
+                batch = latest[place.job] = self._batch_for(place, batch)
+            batch.tasks.append(place.task)
 
-    def _batch_for(self, task: Task, job: _ActiveJob, at: float) -> Batch:
-        latest, spec = job.latest, task.spec
-        if latest and latest.at != at:
-            latest = None
-        if latest and latest.spec is spec and latest.resources is task.shape.resources and latest.since == task.since:
-            return latest
-        batch = Batch(task.job.id, job.account, task, at, task.since, wait_of(task))
+    def _batch_for(self, place: Place, latest: Batch | None) -> Batch:
+        job = latest.job if latest else self._engine.job(place.job)
+        assert job
+        task = job.tasks[place.task]
+        run_time = inf if task.spec.duration is None else task.spec.duration
+        if task.spec.time_limit is not None and task.spec.time_limit < run_time:
+            run_time = task.spec.time_limit
+        batch = self._open(task, place.at, wait_of(task), max(place.at, (task.started or 0.0) + run_time))
         if task.gang:
             batch.gang = task.gang
             batch.counts = "no wait" if latest and latest.gang is task.gang else "once"
-        if spec.duration is not None or spec.time_limit is not None:
-            duration, limit = spec.duration, spec.time_limit
-            run_time = min(inf if duration is None else duration, inf if limit is None else limit)
-            self._plan_end(batch, max(at, (task.started or 0.0) + run_time))
         return batch
 
-    def _plan_end(self, batch: Batch, end: float) -> None:
-        batch.end = end
+    def _open(self, task: Task, at: float, wait: float, end: float) -> Batch:
+        batch = Batch(task, self.accounts[task.job.queue.path], at, wait, end)
+        self.running[batch] = None
+        self._unlisted.append(batch)
         if end < inf:
             self._batches += 1
             heappush(self._ends, (end, self._batches, batch))
+        return batch
+
+    def _list_tasks(self) -> None:
+        for batch in self._unlisted:
+            self._batch_of.setdefault(batch.job.id, {}).update(dict.fromkeys(batch.tasks, batch))
+        self._unlisted.clear()
+        self._latest.clear()
 
     def _stop(self, stops: Iterable[Finished | Lost | Preempt]) -> None:
+        self._list_tasks()
         for stop in stops:
-            job = self._active.get(stop.job)
             # An evicted task has been counted already, when its driver reports it gone.
-            if job and (batch := job.running.pop(stop.task, None)):
+            if (batch_of := self._batch_of.get(stop.job)) and (batch := batch_of.pop(stop.task, None)):
                 batch.stopped += 1
                 batch.seconds += stop.at - batch.at
                 if batch.stopped == len(batch.tasks):
-                    self._close(job, batch)
+                    self._close(batch)
 
-    def _close(self, job: _ActiveJob, batch: Batch) -> None:
+    def _close(self, batch: Batch) -> None:
         account = batch.account
         account.waits.append(batch.wait)
         account.waiters.append(batch.waiters)
         account.starts += batch.starts
         account.seconds[batch.resources] += batch.seconds
-        if job.latest is batch:
-            job.latest = None
-        if not job.running:
-            del self._active[batch.job]
+        del self.running[batch]
+        if not self._batch_of[batch.job.id]:
+            del self._batch_of[batch.job.id]

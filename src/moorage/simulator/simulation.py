@@ -16,8 +16,8 @@ from moorage.simulator.configuring import configure
 from moorage.simulator.ledger import Ledger
 from moorage.simulator.workload import Workload
 
-# Steps of scheduling between two reports to the listeners, so that a huge burst streams out and shows its progress.
-_BUDGET = 20_000
+# Steps of scheduling between two reports. So few that what they have touched is still in the processor's cache.
+_BUDGET = 500
 
 
 class Simulation:
@@ -46,7 +46,7 @@ class Simulation:
         """Go on to the end of the instant `until`, or until nothing can change any more."""
         last = inf if until is None else until
         is_over = self._replay(last) if self.workload.is_recording else self._play(last)
-        if until is not None and (not is_over or self.ledger.running()):
+        if until is not None and (not is_over or self.ledger.running):
             self.end = until
         if until is not None and not self.workload.is_recording:
             self._enter(until)

@@ -123,7 +123,7 @@ def summarise(simulation: Simulation) -> Summary:
     tallies = {account: _Tally() for account in ledger.accounts.values()}
     for account, tally in tallies.items():
         tally.add_account(account, end - begin)
-    for batch in ledger.running():
+    for batch in ledger.running:
         tallies[batch.account].add_running(batch, end, end - begin)
     waiting = list(ledger.waiting())
     for _, queue, since in waiting:
