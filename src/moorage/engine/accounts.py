@@ -13,7 +13,20 @@ if TYPE_CHECKING:
 
 
 class Account:
-    __slots__ = ("ceiling", "group", "jobs", "limited", "max", "max_jobs", "parked", "path", "trip", "used", "user")
+    __slots__ = (
+        "ceiling",
+        "group",
+        "holders",
+        "jobs",
+        "limited",
+        "max",
+        "max_jobs",
+        "parked",
+        "path",
+        "trip",
+        "used",
+        "user",
+    )
 
     def __init__(self, path: str, user: str | None = None, group: str | None = None) -> None:
         self.path = path
@@ -28,6 +41,8 @@ class Account:
         self.used: Vector = 0
         """By every booked task, so also by those that are held, promised or leaving."""
         self.jobs = 0
+        self.holders = 0
+        """For a user or a group, how many jobs keep it open."""
         self.parked: Waitlist = {}
 
     def set_limits(self, lanes: Lanes, maximum: Limit, max_jobs: int) -> None:

@@ -212,6 +212,7 @@ class Fleet:
         return Resources({smallest.resource: -(-memory * UNIT // smallest.memory)} if smallest else {GPU: UNIT})
 
     def _described(self, node: Node) -> None:
+        node.welcomes = node.known and node.schedulable and not node.taints
         node.verdicts.clear()
         node.refused = ()
         self._views.clear()

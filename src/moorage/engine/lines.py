@@ -268,16 +268,22 @@ class Branch(Ranked):
         """A job of this leaf has another priority, where None is nothing in line."""
         branch, comes, goes = self, old is None, new is None
         while (parent := branch.parent) is not None:
-            before = branch.priority, branch.oldest
             if old != new:
                 old, new = branch.priority, branch._swap_priority(old, new)
+            ages, waiting = branch._ages, branch.waiting
             if comes:
-                branch._add_job(serial)
+                if len(ages) > 2 * len(waiting) + _STALE_ENTRIES:
+                    ages[:] = sorted(waiting)
+                waiting.add(serial)
+                heappush(ages, serial)
             elif goes:
-                branch._remove_job(serial)
+                waiting.remove(serial)
+                while ages and ages[0] not in waiting:
+                    heappop(ages)
             if branch.priority is None:
                 branch.entry = None
-            elif before != (branch.priority, branch.oldest):
+            elif old != new or ages[0] != branch.oldest:
+                branch.oldest = ages[0]
                 if parent.by_priority:
                     branch.lead, branch.ties = -branch.priority, (branch.oldest, branch.queue.name)
                 else:
@@ -286,29 +292,15 @@ class Branch(Ranked):
 
     def _swap_priority(self, old: int | None, new: int | None) -> int | None:
         counts = self._priorities
+        kinds = len(counts)
         if new is not None:
             counts[new] = counts.get(new, 0) + 1
         if old is not None and (count := counts.pop(old) - 1):
             counts[old] = count
         if not counts:
             self.priority = None
-        else:
+        elif len(counts) != kinds or not (old is None or new is None):
             properties = self.queue.policy.properties
             shown = properties.priority_offset + (0 if properties.priority_fence else max(counts))
             self.priority = shown if -_INT32 <= shown < _INT32 else _INT32 - 1 if shown > 0 else -_INT32
         return self.priority
-
-    def _add_job(self, serial: int) -> None:
-        ages, waiting = self._ages, self.waiting
-        if len(ages) > 2 * len(waiting) + _STALE_ENTRIES:
-            ages[:] = sorted(waiting)
-        waiting.add(serial)
-        heappush(ages, serial)
-        self.oldest = ages[0]
-
-    def _remove_job(self, serial: int) -> None:
-        ages, waiting = self._ages, self.waiting
-        waiting.remove(serial)
-        while ages and ages[0] not in waiting:
-            heappop(ages)
-        self.oldest = ages[0] if ages else 0

@@ -86,6 +86,7 @@ class Node:
         "topology_policy",
         "topology_scope",
         "verdicts",
+        "welcomes",
     )
 
     def __init__(self, node_id: str) -> None:
@@ -95,6 +96,8 @@ class Node:
         self.declared = NOTHING
         """Its capacity without the devices."""
         self.schedulable = True
+        self.welcomes = False
+        """It is known and schedulable and has no taints, so a shape without a filter has no `penalty` here."""
         self.labels: dict[str, str] = {}
         self.taints: tuple[Taint, ...] = ()
         self.numa: tuple[NumaNode, ...] = ()
@@ -138,7 +141,7 @@ class Node:
     def penalty(self, shape: Shape) -> int | None:
         """How much the shape dislikes this node, whatever is free on it. None if it may not run here."""
         if shape.filter is None and not self.taints:
-            return 0 if self.schedulable and self.known else None
+            return 0 if self.welcomes else None
         if shape.filter not in self.verdicts:
             if len(self.verdicts) >= MAX_VERDICTS:
                 self.verdicts.clear()

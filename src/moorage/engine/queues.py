@@ -23,9 +23,10 @@ MAX_IDLE_TIERS = 64
 
 class Queue(Account):
     __slots__ = (
-        "_divisors",
+        "_first_whole",
         "_forbidden",
         "_tidy_at",
+        "_wholes",
         "allowances",
         "always_asked",
         "children",
@@ -70,8 +71,9 @@ class Queue(Account):
         """Every task in or below it asks for these."""
         self.claimants: Waitlist = {}
         """Lines that may preempt once this queue's guarantee has room for them."""
-        self._divisors: list[float] = []
-        """A whole share, by lane."""
+        self._first_whole = inf
+        self._wholes: list[float] = []
+        """A whole share, in the lanes after the first."""
         self._forbidden: Vector = 0
 
     def walk(self) -> Iterator[Queue]:
@@ -93,20 +95,23 @@ class Queue(Account):
             whole.update(queue.max.items())
         whole.update(self.policy.guaranteed.items())
         by_shift = {lanes.shift(name): amount for name, amount in whole.items()}
-        self._divisors = [float(by_shift.get(shift) or inf) for shift in range(0, max(by_shift, default=0) + 1, WIDTH)]
+        shifts = range(0, max(by_shift, default=0) + 1, WIDTH)
+        self._first_whole, *self._wholes = [float(by_shift.get(shift) or inf) for shift in shifts]
         self._forbidden = sum([LANE << shift for shift, amount in by_shift.items() if not amount])
 
     def share(self, used: Vector) -> float:
         """The largest fraction of a whole share that `used` is in any type."""
-        largest = 1.0 if self._forbidden and used & self._forbidden else 0.0
-        for whole in self._divisors:
+        largest = (used & LANE) / self._first_whole
+        if self._forbidden and used & self._forbidden and largest < 1:
+            largest = 1.0
+        for whole in self._wholes:
+            used >>= WIDTH
             if used <= LANE:
                 fraction = used / whole
                 return fraction if fraction > largest else largest
             fraction = (used & LANE) / whole
             if fraction > largest:
                 largest = fraction
-            used >>= WIDTH
         return largest
 
     def tier(self, protection: int, priority: int, demand: Demand) -> Tier:
@@ -150,7 +155,6 @@ class QueueTree:
     def load(self, policy: QueuePolicy) -> None:
         """Make the tree what a fresh load would give, and keep the other queues while they have jobs."""
         self._load(self.root, policy)
-        self._holders: dict[Account, int] = {}
         for queue in list(self.by_path.values()):
             queue.allowances.clear()
             queue.parked.clear()
@@ -218,35 +222,30 @@ class QueueTree:
 
     def open_accounts(self, job: Job) -> None:
         """Set the job's accounts, and charge its user's and group's with what it has already."""
-        lineage = job.queue.lineage
-        group = chosen_group(job)
-        personal = []
-        for queue in lineage:
-            users, groups = queue.policy.user_limits, queue.policy.group_limits
-            if users and (allowance := users.get(job.user) or users.get(WILDCARD)):
-                personal.append(self._allowance(queue, job.user, None, allowance))
-            if group and group in groups:
-                personal.append(self._allowance(queue, None, group, groups[group]))
-        for account in personal:
-            account.used += job.used
-            account.jobs += job.has_slot
-            self._holders[account] = self._holders.get(account, 0) + 1
-        job.accounts = lineage + tuple(personal) if personal else lineage
+        job.accounts = job.queue.lineage
+        for queue in job.queue.lineage:
+            if (users := queue.policy.user_limits) and (allowance := users.get(job.user) or users.get(WILDCARD)):
+                self._open_account(job, queue, job.user, None, allowance)
+            if (groups := queue.policy.group_limits) and (group := chosen_group(job)) and group in groups:
+                self._open_account(job, queue, None, group, groups[group])
         note_quotas(job)
 
-    def _allowance(self, queue: Queue, user: str | None, group: str | None, allowance: Allowance) -> Account:
+    def _open_account(self, job: Job, queue: Queue, user: str | None, group: str | None, allowance: Allowance) -> None:
         account = queue.allowances.get((user, group))
         if account is None:
             account = queue.allowances[user, group] = Account(queue.path, user, group)
             account.set_limits(self._lanes, allowance.max, allowance.max_jobs)
-        return account
+        account.holders += 1
+        account.used += job.used
+        account.jobs += job.has_slot
+        job.accounts += (account,)
 
     def close_accounts(self, job: Job) -> None:
         """Forget the user's and group's accounts that only this finished job kept open."""
         for account in job.accounts[len(job.queue.lineage) :]:
-            self._holders[account] -= 1
-            if not self._holders[account]:
-                del self._holders[account], self.by_path[account.path].allowances[account.user, account.group]
+            account.holders -= 1
+            if not account.holders:
+                del self.by_path[account.path].allowances[account.user, account.group]
 
 
 def note_quotas(job: Job) -> None:

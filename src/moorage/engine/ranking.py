@@ -155,7 +155,7 @@ class Ranking:
         for node in nodes:
             if types and (node.free + probe) & types != types:
                 continue
-            penalty = node.penalty(sample)
+            penalty = 0 if node.welcomes and sample.filter is None else node.penalty(sample)
             if node in listed:
                 old = listed[node]
                 if old.rank <= node.rank and old.penalty == penalty:

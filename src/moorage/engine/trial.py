@@ -72,7 +72,7 @@ class Trial:
         return self.touched | self.reserved if self.reserved else self.touched
 
     def free(self, node: Node) -> Vector:
-        free = node.free + self.touched.get(node, 0)
+        free = node.free + self.touched[node] if node in self.touched else node.free
         return free - self.reserved[node].withheld(node, self.ends)[0] if node in self.reserved else free
 
     def busy(self, node: Node) -> Usage:

@@ -1,5 +1,6 @@
 """What the world tells the engine. A workload, or a recording, is a file of these, one JSON object a line."""
 
+from operator import attrgetter
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -14,6 +15,8 @@ MAX_ALTERNATIVES = 256
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
+
+_count_of = attrgetter("count")
 
 
 class Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -148,7 +151,7 @@ class Submit(BaseEvent, frozen=True, tag="job"):
     """When the job really arrived, if that was before this event. Jobs rank in the order of their events."""
 
     def __post_init__(self) -> None:
-        if len(self.tasks) > 1 and sum(group.count for group in self.tasks) > MAX_TASKS_PER_EVENT:
+        if len(self.tasks) > 1 and sum(map(_count_of, self.tasks)) > MAX_TASKS_PER_EVENT:
             raise ValueError(f"one event may hold at most {MAX_TASKS_PER_EVENT:,} tasks")
 
 
