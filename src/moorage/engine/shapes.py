@@ -123,7 +123,8 @@ class Shapes:
 
     def _remember(self, key: Hashable, shape: Shape) -> Shape:
         if len(self._known) >= self._tidy_at:
-            self._known = {key: shape for key, shape in self._known.items() if shape.lines}
+            wanted = {each for known in self._known.values() if known.lines for each in (known, *known.members)}
+            self._known = {key: known for key, known in self._known.items() if known in wanted}
             self._tidy_at = 2 * len(self._known) + MAX_IDLE
         self._known[key] = shape
         return shape
