@@ -4,7 +4,7 @@ import pytest
 
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Drop, Place
-from tests.engine.build import cancel, config, foreign, job, limit, node, nodes, queue, tasks
+from tests.engine.build import cancel, config, foreign, job, limit, node, nodes, queue, requeue, tasks
 from tests.engine.world import World
 
 DAY = 24 * 3600
@@ -121,6 +121,19 @@ def test_responsive_puts_a_very_long_wait_first(freed_at, first):
     jobs = job("blocker", node="n1"), job("long", time_limit=DAY), job("short", at=5000, time_limit=1)
     world = World(config(a=queue(order="responsive")), nodes(1), *jobs, cancel("blocker", at=freed_at))
     assert list(world.running()) == [first]
+
+
+def test_responsive_counts_the_wait_of_a_task_that_has_come_back():
+    """Its start failed, so its first wait goes on, which is longer than that of the other job."""
+    start = job("x", node="n1", since=0), job("y", at=10), job("x", at=20)
+    world = World(config(a=queue(order="responsive")), nodes(1), *start, requeue("x-0", at=300_000))
+    assert [place.task for place in world.decided(Place)] == ["x-0", "x-0"]
+
+
+def test_a_forbidden_type_counts_as_a_whole_share_and_hides_no_larger_one():
+    queues = {name: queue(guaranteed={"mem": 1}, max={"mem": 9, "gpu": 0}) for name in "ab"}
+    found = job("more", mem=3, gpu=1, node="n1"), job("less", queue="b", mem=2, gpu=1, node="n1")
+    assert order_of_starts(config(**queues), nodes(1), *found, X, Y_IN_B) == "morelessy"
 
 
 @pytest.mark.parametrize(("patience", "dropped"), [(0, [(0, "j-1"), (0, "j-2")]), (10, [(10, "j-2")]), (20, [])])

@@ -73,6 +73,19 @@ def test_an_eviction_says_for_whom_and_why():
     assert world.decided(Preempt) == [Preempt(40, "old", "old-0", "n1", "guarantee", "new", "root.b", ("vcore",))]
 
 
+def test_a_parent_at_its_guarantee_still_loses_a_task_that_holds_none_of_it():
+    queues = {"p": queue(guaranteed=4, x=queue()), "b": queue(guaranteed={"mem": 4})}
+    running = job("cores", queue="p.x", cpu=4), job("memory", queue="p.x", mem=4)
+    world = Court(config(**queues), node("n1", cpu=4, mem=4), *running, job("new", at=10, queue="b", mem=4))
+    assert world.until().victims() == ["memory-0"]
+
+
+def test_an_asker_that_needs_only_held_room_starts_without_a_promise():
+    holder = gang("old", tasks(cpu=2, role="worker", hold=True))
+    world = Court(config(**OWNER), nodes(2), holder, ASKER).until(100)
+    assert (world.starts()["new"], world.decided(Nominate)) == (40, [])
+
+
 def test_only_a_victim_that_aligns_the_devices_goes():
     running = [job(f"v{index}", gpu=1, node="n1", devices=(f"gpu{index}",), priority=-index) for index in (0, 2)]
     cluster = machine("n1", gpus=4, cpu=4, topology_policy="single-numa-node")

@@ -35,6 +35,17 @@ def output_of(*words):
     return run.stdout
 
 
+def test_long_lists_are_cut_and_say_how_much_is_left_out(saved):
+    strays = [job(f"stray{number}", queue=f"root.none{number}") for number in range(8)]
+    slips = [config(f"partitions: {number}", at=1) for number in range(7)]
+    workload = saved([config(queues(a=0)), node(), job("x", count=40, duration=1), *strays, *slips])
+    summary, story = output_of("simulate", workload), output_of("simulate", workload, "--why", "x")
+    assert "Rejected 3 more for other reasons" in summary
+    assert "Refused 2 more" in summary
+    assert len(story.splitlines()) == 25
+    assert re.fullmatch(r"\.\.\. \d+ more, which --json lists", story.splitlines()[12])
+
+
 def test_the_summary_and_the_decision_log(saved, tmp_path):
     lines = output_of("simulate", saved(CONTEST), "--decisions", tmp_path / "log").splitlines()
     assert lines[0].endswith("2 jobs over 2.4 min, on 1 CPU")

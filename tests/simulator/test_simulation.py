@@ -116,6 +116,11 @@ def test_the_summary_counts_running_tasks_and_a_changing_cluster():
     assert (summary.capacity, summary.total.use, summary.total.running) == ({"vcore": 2}, {"vcore": 1.5}, 2)
 
 
+def test_equal_tasks_that_start_together_keep_their_own_waits():
+    events = [node(), job("x", count=2), RemoveNode(at=6, id="n1"), node("n2", cores=2, at=10)]
+    assert simulate(events).summary.total.waits == Waits(14 / 3, 4, 10, 10)
+
+
 def test_the_summary_of_one_instant():
     total = simulate([node(cores=4), job("x", count=3)]).summary.total
     assert (total.use, total.share) == ({"vcore": 3}, 0.75)
