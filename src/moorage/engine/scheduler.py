@@ -116,7 +116,9 @@ class Scheduler:
     def _walk(self, budget: float) -> float:
         partition, backlog, agenda, reservations = self.partition, self._backlog, self._agenda, self._reservations
         now, choice, ripe, repairs = partition.now, partition.choice, backlog.ripe.members, self._stuck_repairs
-        while agenda.hopeful or agenda.urgent or agenda.crowds:
+        while True:  # Python 3.11 would not specialise this function during a loop that has a condition.
+            if not (agenda.hopeful or agenda.urgent or agenda.crowds):
+                break
             if budget <= 0 or partition.stirred:
                 return budget
             line = agenda.first_with_crowds(now) if agenda.crowds else agenda.first(now)
@@ -124,31 +126,23 @@ class Scheduler:
                 break
             shape = line.shape
             account = first_refusing(line.accounts, shape, line.needs_slot) if line.accounts else None
-            if account is None and not shape.full:
-                unit = line.key[3].units[0]
-                if type(unit) is Task:
-                    fit = choice.best(shape, reservations.trial_for(unit) if reservations.by_node else None)
-                    if fit is not None:
-                        node, grant = fit
-                        if not ((ripe or repairs) and self._reserve_ahead_of(unit) and node in reservations.by_node):
-                            backlog.withdraw(unit)
-                            partition.book(unit, node, grant)
-                            begin(partition, unit, now)
-                            leaf = line.branch
-                            if leaf.follows_usage:
-                                leaf.rerank_job(unit.job, now)
-                            if not agenda.moved:
-                                leaf.rerank()
-                            budget -= 1
-                        continue
-                    self._found_no_room(shape)
-                elif self._start_gang(unit):
-                    budget -= sum(shape.members.values())
-                    regroup_changed(partition)
-                    continue
-            if shape.alternatives and choose_alternatives(partition):
-                regroup_changed(partition)
-            elif not self._pass_over(line, account):
+            if account is not None or shape.full:
+                budget -= self._pass_over(line, account)
+            elif type(unit := line.key[3].units[0]) is not Task:
+                budget -= self._visit_gang(line, unit)
+            elif (fit := choice.best(shape, reservations.trial_for(unit) if reservations.by_node else None)) is None:
+                self._found_no_room(shape)
+                budget -= self._pass_over(line, None)
+            elif not ((ripe or repairs) and self._reserve_ahead_of(unit) and fit[0] in reservations.by_node):
+                node, grant = fit
+                backlog.withdraw(unit)
+                partition.book(unit, node, grant)
+                begin(partition, unit, now)
+                leaf = line.branch
+                if leaf.follows_usage:
+                    leaf.rerank_job(unit.job, now)
+                if not agenda.moved:  # Or else the leaf is among them.
+                    leaf.rerank()
                 budget -= 1
         self._end_round()
         return budget
@@ -179,6 +173,13 @@ class Scheduler:
         elif not reservations.may_backfill(min(shape.lines)):
             # Not even its shortest line can slip in before a holder, so the others need not try in this round.
             self.wakeups.found_reserved(shape)
+
+    def _visit_gang(self, line: Line, gang: Gang) -> int:
+        """Returns the steps that it has taken."""
+        if not self._start_gang(gang):
+            return self._pass_over(line, None)
+        regroup_changed(self.partition)
+        return sum(line.shape.members.values())
 
     def _start_gang(self, gang: Gang) -> bool:
         partition, reservations = self.partition, self._reservations
@@ -213,20 +214,23 @@ class Scheduler:
                     self._bookings_at_first_pass = partition.bookings
                 yield line.first()
 
-    def _pass_over(self, line: Line, account: Account | None) -> bool:
-        """The line's first unit cannot simply start. Says whether the next round may visit it again regardless."""
+    def _pass_over(self, line: Line, account: Account | None) -> int:
+        """The line's first unit cannot simply start. That counts as a step, unless each round may visit it again."""
         agenda, shape = self._agenda, line.shape
+        if shape.alternatives and choose_alternatives(self.partition):
+            regroup_changed(self.partition)
+            return 0
         held_back = account is None and not shape.full
         if self._bookings_at_first_pass is None:
             self._bookings_at_first_pass = self.partition.bookings
         if held_back or line in agenda.urgent:
             if line.claims and self._preempt(line):
-                return False
+                return 1
             if line.gathers:
                 self._gather(line)
         agenda.close(line)
         join(line, account.parked if account else self._next_round if held_back else shape.parked)
-        return line.ripe or line.gathers or line in self._next_round or shape in self.wakeups.reserved
+        return 0 if line.ripe or line.gathers or line in self._next_round or shape in self.wakeups.reserved else 1
 
     def _preempt(self, line: Line) -> bool:
         partition = self.partition
