@@ -80,9 +80,10 @@ def test_a_parent_at_its_guarantee_still_loses_a_task_that_holds_none_of_it():
     assert world.until().victims() == ["memory-0"]
 
 
-def test_an_asker_that_needs_only_held_room_starts_without_a_promise():
-    holder = gang("old", tasks(cpu=2, role="worker", hold=True))
-    world = Court(config(**OWNER), nodes(2), holder, ASKER).until(100)
+@pytest.mark.parametrize("running", [0, 1])
+def test_an_asker_that_needs_only_held_room_starts_without_a_promise(running):
+    holder = gang("old", tasks(cpu=2, role="worker", hold=True), tasks(running))
+    world = World(config(**OWNER), nodes(2, 1), holder, ASKER, shutdown=5).until(100)
     assert (world.starts()["new"], world.decided(Nominate)) == (40, [])
 
 

@@ -60,7 +60,9 @@ def carry_out(partition: Partition, rights: Rights, eviction: Eviction) -> None:
     short = tuple(partition.lanes.names(eviction.short))
     tasks = [task for victim in eviction.victims for task in victim]
     evict(partition, tasks, rights.cause, rights.unit.job.id, rights.claim.path if rights.claim else None, short)
-    promise(partition, rights.unit, eviction.trial, must_wait=any(task.state is LEAVING for task in tasks))
+    # Every victim is needed, but what a gang only holds or has been promised is free at once.
+    must_wait = any(task.state is LEAVING and not task.gang for task in tasks)
+    promise(partition, rights.unit, eviction.trial, must_wait)
 
 
 def _plan_gang(partition: Partition, rights: Rights, tiers: dict[Tier, Vector], gang: Gang) -> Eviction | None:
