@@ -219,7 +219,8 @@ class Fleet:
         self._altered(node)
 
     def _altered(self, node: Node) -> None:
-        node.rank = node.size.ranks.get(node.free) or node.size.rank(node.free)
+        rank = node.size.ranks.get(node.free)
+        node.rank = node.size.rank(node.free) if rank is None else rank
         node.memo.clear()
         self.version += 1
         self.neighbours_changed = True

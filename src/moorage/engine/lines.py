@@ -299,7 +299,7 @@ class Branch(Ranked):
             counts[old] = count
         if not counts:
             self.priority = None
-        elif len(counts) != kinds or not (old is None or new is None):
+        elif len(counts) != kinds or (old is not None and new is not None):  # Or else the highest is the same.
             properties = self.queue.policy.properties
             shown = properties.priority_offset + (0 if properties.priority_fence else max(counts))
             self.priority = shown if -_INT32 <= shown < _INT32 else _INT32 - 1 if shown > 0 else -_INT32

@@ -36,7 +36,8 @@ class Size(Struct, frozen=True, eq=False):
     total_weight: float = 1.0
     """Negative where the fullest node is to come first."""
     ranks: dict[Vector, float] = {}
-    """Equal nodes pass through the same few states, and ties between one and the same float compare fastest."""
+    """By what is free, for the hottest loops to look up first. Equal nodes pass through the same few states, and ties
+    between one and the same float compare fastest."""
 
     def rank(self, free: Vector) -> float:
         """The weighted mean of the used fractions, signed so that the lowest is the best."""
@@ -45,9 +46,7 @@ class Size(Struct, frozen=True, eq=False):
         for shift, capacity, weight in self.gauges:
             total += (used >> shift & LANE) / capacity * weight
         total /= self.total_weight
-        if len(self.ranks) < MAX_RANKS:
-            self.ranks[free] = total
-        return total
+        return self.ranks.setdefault(free, total) if len(self.ranks) < MAX_RANKS else total
 
 
 class Foreign(Struct):

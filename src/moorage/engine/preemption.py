@@ -61,7 +61,7 @@ def carry_out(partition: Partition, rights: Rights, eviction: Eviction) -> None:
     tasks = [task for victim in eviction.victims for task in victim]
     evict(partition, tasks, rights.cause, rights.unit.job.id, rights.claim.path if rights.claim else None, short)
     # Every victim is needed, but what a gang only holds or has been promised is free at once.
-    must_wait = any(task.state is LEAVING and not task.gang for task in tasks)
+    must_wait = any(task.state is LEAVING and not (task.gang or task.follows) for task in tasks)
     promise(partition, rights.unit, eviction.trial, must_wait)
 
 

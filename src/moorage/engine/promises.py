@@ -21,7 +21,7 @@ def start(partition: Partition, unit: Unit, trial: Trial) -> None:
 
 
 def promise(partition: Partition, unit: Unit, trial: Trial, must_wait: bool) -> None:
-    """Commit a trial that counts on tasks leaving."""
+    """Commit a trial that counts on tasks leaving. With `must_wait`, it is known that one of them is in its way."""
     tasks = partition.promises[unit] = _book(partition, unit, trial)
     for task in tasks:
         task.state = PROMISED

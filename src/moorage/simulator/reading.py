@@ -19,7 +19,7 @@ def read_workload(path: str | PathLike[str], nodes: Sequence[str] = ()) -> Workl
 
 def workload_in(content: bytes, path: str, nodes: Sequence[str] = ()) -> Workload:
     content = content.removeprefix(codecs.BOM_UTF8)
-    if not re.search(rb"\S", content):
+    if not content or content.isspace():
         raise MoorageError(f"{path} is empty")
     if re.match(rb"\s*\{", content):
         return with_nodes(parse_workload(content, path), nodes)
