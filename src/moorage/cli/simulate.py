@@ -20,9 +20,9 @@ from moorage.cli.replaying import (
     progress_of,
     replay_options,
 )
-from moorage.model.codec import encoder
 from moorage.model.wording import counted
 from moorage.server.settings import Listen, Site
+from moorage.simulator.log import DecisionLog
 from moorage.simulator.reading import read_workload
 from moorage.simulator.rerun import ready_for
 from moorage.simulator.simulation import Simulation
@@ -72,8 +72,9 @@ def simulate(
         sequels.append(_serving(simulation, listen))
     with ExitStack() as stack:
         if decisions:
-            log = stack.enter_context(open(decisions, "wb", buffering=1 << 16))
-            simulation.log = lambda made: log.write(encoder.encode_lines(made))
+            log = DecisionLog(stack.enter_context(open(decisions, "wb")))
+            stack.callback(log.flush)
+            simulation.log = log.write
         stack.enter_context(progress_of(simulation, os.path.basename(workload)))
         simulation.run(until)
     gc.freeze()  # The books stay as they are from here on, so the collector need not walk them.

@@ -206,7 +206,9 @@ class Eviction:
         probe = shape.probe + fewer * reduce(larger_of, {tier.largest & mask for tier, mask in equal.items()})
         touched, types = self.trial.touched, shape.types
         if fewer <= 1 and not cheaper:  # So few nodes will pass that it pays to keep track of them.
-            nodes = filter((touched.keys() | self._partition.fleet.with_room(probe, types)).__contains__, nodes)
+            if not (roomy := touched.keys() | self._partition.fleet.with_room(probe, types)):
+                return
+            nodes = filter(roomy.__contains__, nodes)
         key, has_gate = (_Price, shape), self.trial.gate(shape) is not None
         for node in nodes:
             price: _Price | None = node.memo.get(key)

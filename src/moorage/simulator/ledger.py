@@ -51,27 +51,11 @@ class Account:
 class Batch:
     """Equal tasks of one job that started at one instant after the same wait. A burst costs per batch, not per task."""
 
-    __slots__ = (
-        "account",
-        "at",
-        "counts",
-        "end",
-        "gang",
-        "job",
-        "resources",
-        "seconds",
-        "shape",
-        "since",
-        "spec",
-        "stopped",
-        "tasks",
-        "wait",
-    )
+    __slots__ = ("account", "at", "counts", "end", "job", "resources", "seconds", "stopped", "tasks", "wait")
 
     def __init__(self, task: Task, account: Account, at: float, wait: float, end: float) -> None:
         self.job = task.job
         self.account = account
-        self.spec, self.shape, self.since = task.spec, task.shape, task.since
         self.resources = task.shape.resources
         """What each is charged, with the devices that it has claimed."""
         self.at = at
@@ -81,7 +65,6 @@ class Batch:
         self.seconds = 0.0
         """The run time of the tasks that have stopped."""
         self.end = end
-        self.gang: Gang | None = None
         self.counts: Literal["each", "once", "no wait", "nothing"] = "each"
         """A gang waits once, however many batches it makes. A task that is only resized has not started again."""
 
@@ -109,11 +92,11 @@ class Ledger:
         self.running: dict[Batch, None] = {}
         """The batches of which any task still runs."""
         self._engine = engine
-        self._latest: dict[str, Batch] = {}
-        """Each job's, of the present instant."""
-        self._latest_at = 0.0
+        self._gangs: set[Gang] = set()
+        """Those that have started at the instant `_gangs_at`."""
+        self._gangs_at = 0.0
         self._unlisted: list[Batch] = []
-        """Those that may still grow. Their tasks go into `_batch_of` only when something stops."""
+        """Their tasks go into `_batch_of` only when something stops."""
         self._batch_of: dict[str, dict[str, Batch]] = {}
         """By job and running task."""
         self._ends: list[tuple[float, int, Batch]] = []
@@ -188,32 +171,31 @@ class Ledger:
                     yield job.id, job.queue.path, since
 
     def _start(self, places: Iterable[Place]) -> None:
-        latest = self._latest
-        if self._latest_at != self._engine.now:
-            self._latest_at = self._engine.now
-            latest.clear()
+        # Job by job, because in the order of the starts each task would miss the processor's cache.
+        names_by_job: defaultdict[str, list[str]] = defaultdict(list)
         for place in places:
-            batch = latest.get(place.job)
-            if (
-                batch is None
-                or (task := batch.job.tasks[place.task]).spec is not batch.spec
-                or task.shape is not batch.shape
-                or task.since != batch.since
-            ):
-                batch = latest[place.job] = self._batch_for(place, batch)
-            batch.tasks.append(place.task)
+            names_by_job[place.job].append(place.task)
+        for job_id, names in names_by_job.items():
+            job = self._engine.job(job_id)
+            assert job
+            spec = shape = since = None
+            for task in map(job.tasks.__getitem__, names):
+                if task.spec is not spec or task.shape is not shape or task.since != since:
+                    spec, shape, since = task.spec, task.shape, task.since
+                    members = self._batch_for(task).tasks
+                members.append(task.name)
 
-    def _batch_for(self, place: Place, latest: Batch | None) -> Batch:
-        job = latest.job if latest else self._engine.job(place.job)
-        assert job
-        task = job.tasks[place.task]
+    def _batch_for(self, task: Task) -> Batch:
+        at = self._engine.now
         run_time = inf if task.spec.duration is None else task.spec.duration
         if task.spec.time_limit is not None and task.spec.time_limit < run_time:
             run_time = task.spec.time_limit
-        batch = self._open(task, place.at, wait_of(task), max(place.at, (task.started or 0.0) + run_time))
+        batch = self._open(task, at, wait_of(task), max(at, (task.started or 0.0) + run_time))
         if task.gang:
-            batch.gang = task.gang
-            batch.counts = "no wait" if latest and latest.gang is task.gang else "once"
+            if self._gangs_at != at:
+                self._gangs_at, self._gangs = at, set()
+            batch.counts = "no wait" if task.gang in self._gangs else "once"
+            self._gangs.add(task.gang)
         return batch
 
     def _open(self, task: Task, at: float, wait: float, end: float) -> Batch:
@@ -229,7 +211,6 @@ class Ledger:
         for batch in self._unlisted:
             self._batch_of.setdefault(batch.job.id, {}).update(dict.fromkeys(batch.tasks, batch))
         self._unlisted.clear()
-        self._latest.clear()
 
     def _stop(self, stops: Iterable[Finished | Lost | Preempt]) -> None:
         self._list_tasks()

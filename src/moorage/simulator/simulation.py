@@ -16,8 +16,8 @@ from moorage.simulator.configuring import configure
 from moorage.simulator.ledger import Ledger
 from moorage.simulator.workload import Workload
 
-# Steps of scheduling between two reports. So few that what they have touched is still in the processor's cache.
-_BUDGET = 500
+# Steps of scheduling between two reports to the listeners, so that a huge burst streams out and shows its progress.
+_BUDGET = 50_000
 
 
 class Simulation:
