@@ -9,7 +9,7 @@ from moorage.config.load import load_policy
 from moorage.model.codec import encoder, event_from
 from moorage.model.decisions import Accept, Finished, Lost, Place, Preempt, Reject, RejectConfig
 from moorage.model.errors import MoorageError
-from moorage.model.events import Cancel, End, RemoveNode, Slice
+from moorage.model.events import Cancel, End, GangSpec, RemoveNode, Slice
 from moorage.simulator import simulate
 from moorage.simulator.summary import Waits
 from tests.simulator.workloads import config, job, node, queues
@@ -119,6 +119,12 @@ def test_the_summary_counts_running_tasks_and_a_changing_cluster():
 def test_equal_tasks_that_start_together_keep_their_own_waits():
     events = [node(), job("x", count=2), RemoveNode(at=6, id="n1"), node("n2", cores=2, at=10)]
     assert simulate(events).summary.total.waits == Waits(14 / 3, 4, 10, 10)
+
+
+def test_a_gang_waits_once_and_each_of_its_extras_for_itself():
+    elastic = replace(job("x", count=4), gang=GangSpec(min=2))
+    total = simulate([node(cores=4, at=8), elastic, job("y", at=8, cores=0)]).summary.total
+    assert (total.starts, total.waits.mean) == (5, 3 * 8 / 4)
 
 
 def test_the_summary_of_one_instant():

@@ -178,10 +178,10 @@ class Ledger:
         for job_id, names in names_by_job.items():
             job = self._engine.job(job_id)
             assert job
-            spec = shape = since = None
+            spec = shape = since = gang = None
             for task in map(job.tasks.__getitem__, names):
-                if task.spec is not spec or task.shape is not shape or task.since != since:
-                    spec, shape, since = task.spec, task.shape, task.since
+                if task.spec is not spec or task.shape is not shape or task.since != since or task.gang is not gang:
+                    spec, shape, since, gang = task.spec, task.shape, task.since, task.gang
                     members = self._batch_for(task).tasks
                 members.append(task.name)
 
