@@ -153,8 +153,8 @@ class Ranking:
             heappush(heap, self._top)
             self._top = None
         for node in nodes:
-            if types and (node.free + probe) & types != types:
-                continue
+            if types and (node.free + probe) & types != types and node.known:
+                continue  # If it is listed, it is found out at the top.
             penalty = 0 if node.welcomes and sample.filter is None else node.penalty(sample)
             if node in listed:
                 old = listed[node]
