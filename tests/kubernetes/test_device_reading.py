@@ -97,7 +97,10 @@ def test_a_numa_node_goes_by_any_name_and_holds_for_the_whole_pcie_root(attribut
     assert [device.numa for device in devices_of("n1", listed, {}, set())] == [numa, numa, ()]
 
 
-def test_a_costly_selector_is_given_up():
+def test_a_costly_selector_is_given_up(monkeypatch):
+    # So low that no machine is fast enough.
+    monkeypatch.setattr("moorage.kubernetes.dra.cel.SECONDS_PER_DEVICE", 1e-6)
+    monkeypatch.setattr("moorage.kubernetes.dra.cel.SPARE_SECONDS", 0.05)
     numbers = list(range(60))
     selector = Selector(f"{numbers}.all(a, {numbers}.all(b, a + b >= 0)) && device.size() > 0")
     with pytest.raises(SelectorError, match="longer than"):
