@@ -6,12 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.config.load import load_policy
-from moorage.model.codec import encoder, event_from
+from moorage.model.codec import decoder, encoder, event_from
 from moorage.model.decisions import Accept, Finished, Lost, Place, Preempt, Reject, RejectConfig
 from moorage.model.errors import MoorageError
 from moorage.model.events import Cancel, End, GangSpec, RemoveNode, Slice
 from moorage.simulator import simulate
-from moorage.simulator.summary import Waits
+from moorage.simulator.summary import Summary, Waits
 from tests.simulator.workloads import config, job, node, queues
 
 HEADER = b'{"type":"recording","version":1}\n'
@@ -125,6 +125,11 @@ def test_a_gang_waits_once_and_each_of_its_extras_for_itself():
     elastic = replace(job("x", count=4), gang=GangSpec(min=2))
     total = simulate([node(cores=4, at=8), elastic, job("y", at=8, cores=0)]).summary.total
     assert (total.starts, total.waits.mean) == (5, 3 * 8 / 4)
+
+
+def test_a_summary_can_be_read_back_from_its_json():
+    summary = simulate([node(), job("huge", cores=3)]).summary
+    assert decoder(Summary).decode(encoder.encode(summary)).longest_waiting == summary.longest_waiting
 
 
 def test_the_summary_of_one_instant():

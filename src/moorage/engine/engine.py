@@ -1,10 +1,7 @@
 """The scheduler's interface. It is told the time and leaves no tie to chance, so a run can be repeated exactly."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from math import inf
-from typing import TYPE_CHECKING
 
 from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.policy import Policy
@@ -20,9 +17,7 @@ from moorage.engine.scheduler import Scheduler
 from moorage.model import events
 from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
-
-if TYPE_CHECKING:
-    from moorage.model.reasons import Explanation, Wait
+from moorage.model.reasons import Explanation, Wait
 
 # An engine that only keeps the books, as a standby's does, still has to clear its notes of what has changed.
 MAX_UNSCHEDULED = 200_000

@@ -7,17 +7,12 @@ A job is new, accepted with its first task, running with its first start, comple
 `LINGER` seconds of that completed. Until then, tasks added to it keep its place in line.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from moorage.engine.partition import Partition
 from moorage.engine.records import DONE, HELD, LEAVING, PROMISED, RUNNING, WAITING, Job, PastJob, Task, Unit
 from moorage.model.decisions import EvictionCause, Finished, Hold, Nominate, Notice, Place, Preempt
-
-if TYPE_CHECKING:
-    from moorage.model.reasons import JobState
+from moorage.model.reasons import JobState
 
 LINGER = 30.0
 PAST_JOBS_KEPT = 10_000

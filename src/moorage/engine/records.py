@@ -14,6 +14,7 @@ from msgspec import Struct
 from moorage.engine.vectors import Vector
 from moorage.model.decisions import Preempt
 from moorage.model.events import GangSpec, Submit, TaskGroup
+from moorage.model.reasons import JobState
 
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from moorage.engine.queues import Queue
     from moorage.engine.reservations import Reservation
     from moorage.engine.shapes import Shape
-    from moorage.model.reasons import JobState
 
 # A task is booked, on a node and in its accounts, in every state but the first and the last.
 WAITING: Final = "waiting"

@@ -5,19 +5,16 @@ from collections import defaultdict
 from itertools import accumulate, pairwise
 from math import ceil
 from operator import mul
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from moorage.model.decisions import RejectConfig, RejectNode
 from moorage.model.quantity import UNIT
+from moorage.model.reasons import Cause
 from moorage.model.resources import Resources
 from moorage.simulator.ledger import Account, Batch
 from moorage.simulator.simulation import Simulation
 from moorage.simulator.workload import Skipped
-
-if TYPE_CHECKING:
-    from moorage.model.reasons import Cause
 
 
 class Waits(Struct, frozen=True):
@@ -52,7 +49,7 @@ class Rejections(Struct, frozen=True):
 class Unstarted(Struct, frozen=True):
     job: str
     waited: float
-    cause: "Cause | None"
+    cause: Cause | None
     """Given if nothing runs at all, which usually means that the cluster or a quota is too small."""
 
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from moorage.model.decisions import RejectConfig
 from moorage.model.quantity import UNIT
+from moorage.model.sentences import describe
 from moorage.model.spans import SECONDS_IN
 from moorage.model.wording import counted, describe_amount, main_first, plural
 from moorage.simulator.summary import QueueSummary, Summary
@@ -134,10 +135,6 @@ def _run_remarks(summary: Summary) -> list[str]:
         remarks.append(f"Refused {len(summary.refusals) - _MOST_LISTED:,} more, which --json lists.")
     if longest := summary.longest_waiting:
         remarks.append(f"Still waiting, and so not counted in the waits: {counted(summary.total.waiting, 'task')}.")
-        why = "`moorage simulate --why JOB` gives the reason."
-        if longest.cause:
-            from moorage.model.sentences import describe
-
-            why = describe(longest.cause, clock)
+        why = describe(longest.cause, clock) if longest.cause else "`moorage simulate --why JOB` gives the reason."
         remarks.append(f"Job {longest.job} has waited longest, for {span(longest.waited)}. {why}")
     return remarks
