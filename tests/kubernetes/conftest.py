@@ -1,5 +1,6 @@
 import pytest
 
+from tests.kubernetes.faults import Relay
 from tests.kubernetes.kubelet import Kubelet
 from tests.kubernetes.lab import Lab
 from tests.kubernetes.webhook.process import Webhook
@@ -30,6 +31,12 @@ def kubelet(lab):
     kubelet = Kubelet(lab.api)
     yield kubelet
     kubelet.stop()
+
+
+@pytest.fixture
+def relay(lab):
+    with Relay(lab) as relay:
+        yield relay
 
 
 @pytest.fixture

@@ -6,12 +6,11 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from msgspec.structs import replace
 
 from moorage.kubernetes import memory
 from tests.kubernetes.builders import node, pod, user_info
-from tests.kubernetes.faults import Relay, refusal
+from tests.kubernetes.faults import refusal
 from tests.kubernetes.lab import NAMESPACE, eventually
 from tests.kubernetes.scenes import (
     GPU,
@@ -29,12 +28,6 @@ from tests.kubernetes.scenes import (
     waits,
 )
 from tests.support import moorage
-
-
-@pytest.fixture
-def relay(lab):
-    with Relay(lab) as relay:
-        yield relay
 
 
 def remembered(api):

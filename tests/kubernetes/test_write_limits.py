@@ -12,17 +12,11 @@ from moorage.kubernetes.credentials import CredentialSource
 from moorage.kubernetes.dra import writes
 from tests.kubernetes.builders import node, pod
 from tests.kubernetes.claims import add_claimant, add_classes, add_gpu_node, audit, exact, using, wants
-from tests.kubernetes.faults import Relay, refusal
+from tests.kubernetes.faults import refusal
 from tests.kubernetes.lab import NAMESPACE, eventually
 from tests.kubernetes.scenes import bound, create_all, event, node_use
 
 pytestmark = pytest.mark.without_webhook
-
-
-@pytest.fixture
-def relay(lab):
-    with Relay(lab) as relay:
-        yield relay
 
 
 def refuse_first(relay, times, status, method, ending):

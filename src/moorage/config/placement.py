@@ -138,8 +138,6 @@ def _resolve(
         return _Passed("the job names no queue" if rule.name == "provided" else f"the job has no tag `{rule.value}`")
     if rule.filter is not None and not rule.filter.passes(job.user, groups):
         return _Passed(f"the filter leaves out user {job.user}")
-    if name in queues and name != ROOT and rule.name != "user":  # The usual case: the full path of a known queue.
-        return name
     # A user, or a namespace, may well be called root; only a parent rule can mean the top queue by it.
     if rule.name != "user" and is_absolute(name) and (as_parent or name != ROOT):
         path = _checked(name, queues)

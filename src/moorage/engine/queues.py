@@ -222,11 +222,11 @@ class QueueTree:
 
     def open_accounts(self, job: Job) -> None:
         """Set the job's accounts, and charge its user's and group's with what it has already."""
-        job.accounts = job.queue.lineage
+        job.accounts, group = job.queue.lineage, chosen_group(job)
         for queue in job.queue.lineage:
             if (users := queue.policy.user_limits) and (allowance := users.get(job.user) or users.get(WILDCARD)):
                 self._open_account(job, queue, job.user, None, allowance)
-            if (groups := queue.policy.group_limits) and (group := chosen_group(job)) and group in groups:
+            if group and group in (groups := queue.policy.group_limits):
                 self._open_account(job, queue, None, group, groups[group])
         note_quotas(job)
 

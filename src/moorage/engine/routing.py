@@ -79,12 +79,8 @@ class Router:
         return None
 
     def _set_node(self, event: events.SetNode) -> Partition | None:
-        if event.partition is None:
-            partition = self._with_node(event.id) or self._main
-            facts.set_node(partition, event)
-            return partition
         home, named = self._with_node(event.id), self._named(event.partition)
-        if home and (named is home or home.fleet.nodes[event.id].known):
+        if home and (event.partition is None or named is home or home.fleet.nodes[event.id].known):
             facts.set_node(home, event)
             return home
         if named is None:

@@ -79,7 +79,7 @@ class Scheduler:
             regroup_changed(partition)
             if len(partition.leaving) > leaving:
                 break
-        if not self._in_round and self._backlog.maturing:
+        if not self._in_round:
             self.wakeups.set_timers()
 
     def _begin_round(self) -> None:

@@ -10,7 +10,7 @@ _DECISIONS_PER_WRITE = 1024
 
 
 class DecisionLog:
-    """A listener that writes decisions in bulk."""
+    """Writes decisions in bulk."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
