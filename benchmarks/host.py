@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from moorage.host.client import Client
+from moorage.host.client.client import Client
 
 MOORAGE = Path(sys.executable).with_name("moorage")
 IDLE_SECONDS = 10

@@ -23,9 +23,9 @@ from moorage.engine.engine import Engine
 from moorage.model.codec import event_from
 from moorage.model.decisions import Place
 from moorage.model.events import Requeue, Slice
-from moorage.runtime.live import Runtime
+from moorage.runtime.loop import Runtime
 from moorage.server.app import serving
-from moorage.server.settings import Listen
+from moorage.server.http.settings import Listen
 
 GPU = "nvidia.com/gpu"
 QUEUES = 20
@@ -70,7 +70,7 @@ async def longest_gap(runtime, running, until):
     while not until.done():
         before = time.thread_time(), time.perf_counter()
         place = running.pop(0)
-        runtime.tell(Requeue(at=runtime.now(), job=place.job, task=place.task))
+        runtime.apply(Requeue(at=runtime.now(), job=place.job, task=place.task))
         await asyncio.sleep(0)
         for _ in range(20):
             await asyncio.sleep(0.0005)
@@ -85,9 +85,9 @@ async def measure(options, client):
         runtime.listeners.append(lambda _, decisions: running.extend(d for d in decisions if type(d) is Place))
         gc.disable()
         for line in workload(options.nodes, options.tasks, options.jobs):
-            runtime.tell(event_from({**line, "at": runtime.now()}))
+            runtime.apply(event_from({**line, "at": runtime.now()}))
         while (due := runtime.engine.next_wakeup()) is not None and due <= runtime.now():
-            runtime.tell(Slice(at=runtime.now()))
+            runtime.apply(Slice(at=runtime.now()))
         gc.collect()
         gc.enable()
         scheduling = asyncio.create_task(runtime.run())

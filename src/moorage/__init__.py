@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from moorage.config.load import load_policy
     from moorage.engine.engine import Engine
-    from moorage.host.client import Client
+    from moorage.host.client.client import Client
     from moorage.model.errors import MoorageError
     from moorage.model.resources import Resources
-    from moorage.model.sentences import narrate
+    from moorage.model.text.sentences import narrate
     from moorage.simulator import simulate
 
 __all__ = ["Client", "Engine", "MoorageError", "Resources", "load_policy", "narrate", "simulate"]
 
 # Each is imported on first use, because every command imports this package and must start quickly.
 _HOMES = {
-    "Client": "host.client",
+    "Client": "host.client.client",
     "Engine": "engine.engine",
     "MoorageError": "model.errors",
     "Resources": "model.resources",
     "load_policy": "config.load",
-    "narrate": "model.sentences",
+    "narrate": "model.text.sentences",
     "simulate": "simulator",
 }
 

@@ -25,7 +25,7 @@ class Scene:
         self.engine = Engine(load_policy(json.dumps({"partitions": [partition]})))
         self.places, self.evicted = {}, []
 
-    def tell(self, type, **fields):
+    def apply(self, type, **fields):
         decisions = self.engine.apply(event_from({"at": self.engine.now, "type": type, **fields}))
         return self._follow(decisions + self.engine.schedule(self.engine.now))
 
@@ -37,15 +37,15 @@ class Scene:
         self.places |= {decision.task: decision for decision in decisions if isinstance(decision, Place)}
         for victim in [decision for decision in decisions if isinstance(decision, Preempt)]:
             self.evicted.append(victim.job)
-            self.tell("requeue", job=victim.job, task=victim.task)
+            self.apply("requeue", job=victim.job, task=victim.task)
         return decisions
 
     def node(self, id, count, sockets=0, cores=64, **fields):
         numa = [{"id": socket, "cpus": cores // sockets} for socket in range(sockets)]
-        return self.tell("node", id=id, capacity={"vcore": cores}, numa=numa, devices=gpus(count, sockets), **fields)
+        return self.apply("node", id=id, capacity={"vcore": cores}, numa=numa, devices=gpus(count, sockets), **fields)
 
     def submit(self, id, gpu=0, cores=0, queue="all", gang=False, **group):
         """The placement of its first task, if there is one."""
         tasks = [{"resources": {GPU: gpu, "vcore": cores}, **group}]
-        self.tell("job", id=id, queue=f"root.{queue}", gang=gang, tasks=tasks)
+        self.apply("job", id=id, queue=f"root.{queue}", gang=gang, tasks=tasks)
         return self.places.get(f"{id}-0")

@@ -12,9 +12,9 @@ from moorage.model.decisions import Reject
 from moorage.model.events import Observe, SetForeign
 from moorage.model.quantity import GPU
 from moorage.model.topology import Claim, Container, Device, Match, Pick
-from tests.engine import audit
-from tests.engine.build import config, finish, gang, job, machine, node, queue, resources, tasks, update
-from tests.engine.world import World as PlainWorld
+from tests.engine.support import audit
+from tests.engine.support.builders import config, finish, gang, job, machine, node, queue, resources, tasks, update
+from tests.engine.support.harness import World as PlainWorld
 
 NIC = "dra.net/device"
 
@@ -106,46 +106,46 @@ def one_of(*picks):
 
 def test_separate_requests_for_the_same_devices_share_a_numa_node():
     world = World(config(), gpu_node("n1", *"aaaaaaaa", zones=2), job("one", claims=one_of((1, "a"))))
-    world.tell(job("four", claims=(Claim((Pick(GPU, 2, "a"), Pick(GPU, 2, "a"))),)))
+    world.apply(job("four", claims=(Claim((Pick(GPU, 2, "a"), Pick(GPU, 2, "a"))),)))
     assert world.runs["four-0"].devices == ("gpu4", "gpu5", "gpu6", "gpu7")
 
 
 def test_an_aligned_claim_waits_where_another_would_be_split():
     world = World(config(), gpu_node("n1", *"aaaa", zones=2))
-    world.tell(SetForeign("other", "n1", resources(gpu=2), ("gpu0", "gpu3"), at=0))
-    world.tell(job("strict", claims=one_of((2, "a")), aligned=True))
+    world.apply(SetForeign("other", "n1", resources(gpu=2), ("gpu0", "gpu3"), at=0))
+    world.apply(job("strict", claims=one_of((2, "a")), aligned=True))
     assert not world.running()
-    assert world.tell(job("easy", claims=one_of((2, "a")))).running() == {"easy": 1}
+    assert world.apply(job("easy", claims=one_of((2, "a")))).running() == {"easy": 1}
 
 
 def test_the_second_alternative_keeps_its_place_in_line():
     world = World(config(), gpu_node("n1", "big", "small", "small"))
     either = one_of((1, "big"), (2, "small"))
-    world.tell(job("early", count=3, claims=either), job("late", claims=one_of((1, "small"))))
+    world.apply(job("early", count=3, claims=either), job("late", claims=one_of((1, "small"))))
     assert [len(run.devices) for run in world.runs.values()] == [1, 2]
     assert world.used("root.a")[GPU] == 3000
-    world.tell(finish("early", count=1))
+    world.apply(finish("early", count=1))
     assert world.runs["early-2"].devices == ("gpu0",)
     assert world.running() == {"early": 2}
 
 
 def test_a_gang_takes_the_alternative_of_which_there_is_enough_for_all():
     world = World(config(), gpu_node("n1", "big"), gpu_node("n2", "small", "small"))
-    world.tell(gang("pair", tasks(2, claims=one_of((1, "big"), (1, "small")))))
+    world.apply(gang("pair", tasks(2, claims=one_of((1, "big"), (1, "small")))))
     assert world.where("pair") == ["n2", "n2"]
 
 
 def test_all_means_every_matching_device_of_a_node_and_is_charged_so():
     every = one_of((2, "a", True), (4, "a", True))
     world = World(config(a=queue(max={"gpu": 5})), gpu_node("n1", *"aab"), gpu_node("n2", *"aaaa"))
-    world.tell(job("all", count=2, claims=every))
+    world.apply(job("all", count=2, claims=every))
     assert world.where("all") == ["n1"]
-    assert world.tell(config(a=queue(max={"gpu": 6}))).where("all") == ["n1", "n2"]
+    assert world.apply(config(a=queue(max={"gpu": 6}))).where("all") == ["n1", "n2"]
 
 
 def test_a_gang_that_declares_more_claimed_devices_than_its_queue_allows_is_rejected():
     world = World(config(a=queue(max={"gpu": 3})), gpu_node("n1", *"aaaa"))
-    world.tell(gang("g", tasks(2, role="worker", hold=True, claims=one_of((2, None)))))
+    world.apply(gang("g", tasks(2, role="worker", hold=True, claims=one_of((2, None)))))
     assert "allows at most 3 nvidia.com/gpu" in world.decided(Reject)[0].reason
 
 
@@ -161,8 +161,8 @@ def test_claimed_devices_follow_the_cpus_that_a_kubelet_will_pin():
 def test_holds_follow_what_a_waiting_member_claims():
     holds = tasks(2, role="worker", hold=True)
     world = World(config(), gpu_node("n1", "a", "a", "a"))
-    world.tell(gang("g", holds, tasks(role="worker", name="g-first", claims=one_of((1, "unknown")))))
-    world.tell(update("g-first", role="worker", claims=one_of((1, "a"))))
+    world.apply(gang("g", holds, tasks(role="worker", name="g-first", claims=one_of((1, "unknown")))))
+    world.apply(update("g-first", role="worker", claims=one_of((1, "a"))))
     assert world.running() == {"g": 1}
     assert world.used("root.a")[GPU] == 2000
 
@@ -173,13 +173,13 @@ def test_claims_of_every_kind_never_overbook_and_all_get_their_turn():
         leaves = {name: queue(guaranteed={"gpu": 3}, max={"gpu": 7}, delay="2s") for name in "ab"}
         order = chance.choice(["fair", "binpacking", "least-fragmentation"])
         world = World(config(nodes=order, **leaves), shutdown=chance.choice([0, 3]), budget=chance.choice([None, 2]))
-        world.tell(gpu_node("n1", *"xxyy", zones=2), gpu_node("n2", *"xxxx", zones=2), gpu_node("n3", *"yy"))
+        world.apply(gpu_node("n1", *"xxyy", zones=2), gpu_node("n2", *"xxxx", zones=2), gpu_node("n3", *"yy"))
         kinds = [(1, "x"), (2, "x"), (1, "y"), (2, "y"), (2, "y", True), (1, "none"), (2, None)]
         for number in range(25):
             claims = one_of(*dict.fromkeys([*chance.sample(kinds, chance.randrange(3)), chance.choice(kinds[:5])]))
             asked = {"claims": claims, "duration": chance.randint(1, 20)}
             common = {"queue": chance.choice("ab"), "at": number * 2}
-            world.tell(
+            world.apply(
                 chance.choice(
                     [
                         job(f"j{number}", count=chance.randint(1, 3), **asked, **common),
@@ -201,18 +201,18 @@ def test_a_report_moves_the_tasks_that_it_has_seen_and_leaves_the_others_their_p
         return {task.job.id: task.grant.numa for task in host.tasks}
 
     world = World(config(), machine("n1", 0, 24, zones=3, topology_policy="single-numa-node"))
-    world.tell(pinned("small", 3), pinned("large", 6), pinned("new", 4))
+    world.apply(pinned("small", 3), pinned("large", 6), pinned("new", 4))
     assert zones() == {"small": (0,), "large": (1,), "new": (0,)}
     used = {0: resources(), 1: resources(cpu=3), 2: resources(cpu=8)}
     report = Observe("n1", used, ("small-0", "large-0"), at=0)
     world.checked = False
-    world.tell(report, pinned("six", 6))
+    world.apply(report, pinned("six", 6))
     assert zones() == {"small": (1,), "large": (2,), "new": (0,)}
     assert world.engine.check() == []
-    world.tell(finish("large"))
+    world.apply(finish("large"))
     assert zones()["six"] == (2,)
-    world.tell(pinned("two", 2), pinned("five", 5), pinned("last", 2), pinned("none", 2))
+    world.apply(pinned("two", 2), pinned("five", 5), pinned("last", 2), pinned("none", 2))
     assert "none" not in zones()
-    world.tell(replace(report, used={1: resources(cpu=3)}))
+    world.apply(replace(report, used={1: resources(cpu=3)}))
     assert zones()["none"] == (2,)
     assert world.engine.check() == []

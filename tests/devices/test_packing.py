@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from moorage.engine.packing.mix import HALF_LIFE_TASKS, MAX_SHAPES, Mix
-from moorage.engine.shapes import Shapes
+from moorage.engine.placement.fragmentation.demand_forecast import HALF_LIFE_TASKS, MAX_SHAPES, Mix
+from moorage.engine.state.shapes import Shapes
 from moorage.engine.vectors import Lanes
 from moorage.model.events import TaskGroup
 from moorage.model.quantity import GPU
@@ -31,7 +31,7 @@ def test_shares_fill_one_gpu_before_they_open_another(scene):
 def test_a_small_share_leaves_the_remainder_that_the_common_share_needs(scene):
     scene.node("n", 2)
     scene.submit("common", gpu=0.4, count=4)
-    scene.tell("finish", job="common")
+    scene.apply("finish", job="common")
     scene.submit("six", gpu=0.6, node="n", devices=["gpu0"])
     scene.submit("five", gpu=0.5, node="n", devices=["gpu1"])
     assert scene.submit("small", gpu=0.1).devices == ("gpu1",)
@@ -60,7 +60,7 @@ def test_empty_nodes_are_kept_for_large_tasks(scene):
 
 def test_gpus_that_a_node_only_counts_are_packed_too(scene):
     for id in "ab":
-        scene.tell("node", id=id, capacity={"vcore": 64, GPU: 4})
+        scene.apply("node", id=id, capacity={"vcore": 64, GPU: 4})
     scene.submit("small", gpu=1, count=4, gang=True)
     assert scene.submit("large", gpu=4)
 
@@ -115,13 +115,13 @@ def churn(scene, seed):
             devices = gpus(rng.choice([0, 1, 2, 4]), healthy=rng.random() < 0.9)
             capacity = {"vcore": rng.choice([8, 32]), GPU: 0 if devices else rng.choice([0, 2])}
             details = {"labels": {"model": rng.choice("xy")}, "schedulable": rng.random() < 0.9}
-            scene.tell("node", id=node, capacity=capacity, devices=devices, **details)
+            scene.apply("node", id=node, capacity=capacity, devices=devices, **details)
         elif roll < 0.18:
-            scene.tell("remove-node", id=node)
+            scene.apply("remove-node", id=node)
         elif roll < 0.22:
-            scene.tell("foreign", id=f"f{step % 3}", node=node, resources={GPU: 1, "vcore": 2})
+            scene.apply("foreign", id=f"f{step % 3}", node=node, resources={GPU: 1, "vcore": 2})
         elif roll < 0.55:
-            scene.tell("cancel", job=job)
+            scene.apply("cancel", job=job)
         else:
             selector = rng.choice([None, None, {"model": ["x"]}])
             gpu = rng.choice([0, 0.2, 0.35, 0.5, 0.7, 1, 1, 1.5, 2])

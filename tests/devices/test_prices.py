@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.engine.packing.prices import remainder_worth
+from moorage.engine.placement.fragmentation.prices import remainder_worth
 
 
 def test_shares_that_tile_a_gpu_are_worth_what_they_measure():

@@ -4,7 +4,7 @@ import pytest
 
 from moorage.model.decisions import RejectNode
 from moorage.model.quantity import GPU
-from moorage.model.sentences import describe_wait
+from moorage.model.text.sentences import describe_wait
 from tests.devices.machines import GIB
 from tests.devices.scenes import Scene, gpus
 
@@ -19,18 +19,18 @@ def test_a_device_that_fails_in_use_is_not_given_out_until_it_is_healthy(order):
     scene = Scene(order)
     scene.node("n", 2)
     used = scene.submit("first", gpu=0.5).devices[0]
-    scene.tell("node", id="n", devices=[gpu | {"healthy": gpu["id"] != used} for gpu in gpus(2)])
+    scene.apply("node", id="n", devices=[gpu | {"healthy": gpu["id"] != used} for gpu in gpus(2)])
     assert scene.submit("second", gpu=0.5).devices != (used,)
-    scene.tell("finish", job="first")
+    scene.apply("finish", job="first")
     assert scene.submit("third", gpu=1) is None
-    scene.tell("node", id="n", devices=gpus(2))
+    scene.apply("node", id="n", devices=gpus(2))
     assert scene.places["third-0"].devices == (used,)
 
 
 def test_a_contradictory_node_is_refused_by_name_and_stays_as_it_was(order):
     scene = Scene(order)
     scene.node("n7", 2, sockets=2)
-    [refusal] = scene.tell("node", id="n7", devices=[{"id": "stray", "resource": GPU, "numa": [5]}])
+    [refusal] = scene.apply("node", id="n7", devices=[{"id": "stray", "resource": GPU, "numa": [5]}])
     assert isinstance(refusal, RejectNode)
     assert refusal.node == "n7"
     assert "device stray is on NUMA node 5" in refusal.reason
@@ -48,7 +48,7 @@ def test_a_task_that_requires_alignment_waits_says_why_and_starts_when_a_socket_
     split_node(scene)
     assert scene.submit("four", gpu=4, cores=8, aligned=True) is None
     assert "6 GPUs are free, but only 3 on one socket" in why(scene, "four")
-    scene.tell("finish", job="n1")
+    scene.apply("finish", job="n1")
     placed = scene.places["four-0"]
     assert (placed.devices, placed.cpus, placed.numa) == (("gpu4", "gpu5", "gpu6", "gpu7"), tuple(range(32, 40)), (1,))
 
@@ -77,8 +77,8 @@ def test_a_reservation_keeps_a_socket_from_small_tasks(order):
     scene.submit("four", gpu=4)
     scene.wait(61)
     scene.submit("small", gpu=1, count=6)
-    scene.tell("finish", job="n0")
-    scene.tell("finish", job="n1")
+    scene.apply("finish", job="n0")
+    scene.apply("finish", job="n1")
     assert len(scene.places["four-0"].numa) == 1
 
 
@@ -88,15 +88,15 @@ def test_a_gang_starts_only_when_every_member_is_aligned(order):
     scene.node("b", 8, sockets=2)
     assert scene.submit("gang", gpu=4, count=3, aligned=True, gang=True) is None
     assert "only 3 on one socket" in why(scene, "gang")
-    scene.tell("finish", job="a0")
+    scene.apply("finish", job="a0")
     members = [scene.places[f"gang-{number}"] for number in range(3)]
     assert sorted((member.node, *member.numa) for member in members) == [("a", 0), ("b", 0), ("b", 1)]
 
 
 def test_shares_by_memory_avoid_a_gpu_in_outside_use(order):
     scene = Scene(order)
-    scene.tell("node", id="n", capacity={"vcore": 64}, devices=gpus(8, memory=80 * GIB))
-    scene.tell("foreign", id="outside", node="n", resources={GPU: 1}, devices=["gpu4"])
+    scene.apply("node", id="n", capacity={"vcore": 64}, devices=gpus(8, memory=80 * GIB))
+    scene.apply("foreign", id="outside", node="n", resources={GPU: 1}, devices=["gpu4"])
     scene.submit("many", gpu_memory=20 * GIB, count=40)
     given = sorted(place.devices[0] for place in scene.places.values())
     assert given == [f"gpu{number}" for number in (0, 1, 2, 3, 5, 6, 7) for _ in range(4)]
@@ -104,7 +104,7 @@ def test_shares_by_memory_avoid_a_gpu_in_outside_use(order):
 
 def test_shares_count_against_a_quota(order):
     scene = Scene(order)
-    scene.tell(
+    scene.apply(
         "config", yaml=scene.engine.policy.text.replace('"all"', f'"all", "resources": {{"max": {{"{GPU}": 1}}}}')
     )
     scene.node("n", 4)

@@ -21,13 +21,13 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import count, islice
 from time import monotonic
 
-from moorage.engine.accounts import Account
-from moorage.engine.lines import Line
-from moorage.engine.nodes import Node
-from moorage.engine.queues import Queue
-from moorage.engine.records import Gang, Job, Task
-from moorage.engine.reservations import Reservation
-from tests.engine.storm import Storm
+from moorage.engine.backfill.reservations import Reservation
+from moorage.engine.pending.heaps import Line
+from moorage.engine.state.jobs import Gang, Job, Task
+from moorage.engine.state.node import Node
+from moorage.engine.state.queues import Queue
+from moorage.engine.state.quota import Account
+from tests.engine.support.fault_world import Storm
 
 EPISODE = 200
 DAY = 24 * 3600

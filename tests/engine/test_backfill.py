@@ -1,7 +1,7 @@
 import pytest
 
-from tests.engine.build import config, finish, job, node, nodes, queue, tasks
-from tests.engine.world import World
+from tests.engine.support.builders import config, finish, job, node, nodes, queue, tasks
+from tests.engine.support.harness import World
 
 TIMED, UNTIMED = job("old", cpu=2, time_limit=1000), job("old", cpu=2, duration=1000)
 
@@ -33,13 +33,13 @@ def test_the_node_with_the_earliest_start_is_reserved():
 def test_a_reservation_keeps_its_node_when_its_start_becomes_unknown():
     running = job("on1", cpu=4, node="n1"), job("on2", tasks(time_limit=500, node="n2"), tasks(node="n2"))
     world = World(config(), nodes(4, 5), *running, job("large", cpu=4), job("late", at=100, cpu=3))
-    assert "late" not in world.tell(node("n2", at=500, cpu=4)).starts()
+    assert "late" not in world.apply(node("n2", at=500, cpu=4)).starts()
 
 
 def test_a_reservation_with_no_end_in_sight_gives_way_after_an_hour():
     world = World(config(), nodes(4), job("old", count=2), job("large", cpu=4), job("late", at=100)).until()
     assert world.starts()["late"] == 3660
-    assert "later" not in world.tell(finish("late"), job("later")).starts()
+    assert "later" not in world.apply(finish("late"), job("later")).starts()
 
 
 def test_that_hour_begins_no_sooner_than_the_node_joins():
@@ -51,7 +51,7 @@ def test_that_hour_begins_no_sooner_than_the_node_joins():
 def test_at_most_a_tenth_of_the_nodes_is_reserved_by_one_unit_of_each_queue(cluster, reserved):
     large = [job(name, queue=name, count=2, cpu=2, priority=1, at=1) for name in "xyz"]
     world = World(config(**dict.fromkeys("axyz", queue())), nodes(*[2] * cluster), job("old", count=cluster), large)
-    assert world.tell(job("late", at=100, count=cluster)).running()["late"] == cluster - reserved
+    assert world.apply(job("late", at=100, count=cluster)).running()["late"] == cluster - reserved
 
 
 def test_what_its_quota_holds_back_reserves_nothing():

@@ -7,7 +7,7 @@ import pytest
 
 from moorage.model.codec import event_from
 from moorage.model.decisions import Accept, Preempt, Reject, RejectConfig
-from tests.engine.world import World
+from tests.engine.support.harness import World
 from tests.support import public_data
 
 

@@ -7,13 +7,13 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.config.load import load_policy
-from moorage.engine.constraints.static import exclusion, preference
+from moorage.engine.constraints.node_rules import exclusion, preference
 from moorage.engine.engine import Engine
 from moorage.model.constraints import Constraints, HostPort, Identity, Peers, Requirement, Spread, Volume
 from moorage.model.decisions import Place, Preempt
 from moorage.model.events import End, RemoveForeign, RemoveNode, SetForeign, SetNode, Submit, TaskGroup, Update
 from moorage.model.resources import Resources
-from tests.engine.constraints_reference import admits, random_constraints, random_node
+from tests.engine.support.constraints_reference import admits, random_constraints, random_node
 
 QUEUES = """
 partitions:

@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
-from moorage.engine.constraints import neighbours as neighbours_module
-from moorage.engine.constraints.neighbours import Neighbours
-from moorage.engine.constraints.static import exclusion, fit_key, preference, static_key
+from moorage.engine.constraints import inter_task as neighbours_module
+from moorage.engine.constraints.inter_task import Neighbours
+from moorage.engine.constraints.node_rules import exclusion, fit_key, preference, static_key
 from moorage.model.codec import decoder, encoder
 from moorage.model.constraints import (
     NODE_NAME,
@@ -20,7 +20,7 @@ from moorage.model.constraints import (
     Toleration,
 )
 from moorage.model.events import SetNode
-from tests.engine.constraints_reference import admits, random_constraints, random_node
+from tests.engine.support.constraints_reference import admits, random_constraints, random_node
 
 
 def node(*taints, schedulable=True, **labels):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from moorage.model.sentences import narrate
-from moorage.model.spans import describe_span
-from tests.engine.build import config, gang, job, limit, machine, node, nodes, queue, tasks
-from tests.engine.world import World
+from moorage.model.text.durations import describe_span
+from moorage.model.text.sentences import narrate
+from tests.engine.support.builders import config, gang, job, limit, machine, node, nodes, queue, tasks
+from tests.engine.support.harness import World
 
 OLD = job("old", cpu=3)
 J = job("j", cpu=2)

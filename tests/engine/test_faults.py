@@ -1,8 +1,9 @@
 import pytest
 
-from moorage.engine import lifecycle
-from tests.engine import audit, build, faults
-from tests.engine.world import World
+from moorage.engine.partition import transitions
+from tests.engine import faults
+from tests.engine.support import audit, builders
+from tests.engine.support.harness import World
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -21,7 +22,7 @@ def test_episodes_are_spread_over_processes(capsys):
 
 @pytest.mark.parametrize("field", ["used", "jobs"])
 def test_the_quick_check_sees_a_wrong_account(field):
-    world = World(*build.nodes(4), build.config(), build.job("j"))
+    world = World(*builders.nodes(4), builders.config(), builders.job("j"))
     queue = world.engine.job("j").queue
     setattr(queue, field, getattr(queue, field) + 1)
     with pytest.raises(AssertionError, match=r"root\.a"):
@@ -29,7 +30,7 @@ def test_the_quick_check_sees_a_wrong_account(field):
 
 
 def test_memory_stays_flat_under_churn(monkeypatch):
-    monkeypatch.setattr(lifecycle, "PAST_JOBS_KEPT", 20)
+    monkeypatch.setattr(transitions, "PAST_JOBS_KEPT", 20)
     of_other_tests = faults.records_alive()
     sizes = list(faults.churn(days=2, measure=faults.records_alive))
     assert sizes[-1][0] > 5000

@@ -7,9 +7,22 @@ import pytest
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Hold, Notice, Place, Preempt, Reject
 from moorage.model.reasons import NoRoom, OverQuota
-from tests.engine import audit
-from tests.engine.build import config, end, finish, gang, job, limit, node, nodes, queue, remove, resources, tasks
-from tests.engine.world import World
+from tests.engine.support import audit
+from tests.engine.support.builders import (
+    config,
+    end,
+    finish,
+    gang,
+    job,
+    limit,
+    node,
+    nodes,
+    queue,
+    remove,
+    resources,
+    tasks,
+)
+from tests.engine.support.harness import World
 
 GPU_OWNER = config(a=queue(), b=queue(guaranteed={"gpu": 4})), node("n1", gpu=4)
 
@@ -33,8 +46,8 @@ def test_drivers_do_not_fill_the_cluster():
     world, finished = World(config(), nodes(12), [gang(app, *declared) for app in apps]), []
     while drivers := list(world.running()):
         assert len(drivers) == 4
-        assert world.tell([job(app, count=2, role="executor") for app in drivers]).running().total() == 12
-        world.until(world.now + 100).tell([finish(app) for app in drivers])
+        assert world.apply([job(app, count=2, role="executor") for app in drivers]).running().total() == 12
+        world.until(world.now + 100).apply([finish(app) for app in drivers])
         finished += drivers
     assert finished == apps
 
@@ -43,7 +56,7 @@ def test_drivers_do_not_fill_the_cluster():
 def test_a_task_larger_than_its_hold(maximum, used, said):
     declared = gang("j", count=2, mem="5Gi", hold=True, role="executor")
     world = World(config(a=queue(max={"mem": maximum})), node("n1", mem="32Gi"), declared)
-    world.tell(job("j", mem="7Gi", role="executor"))
+    world.apply(job("j", mem="7Gi", role="executor"))
     assert (world.running(), world.used("root.a")) == ({"j": 1}, resources(mem=used))
     (notice,) = world.decided(Notice)
     assert all(words in notice.message for words in ("7Gi", "5Gi", said))
@@ -54,10 +67,10 @@ def test_a_task_larger_than_its_hold(maximum, used, said):
 def test_a_gang_is_whole_again_after_maintenance(recreated, back_at, victims):
     world = World(config(), node("n1", gpu=8), node("n2", gpu=8), gang("pair", count=2, gpu=8, role="worker"))
     if recreated:
-        world.tell(node("n2", at=10, schedulable=False), end("pair-1", vacate=True), job("pair", gpu=8, role="worker"))
+        world.apply(node("n2", at=10, schedulable=False), end("pair-1", vacate=True), job("pair", gpu=8, role="worker"))
     else:
-        world.tell(remove("n2", at=10))
-    world.tell(job("long", at=20, gpu=1), node("n2", at=back_at, gpu=8, schedulable=True))
+        world.apply(remove("n2", at=10))
+    world.apply(job("long", at=20, gpu=1), node("n2", at=back_at, gpu=8, schedulable=True))
     assert world.victims() == victims
     assert world.running() == ({"long": 1} if victims else {"pair": 2})
 
@@ -69,10 +82,10 @@ def test_a_task_that_ends_as_it_is_placed_leaves_nothing_behind(placed_first):
         world.apply(job(f"j{number}", cpu=4))
         if placed_first:
             world.settle()
-        world.tell(end(f"j{number}-0"))
+        world.apply(end(f"j{number}-0"))
     assert len(world.decided(Place)) == 1000 * placed_first
     audit.emptiness(world)
-    assert world.tell(job("next", cpu=4)).running() == {"next": 1}
+    assert world.apply(job("next", cpu=4)).running() == {"next": 1}
 
 
 @pytest.mark.parametrize(
@@ -80,8 +93,8 @@ def test_a_task_that_ends_as_it_is_placed_leaves_nothing_behind(placed_first):
 )
 def test_a_restarted_job_is_charged_in_full(in_the_gap, running):
     world = World(config(a=queue(max=48)), nodes(128), job("restarted", count=3, cpu=16), finish("restarted", 2, at=1))
-    world.tell([job("other", cpu=32)] * in_the_gap).tell(finish("restarted", at=2), job("restarted", count=3, cpu=16))
-    world.tell([job("other", cpu=32)] * (not in_the_gap))
+    world.apply([job("other", cpu=32)] * in_the_gap).apply(finish("restarted", at=2), job("restarted", count=3, cpu=16))
+    world.apply([job("other", cpu=32)] * (not in_the_gap))
     assert (world.running(), world.used("root.a")) == (running, resources(cpu=48))
 
 

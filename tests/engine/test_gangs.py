@@ -1,10 +1,23 @@
 import pytest
 
 from moorage.model.decisions import Drop, Hold, Notice, Place, Reject
-from tests.engine import audit
-from tests.engine.build import config, end, finish, gang, job, node, nodes, queue, remove, requeue, resources, tasks
-from tests.engine.chance import CLAIMS, NICS
-from tests.engine.world import World
+from tests.engine.support import audit
+from tests.engine.support.builders import (
+    config,
+    end,
+    finish,
+    gang,
+    job,
+    node,
+    nodes,
+    queue,
+    remove,
+    requeue,
+    resources,
+    tasks,
+)
+from tests.engine.support.generators import CLAIMS, NICS
+from tests.engine.support.harness import World
 
 
 def racks(*cores_by_rack):
@@ -53,12 +66,12 @@ def test_a_gang_that_only_packing_can_seat_does_not_starve():
 def test_what_can_never_fit_says_so_at_once_and_blocks_nobody(hopeless):
     world = World(config(), nodes(4, 4), hopeless)
     assert "can never start" in world.why("g")
-    assert world.tell(job("j", at=1000, count=8)).running() == {"j": 8}
+    assert world.apply(job("j", at=1000, count=8)).running() == {"j": 8}
 
 
 def test_a_lost_member_has_first_claim_on_new_room():
     world = World(config(), nodes(2, 2), gang("g", count=2, cpu=2), job("urgent", at=1, priority=9), remove("n2", at=2))
-    assert world.tell(node("n3", at=3, cpu=2)).running() == {"g": 2}
+    assert world.apply(node("n3", at=3, cpu=2)).running() == {"g": 2}
 
 
 def test_the_gang_that_broke_first_is_mended_first():
@@ -86,7 +99,7 @@ def spark(**rules):
 def test_holds_keep_room_and_quota_for_tasks_to_come():
     world = World(config(), nodes(4), spark(), job("other", count=3))
     assert (world.running(), world.used("root")) == ({"g": 1, "other": 1}, resources(cpu=4))
-    assert world.tell(job("g", at=10, count=3, role="worker")).running() == {"g": 3, "other": 1}
+    assert world.apply(job("g", at=10, count=3, role="worker")).running() == {"g": 3, "other": 1}
 
 
 @pytest.mark.parametrize("rules", [{}, {"min": 1}], ids=["plain", "elastic"])
@@ -112,8 +125,8 @@ def test_a_task_with_a_role_and_no_hold_stays_in_line_when_it_changes_its_claim(
 
 def test_a_vacated_place_is_held_for_the_replacement():
     world = World(config(), nodes(2), gang("g", count=2, role="worker"), job("urgent", at=1, priority=9))
-    assert world.tell(end("g-1", at=2, vacate=True)).running() == {"g": 1}
-    assert world.tell(job("g", at=50, role="worker")).running() == {"g": 2}
+    assert world.apply(end("g-1", at=2, vacate=True)).running() == {"g": 1}
+    assert world.apply(job("g", at=50, role="worker")).running() == {"g": 2}
 
 
 @pytest.mark.parametrize(

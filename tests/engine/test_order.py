@@ -4,8 +4,8 @@ import pytest
 
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Drop, Place
-from tests.engine.build import cancel, config, foreign, job, limit, node, nodes, queue, requeue, tasks
-from tests.engine.world import World
+from tests.engine.support.builders import cancel, config, foreign, job, limit, node, nodes, queue, requeue, tasks
+from tests.engine.support.harness import World
 
 DAY = 24 * 3600
 
@@ -113,7 +113,9 @@ RESPONSIVE = {
 
 @pytest.mark.parametrize(("past", "waiting"), RESPONSIVE.values(), ids=RESPONSIVE)
 def test_responsive(past, waiting):
-    assert list(World(config(a=queue(order="responsive")), nodes(4), past).until().tell(waiting).running()) == ["first"]
+    assert list(World(config(a=queue(order="responsive")), nodes(4), past).until().apply(waiting).running()) == [
+        "first"
+    ]
 
 
 @pytest.mark.parametrize(("freed_at", "first"), [(199_000, "short"), (201_000, "long")])

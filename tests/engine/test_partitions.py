@@ -2,25 +2,25 @@
 
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Notice, Reject, RejectConfig, RejectNode
-from tests.engine.build import cancel, config, foreign, job, node, partition, queue, remove, update
-from tests.engine.world import World
+from tests.engine.support.builders import cancel, config, foreign, job, node, partition, queue, remove, update
+from tests.engine.support.harness import World
 
 TWO = config(partition(), partition("gpu"))
 
 
 def test_partitions_share_nothing():
     world = World(config(partition(), partition("gpu")), node("n1", cpu=1), node("g1", cpu=2, partition="GPU"))
-    world.tell(job("plain", count=3), job("special", count=3, partition="gpu"))
+    world.apply(job("plain", count=3), job("special", count=3, partition="gpu"))
     assert (world.where("plain"), world.where("special")) == (["n1"], ["g1", "g1"])
 
-    world.tell(job("lost", partition="none"), node("x1", cpu=1, partition="none"), config())
+    world.apply(job("lost", partition="none"), node("x1", cpu=1, partition="none"), config())
     assert [type(decision) for decision in world.log[-3:]] == [Reject, RejectNode, RejectConfig]
-    assert list(world.tell(cancel("special"), remove("g1"), config()).engine.partitions) == ["default"]
+    assert list(world.apply(cancel("special"), remove("g1"), config()).engine.partitions) == ["default"]
 
 
 def test_a_task_cannot_be_reported_on_the_node_of_another_partition():
     world = World(TWO, node("g1", cpu=2, partition="gpu"), job("stray", node="g1"), job("j"))
-    world.tell(update("j-0", node="g1"), job("own", count=2, partition="gpu"))
+    world.apply(update("j-0", node="g1"), job("own", count=2, partition="gpu"))
     fault = "node g1 belongs to partition gpu, not to default"
     assert [reject.reason for reject in world.decided(Reject)] == [fault]
     assert [notice.message for notice in world.decided(Notice)] == [fault]
@@ -29,14 +29,14 @@ def test_a_task_cannot_be_reported_on_the_node_of_another_partition():
 
 def test_foreign_use_follows_a_node_that_names_its_partition_later():
     world = World(TWO, foreign("rival", "g1", cpu=1), node("g1", cpu=2, partition="gpu"))
-    assert world.tell(job("j", count=2, partition="gpu")).running() == {"j": 1}
+    assert world.apply(job("j", count=2, partition="gpu")).running() == {"j": 1}
     assert not world.engine.partitions["default"].fleet.nodes
 
 
 def test_foreign_use_that_moves_to_another_partition_frees_its_old_room():
     world = World(TWO, node("n1", cpu=1), node("g1", cpu=1, partition="gpu"), foreign("rival", "n1", cpu=1), job("j"))
     assert not world.running()
-    assert world.tell(foreign("rival", "g1", cpu=1), job("k", partition="gpu")).running() == {"j": 1}
+    assert world.apply(foreign("rival", "g1", cpu=1), job("k", partition="gpu")).running() == {"j": 1}
 
 
 def test_a_node_with_tasks_cannot_join_another_partition():

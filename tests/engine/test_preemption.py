@@ -2,11 +2,24 @@ import random
 
 import pytest
 
-from moorage.engine.victims import Eviction
+from moorage.engine.preemption.victims import Eviction
 from moorage.model.decisions import Nominate, Preempt
-from tests.engine.build import cancel, config, finish, gang, job, limit, machine, node, nodes, queue, tasks, update
-from tests.engine.court import Court
-from tests.engine.world import World
+from tests.engine.support.builders import (
+    cancel,
+    config,
+    finish,
+    gang,
+    job,
+    limit,
+    machine,
+    node,
+    nodes,
+    queue,
+    tasks,
+    update,
+)
+from tests.engine.support.harness import World
+from tests.engine.support.preemption_oracle import Court
 
 OWNER = {"a": queue(), "b": queue(guaranteed=4)}
 ASKER = job("new", at=10, queue="b", cpu=2)

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from moorage.model.decisions import Notice
-from tests.engine import audit, build
-from tests.engine.chance import EVERYTHING, Chance, over_seeds
-from tests.engine.reference import Reference
-from tests.engine.world import World
+from tests.engine.support import audit, builders
+from tests.engine.support.generators import EVERYTHING, Chance, over_seeds
+from tests.engine.support.harness import World
+from tests.engine.support.reference import Reference
 
 
 def acts(world):
@@ -20,7 +20,7 @@ def decides_as_the_reference(seed):
     if acts(world) != reference.log and reference.engine.met_a_toss_up:
         return {"excused": 1}
     assert acts(world) == reference.log
-    audit.emptiness(world.tell(*map(build.cancel, world.engine.partitions["default"].jobs)))
+    audit.emptiness(world.apply(*map(builders.cancel, world.engine.partitions["default"].jobs)))
     return Counter(type(decision).__name__ for decision in world.log) + reference.engine.seen
 
 

@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["moorage"]):
     from moorage.config.load import ConfigError, check, load_policy
     from moorage.config.properties import parse_duration
     from moorage.model.quantity import format_quantity, largest_amount, parse_quantity
-    from moorage.model.spans import read_span
+    from moorage.model.text.durations import read_span
 
 LEAF = {
     "name": "a",

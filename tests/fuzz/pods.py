@@ -13,11 +13,11 @@ import atheris
 from tests.fuzz.edits import edited, spliced, text
 
 with atheris.instrument_imports(include=["moorage.kubernetes", "moorage.config", "moorage.model"]):
-    from moorage.kubernetes import settings as config_maps
-    from moorage.kubernetes.dra.cel import Selector, SelectorError
-    from moorage.kubernetes.dra.objects import ListedDevice
-    from moorage.kubernetes.dra.offers import Offer
-    from moorage.kubernetes.quantity import amount_of
+    from moorage.kubernetes.api.quantity import amount_of
+    from moorage.kubernetes.context import settings as config_maps
+    from moorage.kubernetes.plugins.dra.cel import Selector, SelectorError
+    from moorage.kubernetes.plugins.dra.objects import ListedDevice
+    from moorage.kubernetes.plugins.dra.offers import Offer
     from moorage.kubernetes.webhook.rules import Rules
     from moorage.model.codec import encoder, event_decoder
     from moorage.model.errors import MoorageError

@@ -11,11 +11,11 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["moorage.simulator"]):
-    import moorage.simulator.traces.formats  # noqa: F401  The reader imports it late, and it must be instrumented.
+    import moorage.simulator.input.traces.formats  # noqa: F401  The reader imports it late, and it must be instrumented.
     from moorage.model.codec import encoder, event_decoder
     from moorage.model.errors import MoorageError
-    from moorage.simulator.reading import read_workload
-    from moorage.simulator.traces.nodes import read_nodes
+    from moorage.simulator.input.detect import read_workload
+    from moorage.simulator.input.traces.nodes import read_nodes
 
 
 def read(content):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from moorage.host.client import Client
+from moorage.host.client.client import Client
 from tests.support import MOORAGE, eventually, moorage
 
 PATIENCE = 60

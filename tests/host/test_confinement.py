@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from moorage.host.cgroups import SERVER_GROUP, TaskCgroup, claim_subtree, own_cgroup
+from moorage.host.supervisor.cgroups import SERVER_GROUP, TaskCgroup, claim_subtree, own_cgroup
 from tests.host.harness import gpu_uuid, is_alive, pid_in, shell
 from tests.support import eventually, require
 

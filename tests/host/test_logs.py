@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from moorage.host.client import Client
-from moorage.host.logs import TAIL_BYTES, Log
-from moorage.host.settings import Settings
+from moorage.host.api.settings import Settings
+from moorage.host.client.client import Client
+from moorage.host.supervisor.logs import TAIL_BYTES, Log
 from tests.host.harness import Mounts, can_unshare
 from tests.support import eventually, moorage, require
 

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 import pytest
 
-from moorage.host.connection import NoServer
+from moorage.host.client.connection import NoServer
 from tests.host.harness import is_alive
 from tests.support import eventually
 
 LEAVES_SOON = """
 import asyncio, pathlib, sys
-from moorage.host import server
+from moorage.host.controller import main
 state = pathlib.Path(sys.argv[1])
-server.take_lock(state)
-asyncio.run(server.serve(state, None, lambda about: print(flush=True), idle_seconds=0.2))
+main.take_lock(state)
+asyncio.run(main.serve(state, None, lambda about: print(flush=True), idle_seconds=0.2))
 """
 
 TWO_QUEUES = "partitions: [{name: default, queues: [{name: root, submitacl: '*', queues: [{name: a}, {name: b}]}]}]"

@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from moorage.host.client import Client, enqueue_call
-from moorage.host.connection import NoServer
+from moorage.host.client.client import Client, enqueue_call
+from moorage.host.client.connection import NoServer
 from moorage.model.errors import MoorageError
 from tests.host.harness import Mounts, can_unshare, is_alive, pid_in, shell
 from tests.support import eventually, require

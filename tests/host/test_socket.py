@@ -5,11 +5,11 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from moorage.host.driver import MAX_UNFINISHED_TASKS_PER_USER
-from moorage.host.jobs import MAX_TASKS
-from moorage.host.listener import MAX_CONNECTIONS_PER_USER
-from moorage.host.places import socket_address
-from moorage.host.protocol import MAX_CALL_BYTES
+from moorage.host.api.jobs import MAX_TASKS
+from moorage.host.api.paths import socket_address
+from moorage.host.api.protocol import MAX_CALL_BYTES
+from moorage.host.controller.driver import MAX_UNFINISHED_TASKS_PER_USER
+from moorage.host.controller.socket_server import MAX_CONNECTIONS_PER_USER
 from moorage.model.errors import MoorageError
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from moorage.host import protocol
-from moorage.host.client import Client, enqueue_call
-from moorage.host.connection import Connection
+from moorage.host.api import protocol
+from moorage.host.client.client import Client, enqueue_call
+from moorage.host.client.connection import Connection
 from moorage.model.errors import MoorageError
-from moorage.server.client import Remote
+from moorage.server.api.client import Remote
 from tests.config.slapd import Slapd
 from tests.host.harness import Mounts, Server, can_unshare, shell
 from tests.support import MOORAGE, eventually, require

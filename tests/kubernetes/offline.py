@@ -5,13 +5,13 @@ import json
 from itertools import count
 
 from moorage.engine.engine import Engine
-from moorage.kubernetes.announcer import Announcer
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.extensions import extensions_for
-from moorage.kubernetes.jobs import Jobs
-from moorage.kubernetes.mirror import Mirror
-from moorage.kubernetes.translation import Translator
-from moorage.kubernetes.users import Users
+from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.event_recorder import Announcer
+from moorage.kubernetes.plugins.registry import extensions_for
+from moorage.kubernetes.sync.job_grouper import Jobs
+from moorage.kubernetes.sync.reconciler import Mirror
+from moorage.kubernetes.sync.translator import Translator
+from moorage.kubernetes.sync.users import Users
 from moorage.model.decisions import Place
 
 
@@ -22,7 +22,7 @@ class Offline:
 
         self.engine, self.events = Engine(), []
         self.cluster = cluster = asyncio.run(make_cluster())
-        cluster.tell = self._tell
+        cluster.apply = self._tell
         translator, users = Translator(cluster, extensions_for(cluster)), Users(cluster, believe_all=True)
         self.jobs = Jobs(cluster, translator, users, Announcer(cluster))
         self.mirror = Mirror(cluster, translator, users, self.jobs, serves=lambda pod: True)

@@ -11,10 +11,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from moorage.kubernetes import informer
-from moorage.kubernetes.client import ApiError, Client
-from moorage.kubernetes.credentials import CredentialSource
-from moorage.kubernetes.objects import Node, Object, Pod
+from moorage.kubernetes.api import informer
+from moorage.kubernetes.api.client import ApiError, Client
+from moorage.kubernetes.api.credentials import CredentialSource
+from moorage.kubernetes.api.objects import Node, Object, Pod
 from tests.kubernetes.builders import node, pod
 from tests.kubernetes.faults import Relay, refusal
 from tests.kubernetes.lab import eventually

@@ -7,13 +7,13 @@ import sys
 import msgspec
 import pytest
 
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.dra.cel import Selector, SelectorError
-from moorage.kubernetes.dra.demands import SPARE_TESTS, Demands
-from moorage.kubernetes.dra.objects import DeviceClass, ResourceClaim, ResourceSlice
-from moorage.kubernetes.dra.offers import devices_of, stock_of
-from moorage.kubernetes.extension import PodMustWait
-from moorage.kubernetes.zones import Topology
+from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.plugin import PodMustWait
+from moorage.kubernetes.plugins.dra.cel import Selector, SelectorError
+from moorage.kubernetes.plugins.dra.demands import SPARE_TESTS, Demands
+from moorage.kubernetes.plugins.dra.objects import DeviceClass, ResourceClaim, ResourceSlice
+from moorage.kubernetes.plugins.dra.offers import devices_of, stock_of
+from moorage.kubernetes.plugins.node_topology import Topology
 from tests.kubernetes.claims import GPUS, NICS, PCIE_ROOT, exact, gpu, resource_slice, wants
 
 OURS, SIZES = f'device.attributes["{GPUS}"]', f'device.capacity["{GPUS}"]'
@@ -99,8 +99,8 @@ def test_a_numa_node_goes_by_any_name_and_holds_for_the_whole_pcie_root(attribut
 
 def test_a_costly_selector_is_given_up(monkeypatch):
     # So low that no machine is fast enough.
-    monkeypatch.setattr("moorage.kubernetes.dra.cel.SECONDS_PER_DEVICE", 1e-6)
-    monkeypatch.setattr("moorage.kubernetes.dra.cel.SPARE_SECONDS", 0.05)
+    monkeypatch.setattr("moorage.kubernetes.plugins.dra.cel.SECONDS_PER_DEVICE", 1e-6)
+    monkeypatch.setattr("moorage.kubernetes.plugins.dra.cel.SPARE_SECONDS", 0.05)
     numbers = list(range(60))
     selector = Selector(f"{numbers}.all(a, {numbers}.all(b, a + b >= 0)) && device.size() > 0")
     with pytest.raises(SelectorError, match="longer than"):

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from moorage.engine.constraints.neighbours import Neighbours
-from moorage.engine.constraints.static import exclusion
+from moorage.engine.constraints.inter_task import Neighbours
+from moorage.engine.constraints.node_rules import exclusion
 from moorage.model.codec import event_decoder
 from moorage.model.events import SetNode, Submit, Update
 from tests.kubernetes.lab import eventually

@@ -6,14 +6,14 @@ import zlib
 
 import pytest
 
-from moorage.kubernetes import memory
-from moorage.kubernetes.announcer import Announcer
-from moorage.kubernetes.dra.extension import HEAD_START_SECONDS, LINGER_SECONDS
-from moorage.kubernetes.dra.objects import MAX_CONSUMERS
-from moorage.kubernetes.mirror import MAX_APP_ID_LENGTH, SHUN_SECONDS
-from moorage.kubernetes.stand_ins import MAX_PER_ROLE, StandIns
-from moorage.kubernetes.task_groups import MAX_MEMBERS, MAX_TIMEOUT_SECONDS
-from moorage.kubernetes.zones import MAX_UNITS
+from moorage.kubernetes.actions.autoscaler_pods import MAX_PER_ROLE, StandIns
+from moorage.kubernetes.context.event_recorder import Announcer
+from moorage.kubernetes.ha import checkpoint
+from moorage.kubernetes.plugins.dra.objects import MAX_CONSUMERS
+from moorage.kubernetes.plugins.dra.plugin import HEAD_START_SECONDS, LINGER_SECONDS
+from moorage.kubernetes.plugins.node_topology import MAX_UNITS
+from moorage.kubernetes.sync.reconciler import MAX_APP_ID_LENGTH, SHUN_SECONDS
+from moorage.kubernetes.sync.task_groups import MAX_MEMBERS, MAX_TIMEOUT_SECONDS
 from moorage.model.codec import encoder, event_decoder
 from tests.kubernetes.builders import node, pod, user_info
 from tests.kubernetes.claims import FINALIZER, GPUS, exact, gpu, resource_slice, using, wants
@@ -133,7 +133,7 @@ def test_the_pods_that_share_a_claim(driver, users, is_full):
     assert driver.complaint("late") == (full if is_full else None)
 
 
-@pytest.mark.parametrize(("padding", "is_read"), [(0, True), (memory.MAX_UNZIPPED_BYTES, False)])
+@pytest.mark.parametrize(("padding", "is_read"), [(0, True), (checkpoint.MAX_UNZIPPED_BYTES, False)])
 def test_the_unzipped_size_of_the_memory(padding, is_read):
     content = b" " * padding + b'{"engine": {"type": "restore", "at": 1}, "jobs": [], "settings": null}'
-    assert bool(memory.decode("1:" + base64.b64encode(zlib.compress(content, 1)).decode())) == is_read
+    assert bool(checkpoint.decode("1:" + base64.b64encode(zlib.compress(content, 1)).decode())) == is_read

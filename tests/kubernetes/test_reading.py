@@ -6,13 +6,14 @@ import json
 import msgspec
 import pytest
 
-from moorage.kubernetes import labels, memory
-from moorage.kubernetes.jobs import Origin
-from moorage.kubernetes.objects import ConfigMap, Metadata, Pod
-from moorage.kubernetes.quantity import amount_of
-from moorage.kubernetes.requests import pod_request
-from moorage.kubernetes.settings import MAX_UNZIPPED_BYTES, read_settings
-from moorage.kubernetes.task_groups import MalformedAnnotation, declared_roles, gang_parameters
+from moorage.kubernetes.api.objects import ConfigMap, Metadata, Pod
+from moorage.kubernetes.api.pod_requests import pod_request
+from moorage.kubernetes.api.quantity import amount_of
+from moorage.kubernetes.context import labels
+from moorage.kubernetes.context.settings import MAX_UNZIPPED_BYTES, read_settings
+from moorage.kubernetes.ha import checkpoint
+from moorage.kubernetes.sync.job_grouper import Origin
+from moorage.kubernetes.sync.task_groups import MalformedAnnotation, declared_roles, gang_parameters
 from moorage.model.errors import MoorageError
 from moorage.model.events import Restore
 from moorage.model.resources import Resources
@@ -197,10 +198,10 @@ def test_a_list_of_scheduler_names_must_hold_one():
 
 def test_a_memory_too_large_for_a_lease_keeps_deadlines_and_the_oldest_jobs():
     origins = [Origin(f"ns/{n * 7919**5:x}", n, f"driver.{n**5:x}", None, "user1", ()) for n in range(40_000)]
-    text = memory.encode(memory.Memory(Restore(at=5, over_quota_since={"root.a": 1}), origins, {"a": "b"}))
-    kept = memory.decode(text)
-    assert len(text) <= memory.MAX_BYTES
+    text = checkpoint.encode(checkpoint.Memory(Restore(at=5, over_quota_since={"root.a": 1}), origins, {"a": "b"}))
+    kept = checkpoint.decode(text)
+    assert len(text) <= checkpoint.MAX_BYTES
     assert (kept.engine.over_quota_since, kept.settings) == ({"root.a": 1}, {"a": "b"})
     assert len(kept.jobs) > 1000
     assert kept.jobs == origins[: len(kept.jobs)]
-    assert memory.decode("2" + text[1:]) is memory.decode("1:garbage") is None
+    assert checkpoint.decode("2" + text[1:]) is checkpoint.decode("1:garbage") is None

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from moorage.kubernetes import memory
+from moorage.kubernetes.ha import checkpoint
 from tests.kubernetes.builders import node, pod, user_info
 from tests.kubernetes.faults import refusal
 from tests.kubernetes.lab import NAMESPACE, eventually
@@ -31,9 +31,9 @@ from tests.support import moorage
 
 
 def remembered(api):
-    lease = api.get("leases", memory.NAME, NAMESPACE)
+    lease = api.get("leases", checkpoint.NAME, NAMESPACE)
     assert lease
-    return memory.decode(lease["metadata"]["annotations"][memory.KEY])
+    return checkpoint.decode(lease["metadata"]["annotations"][checkpoint.KEY])
 
 
 def test_job_order_users_and_drivers_survive_a_restart(lab, api, kubelet):
@@ -88,7 +88,9 @@ def test_a_quota_cut_keeps_its_deadline_and_a_deleted_queue_its_pods(lab, api):
 
     # The hour passes while no scheduler runs.
     aged = replace(kept, engine=replace(kept.engine, over_quota_since={key: at - 3600 for key, at in since.items()}))
-    api.patch("leases", memory.NAME, {"metadata": {"annotations": {memory.KEY: memory.encode(aged)}}}, NAMESPACE)
+    api.patch(
+        "leases", checkpoint.NAME, {"metadata": {"annotations": {checkpoint.KEY: checkpoint.encode(aged)}}}, NAMESPACE
+    )
     lab.start_scheduler()
     eventually(lambda: sum("deletionTimestamp" in each["metadata"] for each in api.list("pods")) == 2)
 

@@ -4,11 +4,11 @@ import asyncio
 import math
 from collections import Counter
 
-from moorage.kubernetes import announcer
-from moorage.kubernetes.client import Client
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.credentials import CredentialSource
-from moorage.kubernetes.objects import Pod
+from moorage.kubernetes.api.client import Client
+from moorage.kubernetes.api.credentials import CredentialSource
+from moorage.kubernetes.api.objects import Pod
+from moorage.kubernetes.context import event_recorder
+from moorage.kubernetes.context.cluster import Cluster
 from tests.kubernetes.builders import node, pod
 from tests.kubernetes.lab import eventually
 from tests.kubernetes.scenes import bound, create_all, event, job_pod, queue, queues, waits
@@ -46,14 +46,14 @@ def test_describe_shows_the_explanation_and_follows_its_cause(lab, api, schedule
 
 
 def test_routine_events_wait_behind_binds_and_are_bounded(lab, api, monkeypatch):
-    monkeypatch.setattr(announcer, "MAX_WAITING", 5)
+    monkeypatch.setattr(event_recorder, "MAX_WAITING", 5)
     api.create("pods", pod("p"))
 
     async def announce():
         async with Client(CredentialSource(str(lab.kubeconfig))) as client:
             cluster = Cluster(client)
             cluster.tenure.extend(math.inf)
-            events, about = announcer.Announcer(cluster), await client.get(api.path("pods", "p"), Pod)
+            events, about = event_recorder.Announcer(cluster), await client.get(api.path("pods", "p"), Pod)
             events.routine_may_go.clear()
             for number in range(50):
                 events.note(about, "Routine", str(number))

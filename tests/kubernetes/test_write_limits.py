@@ -5,11 +5,12 @@ import threading
 
 import pytest
 
-from moorage.kubernetes import binder, lease
-from moorage.kubernetes.client import Client, back_off
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.credentials import CredentialSource
-from moorage.kubernetes.dra import writes
+from moorage.kubernetes.actions import binder
+from moorage.kubernetes.api.client import Client, back_off
+from moorage.kubernetes.api.credentials import CredentialSource
+from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.ha import election
+from moorage.kubernetes.plugins.dra import writes
 from tests.kubernetes.builders import node, pod
 from tests.kubernetes.claims import add_claimant, add_classes, add_gpu_node, audit, exact, using, wants
 from tests.kubernetes.faults import refusal
@@ -83,15 +84,15 @@ def test_a_write_to_a_claim_that_keeps_failing_is_given_up_and_chosen_anew(api, 
 
 def test_a_lease_that_claims_to_last_for_years_does_not(lab, api, monkeypatch):
     terms = {"holderIdentity": "gone", "leaseDurationSeconds": 2**31 - 1}
-    api.create("leases", {"metadata": {"name": lease.NAME, "namespace": NAMESPACE}, "spec": terms})
-    monkeypatch.setattr(lease, "MAX_DURATION_SECONDS", 1)
+    api.create("leases", {"metadata": {"name": election.NAME, "namespace": NAMESPACE}, "spec": terms})
+    monkeypatch.setattr(election, "MAX_DURATION_SECONDS", 1)
 
     async def stand():
         async with Client(CredentialSource(lab.environment["KUBECONFIG"])) as client:
-            election = lease.Election(Cluster(client, NAMESPACE))
-            assert not await election.try_to_win()
-            await asyncio.wait_for(election.win(), 60)
-            return election.identity
+            candidate = election.Election(Cluster(client, NAMESPACE))
+            assert not await candidate.try_to_win()
+            await asyncio.wait_for(candidate.win(), 60)
+            return candidate.identity
 
     winner = asyncio.run(stand())
-    assert api.get("leases", lease.NAME, NAMESPACE)["spec"]["holderIdentity"] == winner
+    assert api.get("leases", election.NAME, NAMESPACE)["spec"]["holderIdentity"] == winner

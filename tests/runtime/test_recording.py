@@ -14,7 +14,7 @@ from moorage.model.codec import event_from
 from moorage.model.decisions import Preempt
 from moorage.model.errors import MoorageError
 from moorage.model.events import Requeue
-from moorage.runtime import live
+from moorage.runtime import loop
 from moorage.runtime.recording import Recorder, decisions_path
 from tests.support import moorage
 
@@ -38,7 +38,7 @@ def record(path, **options):
 
     async def play():
         nonlocal now
-        runtime = live.Runtime(Engine(load_policy(CONFIG)), lambda: now)
+        runtime = loop.Runtime(Engine(load_policy(CONFIG)), lambda: now)
         recorder, victims = Recorder(path, runtime.engine, **options), []
         runtime.listeners += [recorder, lambda _, made: victims.extend(d for d in made if isinstance(d, Preempt))]
         scheduling = asyncio.create_task(runtime.run())
@@ -52,10 +52,10 @@ def record(path, **options):
                 tasks = [{"resources": {"vcore": chance.choice([0.5, 1, 3])}, "count": 3, "time_limit": 50}]
                 tags = {"team": "a" if step < 150 else chance.choice("ab"), "api-key": "hunter2"}
                 line = {"type": "job", "id": f"job{step}", "tasks": tasks, "tags": tags, "user": f"user{step % 3}"}
-            runtime.tell(event_from(line | {"at": runtime.now()}))
+            runtime.apply(event_from(line | {"at": runtime.now()}))
             if victims and chance.random() < 0.5:
                 victim = victims.pop(0)
-                runtime.tell(Requeue(at=runtime.now(), job=victim.job, task=victim.task))
+                runtime.apply(Requeue(at=runtime.now(), job=victim.job, task=victim.task))
             for _ in range(chance.randrange(4)):
                 await asyncio.sleep(0)
         scheduling.cancel()
@@ -73,7 +73,7 @@ def replay(path):
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(live, "SLICE_BUDGET", 2)
+    monkeypatch.setattr(loop, "SLICE_BUDGET", 2)
     return tmp_path / "recording.jsonl"
 
 

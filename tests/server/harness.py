@@ -13,10 +13,10 @@ from moorage.model.codec import event_from
 from moorage.model.decisions import Preempt
 from moorage.model.errors import MoorageError
 from moorage.model.events import Requeue, Slice
-from moorage.runtime.live import Runtime
+from moorage.runtime.loop import Runtime
 from moorage.server.app import serving
-from moorage.server.observer import Observer
-from moorage.server.settings import Listen
+from moorage.server.http.settings import Listen
+from moorage.server.telemetry.collector import Observer
 
 GPU = "nvidia.com/gpu"
 ANY_PORT = Listen(port=0)
@@ -92,23 +92,23 @@ class Server:
     def _await(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(120)
 
-    def tell(self, *lines, at=None):
+    def apply(self, *lines, at=None):
         """Move the clock on, apply the events, and schedule. Victims leave at once."""
         self._await(self._play(lines, self.now if at is None else at))
 
     async def _play(self, lines, at):
         self._settle(at)
         for line in lines:
-            self.runtime.tell(event_from({**line, "at": at}))
+            self.runtime.apply(event_from({**line, "at": at}))
         self._settle(at)
 
     def _settle(self, until):
         while (due := self.engine.next_wakeup(housekeeping=True)) is not None and due <= until:
             self.now = max(due, self.now)
             self.observer.advance(self.now)
-            for decision in self.runtime.tell(Slice(at=self.now)):
+            for decision in self.runtime.apply(Slice(at=self.now)):
                 if isinstance(decision, Preempt):
-                    self.runtime.tell(Requeue(at=self.now, job=decision.job, task=decision.task))
+                    self.runtime.apply(Requeue(at=self.now, job=decision.job, task=decision.task))
         self.now = until
         self.observer.advance(until)
 

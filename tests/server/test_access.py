@@ -15,9 +15,10 @@ from click.testing import CliRunner
 
 from moorage.cli.listen import listen_options
 from moorage.model.errors import MoorageError
-from moorage.server import app, guard, replies
-from moorage.server.client import Remote
-from moorage.server.settings import Listen, Site
+from moorage.server import app
+from moorage.server.api.client import Remote
+from moorage.server.http import auth, responses
+from moorage.server.http.settings import Listen, Site
 from tests.server.harness import Server
 from tests.support import require
 
@@ -28,8 +29,8 @@ def status_from_guard(listen, site, own_address, **headers):
     """Tests listen on loopback alone, so other addresses are tried on the guard itself."""
     transport = Mock(get_extra_info=lambda name, default=None: (own_address, 9080) if name == "sockname" else default)
     try:
-        asyncio.run(guard.Guard(listen, site).admit(make_mocked_request("GET", "/", headers, transport=transport)))
-    except replies.Refusal as refusal:
+        asyncio.run(auth.Guard(listen, site).admit(make_mocked_request("GET", "/", headers, transport=transport)))
+    except responses.Refusal as refusal:
         return refusal.status
     return 200
 
@@ -114,13 +115,13 @@ def test_a_token_file_may_be_saved_with_a_bom_and_crlf(tmp_path, encoding):
 def test_a_weak_or_unreadable_token_is_refused(tmp_path, content):
     (path := tmp_path / "token").write_bytes(content)
     with pytest.raises(MoorageError, match="one line of at least 16"):
-        guard.Guard(Listen(token_file=str(path)), Site())
+        auth.Guard(Listen(token_file=str(path)), Site())
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.7", "scheduler.example"])
 def test_another_address_needs_a_token_or_the_named_opt_out(host):
     with pytest.raises(MoorageError, match=r"--token-file.*--insecure-no-auth"):
-        guard.Guard(Listen(host), Site())
+        auth.Guard(Listen(host), Site())
     assert status_from_guard(Listen(host, no_auth=True), Site(), "192.0.2.7", Host="scheduler.example") == 200
 
 
@@ -141,17 +142,17 @@ def test_reviews_are_remembered_and_rationed(monkeypatch):
         reviewed.append(token)
         return await review(token)
 
-    monkeypatch.setattr(guard, "time", Mock(monotonic=lambda: 1000.0))
+    monkeypatch.setattr(auth, "time", Mock(monotonic=lambda: 1000.0))
     with Server(Listen(port=0, require_token=True), Site(kind="kubernetes", authorise=counting)) as server:
 
         def status(token):
             return server.ask("/api/v1/partitions", Authorization=f"Bearer {token}").status
 
         assert list(map(status, ["reader", "reader", "stranger", "other", "outage"])) == [200, 200, 403, 401, 503]
-        assert {status(f"made-up-{n}") for n in range(guard.REVIEWS_PER_SECOND)} == {401, 429}
+        assert {status(f"made-up-{n}") for n in range(auth.REVIEWS_PER_SECOND)} == {401, 429}
         assert status("reader") == 200
-        assert (reviewed.count("reader"), len(reviewed)) == (1, guard.REVIEWS_PER_SECOND)
-        monkeypatch.setattr(guard, "time", Mock(monotonic=lambda: 1060.0))
+        assert (reviewed.count("reader"), len(reviewed)) == (1, auth.REVIEWS_PER_SECOND)
+        monkeypatch.setattr(auth, "time", Mock(monotonic=lambda: 1060.0))
         assert (status("reader"), reviewed.count("reader")) == (200, 2)
 
 
@@ -174,16 +175,16 @@ def test_an_address_that_is_not_text_is_no_server_error(empty, path, junk):
 
 
 def test_a_large_body_is_refused(empty):
-    assert empty.ask("/ws/v1/validate-conf", b"#" * (replies.MAX_BODY_BYTES + 1)).status == 413
+    assert empty.ask("/ws/v1/validate-conf", b"#" * (responses.MAX_BODY_BYTES + 1)).status == 413
 
 
 def test_a_body_that_never_comes_is_given_up(empty, monkeypatch):
-    monkeypatch.setattr(replies, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(responses, "STALL_SECONDS", 0.05)
     assert empty.ask("/ws/v1/validate-conf", b"", Content_Length="10").status == 408
 
 
 def test_a_small_body_that_unpacks_to_a_large_one_is_refused(empty):
-    body = gzip.compress(b"#" * (4 * replies.MAX_BODY_BYTES))
+    body = gzip.compress(b"#" * (4 * responses.MAX_BODY_BYTES))
     assert empty.ask("/ws/v1/validate-conf", body, Content_Encoding="gzip").status == 413
 
 

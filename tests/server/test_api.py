@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moorage.runtime import whatif
-from moorage.server.client import Remote
-from moorage.server.replies import json_pieces
+from moorage.server.api.client import Remote
+from moorage.server.http.responses import json_pieces
 from tests.server.harness import GPU, job
 from tests.support import moorage
 
@@ -46,7 +46,7 @@ def test_jobs_are_filtered_and_paged(busy, query, expected):
 
 
 def test_a_job_is_found_by_the_name_its_user_gave_it(busy):
-    busy.tell(job("7") | {"tags": {"name": "ablation", "note": "hunter2"}})
+    busy.apply(job("7") | {"tags": {"name": "ablation", "note": "hunter2"}})
     reply = busy.ask("/api/v1/jobs?search=ablat")
     assert ids(reply.json()) == ["7"]
     assert b"hunter2" not in reply.body
@@ -71,10 +71,10 @@ def test_a_node_says_who_holds_each_device(busy):
 
 
 def test_shares_and_foreign_use_of_devices_are_shown(busy):
-    busy.tell(
+    busy.apply(
         {"type": "cancel", "job": "sweep"}, {"type": "cancel", "job": "later"}, {"type": "cancel", "job": "train"}
     )
-    busy.tell({"type": "foreign", "id": "miner", "node": "node1", "devices": ["gpu3"]}, job("nb", gpus=0.25, count=2))
+    busy.apply({"type": "foreign", "id": "miner", "node": "node1", "devices": ["gpu3"]}, job("nb", gpus=0.25, count=2))
     holders = [device["holders"] for device in busy.get("/api/v1/nodes/node1")["devices"] if device["holders"]]
     assert [[(holder["job"], holder["amount"]) for holder in each] for each in holders] == [
         [("nb", 0.25), ("nb", 0.25)],
@@ -101,7 +101,7 @@ def test_use_over_time_follows_the_queues(busy):
 
 @pytest.mark.parametrize("name", ["space/app", "{braces}", "100%", "a?b#c", "größe", "a%2Fb"])
 def test_any_id_has_an_address(busy, name):
-    busy.tell(job(name))
+    busy.apply(job(name))
     assert Remote(busy.url).explanation(name).job == name
     assert busy.get(f"/ws/v1/partition/default/application/{quote(name, safe='')}")["applicationID"] == name
     assert busy.ask(f"/jobs/{quote(name, safe='')}").status == 200
@@ -127,7 +127,7 @@ def test_a_refusal_names_its_cause(busy, path, status, word):
 
 
 def test_a_long_reply_is_whole_and_compressed_on_request(busy):
-    busy.tell(job("array", count=3000))
+    busy.apply(job("array", count=3000))
     reply = busy.ask("/ws/v1/partition/default/application/array", Accept_Encoding="gzip")
     assert len(json.loads(gzip.decompress(reply.body))["requests"]) == 3000
 
@@ -148,14 +148,14 @@ def test_json_in_pieces_is_the_same_json(value):
 
 
 def test_the_client_reads_more_than_a_page(busy):
-    busy.tell(*(job(f"many{n}") for n in range(1200)))
+    busy.apply(*(job(f"many{n}") for n in range(1200)))
     page = Remote(busy.url).jobs(limit=5000, search="many")
     assert len({view.id for view in page.items}) == page.total == 1200
 
 
 def test_read_commands_work_against_a_remote_server_and_keep_escapes_as_text(busy):
     name = "x\x1b[2J<b>"
-    busy.tell(job(name))
+    busy.apply(job(name))
     jobs, queues, why = (moorage(*words, "--server", busy.url) for words in (["jobs"], ["queues"], ["why", name]))
     assert "x\\x1b[2J<b>" in jobs.stdout
     assert "team-b" in queues.stdout

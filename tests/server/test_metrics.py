@@ -37,25 +37,25 @@ def test_waits_evictions_and_alignment_are_counted(busy):
 
 
 def test_fragmentation_is_what_is_free_on_partly_used_nodes(empty):
-    empty.tell(gpu_node("node1"), gpu_node("node2"), namespaced("one"))
+    empty.apply(gpu_node("node1"), gpu_node("node2"), namespaced("one"))
     assert scrape(empty)["moorage_fragmentation_ratio", GPU] == 3 / 7
 
 
 def test_series_go_with_their_dynamic_queues(empty):
-    empty.tell(gpu_node("node1"))
+    empty.apply(gpu_node("node1"))
     before = scrape(empty).keys()
-    empty.tell(*(namespaced(f"space{n}") for n in range(30)))
+    empty.apply(*(namespaced(f"space{n}") for n in range(30)))
     assert ("yunikorn_queue_app", "root.space7", "accepted") in scrape(empty)
-    empty.tell(*({"type": "cancel", "job": f"space{n}"} for n in range(30)))
-    empty.tell(at=60)
+    empty.apply(*({"type": "cancel", "job": f"space{n}"} for n in range(30)))
+    empty.apply(at=60)
     assert scrape(empty).keys() == before
     assert len(empty.observer.tallies.queues) == 1
 
 
 def test_configured_queues_come_first_within_the_limit(empty, monkeypatch):
     monkeypatch.setattr(metrics, "MAX_QUEUES", 5)
-    empty.tell(*(namespaced(f"space{n}") for n in range(30)))
-    empty.tell(config("partitions: [{queues: [{name: root, queues: [{name: declared}]}]}]"))
+    empty.apply(*(namespaced(f"space{n}") for n in range(30)))
+    empty.apply(config("partitions: [{queues: [{name: root, queues: [{name: declared}]}]}]"))
     queues = {key[1] for key in scrape(empty) if key[0] == "moorage_queue_waiting_tasks"}
     assert len(queues) == 5
     assert "root.declared" in queues

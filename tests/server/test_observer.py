@@ -10,10 +10,10 @@ from collections import Counter
 from moorage.engine.engine import Engine
 from moorage.model.codec import event_from
 from moorage.model.resources import NOTHING, Resources
-from moorage.runtime.live import Runtime
-from moorage.server import observer, timeline
-from moorage.server.client import Remote
-from moorage.server.timeline import Sample, Timeline
+from moorage.runtime.loop import Runtime
+from moorage.server.api.client import Remote
+from moorage.server.telemetry import collector, timeline
+from moorage.server.telemetry.timeline import Sample, Timeline
 from tests.server.harness import TWO_TEAMS, Server, config, gpu_node, job
 from tests.support import MOORAGE
 
@@ -30,15 +30,15 @@ def test_a_long_timeline_is_thinned_but_keeps_its_span_and_its_plateaus():
 
 
 def test_a_live_engine_is_sampled_after_it_changes_and_not_while_it_is_idle(monkeypatch):
-    monkeypatch.setattr(observer, "SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(collector, "SAMPLE_SECONDS", 0)
 
     async def watch():
         runtime = Runtime(Engine())
-        watcher, samples = observer.Observer(runtime.engine), []
+        watcher, samples = collector.Observer(runtime.engine), []
         monkeypatch.setattr(Timeline, "add", lambda _, sample: samples.append(sample))
         runtime.listeners.append(watcher)
         following = asyncio.create_task(watcher.follow(runtime.now))
-        runtime.tell(event_from(gpu_node("node1") | {"at": runtime.now()}))
+        runtime.apply(event_from(gpu_node("node1") | {"at": runtime.now()}))
         for _ in range(50):
             await asyncio.sleep(0)
         following.cancel()
@@ -68,13 +68,13 @@ def test_under_random_events_every_route_answers_and_leaves_no_trace(empty):
         lambda: config(chance.choice([TWO_TEAMS, TWO_TEAMS, ""])),
     ]
     for step in range(300):
-        empty.tell(chance.choice(makers)(), at=empty.now + chance.choice([0, 1, 20]))
+        empty.apply(chance.choice(makers)(), at=empty.now + chance.choice([0, 1, 20]))
         if step % 10 == 0:
             listed = [f"/jobs/{each['id']}" for each in empty.get("/api/v1/jobs")["items"]]
             for path in "/", "/jobs", "/nodes", "/evictions", "/metrics", "/debug/fullstatedump", *listed:
                 assert empty.ask(path).status == 200, (step, path)
-    empty.tell(*({"type": "cancel", "job": name} for name in names))
-    empty.tell(at=empty.now + 60)
+    empty.apply(*({"type": "cancel", "job": name} for name in names))
+    empty.apply(at=empty.now + 60)
 
     unwatched = Engine()
     assert [(event, unwatched.apply(event)) for event, _ in heard] == heard
@@ -88,9 +88,9 @@ def test_under_random_events_every_route_answers_and_leaves_no_trace(empty):
 
 
 def test_idle_jobs_are_forgotten_with_their_partition(empty):
-    empty.tell(config(TWO_TEAMS.replace("default", "other")), job("brief"), {"type": "cancel", "job": "brief"})
-    empty.tell(config(TWO_TEAMS), job("next"), {"type": "cancel", "job": "next"})
-    empty.tell(at=60)
+    empty.apply(config(TWO_TEAMS.replace("default", "other")), job("brief"), {"type": "cancel", "job": "brief"})
+    empty.apply(config(TWO_TEAMS), job("next"), {"type": "cancel", "job": "next"})
+    empty.apply(at=60)
     removed = [entry.subject for entry in empty.observer.journal.read(0, 1000) if entry.what == "job-removed"]
     assert removed == ["brief", "next"]
 
@@ -110,12 +110,12 @@ def test_a_simulation_is_served_as_it_stood(tmp_path):
 
 
 def test_only_the_latest_evictions_and_the_highest_queues_are_remembered(monkeypatch):
-    monkeypatch.setattr(observer, "EVICTIONS_KEPT", 1)
+    monkeypatch.setattr(collector, "EVICTIONS_KEPT", 1)
     monkeypatch.setattr(timeline, "MAX_QUEUES", 2)
     with Server() as server:
-        server.tell(config(TWO_TEAMS), gpu_node("node1"), job("sweep", count=4))
-        server.tell(job("train", "root.team-b", gpus=2), at=10)
-        server.tell(at=100)
+        server.apply(config(TWO_TEAMS), gpu_node("node1"), job("sweep", count=4))
+        server.apply(job("train", "root.team-b", gpus=2), at=10)
+        server.apply(at=100)
         assert server.observer.tallies.evictions.total() == 2
         assert server.get("/api/v1/evictions")["total"] == 1
         assert list(server.get("/api/v1/usage")[-1]["used"]) == ["root", "root.team-a"]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from moorage.server.settings import Listen
+from moorage.server.http.settings import Listen
 from tests.server.harness import TWO_TEAMS, Server, config, gpu_node, job
 from tests.support import require
 
@@ -81,9 +81,9 @@ def test_a_page_follows_the_scheduler_keeps_the_focus_and_says_when_it_is_cut_of
     with Server() as server:
         page.goto(f"{server.url}/jobs")
         expect(page.locator(".empty")).to_contain_text("moorage run")
-        server.tell(config(TWO_TEAMS), job("first"))
+        server.apply(config(TWO_TEAMS), job("first"))
         page.get_by_role("link", name="first").focus()
-        server.tell(gpu_node("node1"), job("second"))
+        server.apply(gpu_node("node1"), job("second"))
         expect(page.locator("tbody .pill")).to_have_text(["Running", "Running"])
         expect(page.get_by_role("link", name="first")).to_be_focused()
     expect(page.get_by_text("Not connected")).to_be_visible()
@@ -115,14 +115,14 @@ def test_names_that_hold_markup_stay_text(page, busy):
     node = gpu_node(MARKUP) | {"labels": {MARKUP: MARKUP}}
     node["devices"][0]["id"] = MARKUP
     node["capacity"][MARKUP] = 1
-    busy.tell(node, job(MARKUP, "root.team-b", priority=5) | {"tags": {"name": MARKUP}}, job("x", user=MARKUP))
+    busy.apply(node, job(MARKUP, "root.team-b", priority=5) | {"tags": {"name": MARKUP}}, job("x", user=MARKUP))
     for section in "jobs", "nodes":
         page.goto(f"{busy.url}/{section}")
         assert page.locator("main img").count() == 0
         page.get_by_role("link", name="onerror").first.click()
         expect(page.locator("h1")).to_contain_text(MARKUP)
         assert page.locator("main img").count() == 0
-    busy.tell(job("odd") | {"tasks": [{"resources": {MARKUP: 1}}]})
+    busy.apply(job("odd") | {"tasks": [{"resources": {MARKUP: 1}}]})
     page.goto(busy.url)
     expect(page.get_by_role("link", name="onerror")).to_be_visible()
     assert page.locator("main img").count() == 0
@@ -134,19 +134,19 @@ def test_a_browser_gives_the_token_as_a_password(browser, tmp_path):
         with browser.new_context(http_credentials={"username": "", "password": password}) as context:
             page = context.new_page()
             page.goto(f"{server.url}/nodes")
-            server.tell(gpu_node("node1"))
+            server.apply(gpu_node("node1"))
             expect(page.get_by_role("link", name="node1")).to_be_visible()
 
 
 def test_an_unchanged_page_is_not_made_again(busy):
     version = busy.ask("/").headers["ETag"]
     assert busy.ask("/", If_None_Match=version).status == 304
-    busy.tell(job("more"))
+    busy.apply(job("more"))
     assert busy.ask("/", If_None_Match=version).status == 200
 
 
 def test_each_partition_has_its_own_tree(page, empty):
-    empty.tell(config(TWO_TEAMS + "  - {name: spare, queues: [{name: root, queues: [{name: only}]}]}"))
+    empty.apply(config(TWO_TEAMS + "  - {name: spare, queues: [{name: root, queues: [{name: only}]}]}"))
     page.goto(empty.url)
     page.get_by_role("link", name="spare").click()
     page.get_by_role("link", name="only").click()
@@ -156,8 +156,8 @@ def test_each_partition_has_its_own_tree(page, empty):
 
 def test_many_queues_are_paged_and_drawn_as_the_largest_and_the_rest(empty):
     jobs = (job(f"job{n}", None, gpus=0.25) | {"tags": {"namespace": f"space{n}"}} for n in range(60))
-    empty.tell(gpu_node("node1", gpus=16), *jobs)
-    empty.tell(at=100)
+    empty.apply(gpu_node("node1", gpus=16), *jobs)
+    empty.apply(at=100)
     text = empty.ask("/").body.decode()
     assert "1 to 50 of 61" in text
     assert text.count("<title>root.space") == 9

@@ -6,11 +6,11 @@ import pytest
 
 from moorage.cli.preview import describe_dry_run
 from moorage.engine import preview
-from moorage.engine.views.structs import DryRun
 from moorage.model.codec import decoder
 from moorage.model.decisions import Place, Preempt
-from moorage.runtime import aside
-from moorage.server.client import Remote
+from moorage.model.views import DryRun
+from moorage.runtime import forked
+from moorage.server.api.client import Remote
 from tests.server.harness import TWO_TEAMS, config, gpu_node, job
 from tests.support import moorage
 
@@ -40,13 +40,13 @@ def test_a_preview_leaves_no_trace_and_then_comes_true(busy):
 
     decided = []
     busy.runtime.listeners.append(lambda _, decisions: decided.extend(decisions))
-    busy.tell(config(CUT))
-    busy.tell(at=600)
+    busy.apply(config(CUT))
+    busy.apply(at=600)
     assert [decision for decision in decided if isinstance(decision, Preempt | Place)] == outlook.evictions
 
 
 def test_a_raised_maximum_shows_what_would_start(empty):
-    empty.tell(config(CUT), gpu_node("node1"), job("sweep", count=3))
+    empty.apply(config(CUT), gpu_node("node1"), job("sweep", count=3))
     (start,) = Remote(empty.url).preview(TWO_TEAMS, 60).starts
     assert (start.at, start.job, start.queue, start.tasks, start.nodes) == (0, "sweep", "root.team-a", 2, ("node1",))
 
@@ -59,14 +59,14 @@ def test_a_renamed_queue_is_one_closed_and_one_added(busy):
 def test_a_preview_is_bounded_in_length_and_in_work(empty, monkeypatch):
     monkeypatch.setattr(preview, "MAX_DECISIONS", 40)
     monkeypatch.setattr(preview, "MAX_ENTRIES", 2)
-    empty.tell(config(CUT), gpu_node("node1"), job("sweep", count=1000, time_limit=10))
+    empty.apply(config(CUT), gpu_node("node1"), job("sweep", count=1000, time_limit=10))
     outlook = Remote(empty.url).preview(TWO_TEAMS, 86_400)
     assert outlook.until < 100
     assert len(outlook.starts) == 2 <= outlook.omitted
 
 
 def test_previews_at_once_are_limited(empty, monkeypatch):
-    monkeypatch.setattr(aside, "MAX_COPIES", 0)
+    monkeypatch.setattr(forked, "MAX_COPIES", 0)
     assert empty.ask("/api/v1/previews/config", TWO_TEAMS).status == 429
 
 
@@ -91,7 +91,7 @@ def test_the_command_says_why_a_file_would_be_refused(busy, tmp_path, text, word
 
 
 def test_a_dry_run_that_fits_names_its_node_and_devices(empty):
-    empty.tell(config(TWO_TEAMS), gpu_node("node1"))
+    empty.apply(config(TWO_TEAMS), gpu_node("node1"))
     assert describe_dry_run(dry_run(empty, job("trial", gpus=2))) == [
         "Would start now in root.team-a on node1 with gpu0, gpu1."
     ]
@@ -105,7 +105,7 @@ def test_a_dry_run_waits_for_time_limits(busy):
 
 
 def test_a_dry_run_names_its_victims(empty):
-    empty.tell(config(TWO_TEAMS), gpu_node("node1"), job("sweep", count=4))
+    empty.apply(config(TWO_TEAMS), gpu_node("node1"), job("sweep", count=4))
     first, *_, last = describe_dry_run(dry_run(empty, job("trial", "root.team-b")))
     assert first.startswith("Would start in 30 s")
     assert last == "It would evict sweep."

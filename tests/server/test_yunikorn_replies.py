@@ -6,7 +6,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from moorage.server.settings import Site
+from moorage.server.http.settings import Site
 from tests.server.harness import Server
 from tests.support import public_data
 
@@ -39,8 +39,8 @@ def server(cases):
     lines = [json.loads(line) for line in (cases / "workload.jsonl").read_text().splitlines()]
     with Server(site=Site(extra=lambda: {"log.level": "PANIC"})) as server:
         for line in sorted([*lines, {"at": 4, "type": "finish", "job": "lint"}], key=lambda line: line["at"]):
-            server.tell(line, at=line["at"])
-        server.tell(at=66)
+            server.apply(line, at=line["at"])
+        server.apply(at=66)
         yield server
 
 

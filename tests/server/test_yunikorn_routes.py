@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from moorage.server import journal, replies
+from moorage.server.http import responses
+from moorage.server.telemetry import event_log
 from moorage.server.yunikorn import events
 from tests.server.harness import GPU, TWO_TEAMS, Server, config, job
 
@@ -36,7 +37,7 @@ def test_a_stream_replays_and_then_follows(busy):
     _, stream = open_stream(busy, "?count=2")
     lines = [json.loads(stream.readline()) for _ in range(3)]
     assert lines == [{"InstanceUUID": batch["InstanceUUID"]}, *batch["EventRecords"][-2:]]
-    busy.tell(job("fresh"))
+    busy.apply(job("fresh"))
     assert json.loads(stream.readline())["objectID"] == "fresh"
 
 
@@ -51,23 +52,23 @@ def test_streams_are_limited_and_freed_on_leaving(empty, monkeypatch, limit):
 
 
 def test_a_stream_that_falls_out_of_the_journal_ends(monkeypatch):
-    monkeypatch.setattr(journal, "MAX_ENTRIES", 50)
+    monkeypatch.setattr(event_log, "MAX_ENTRIES", 50)
     with Server() as server:
         _, stream = open_stream(server)
-        server.tell(config(TWO_TEAMS), job("array", count=200))
+        server.apply(config(TWO_TEAMS), job("array", count=200))
         assert len(stream.read().splitlines()) == 1
         batch = server.get("/ws/v1/events/batch")
     assert len(batch["EventRecords"]) == 50 < batch["LowestID"]
 
 
 def test_a_client_that_stops_reading_is_dropped_and_scheduling_goes_on(busy, monkeypatch):
-    monkeypatch.setattr(replies, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(responses, "STALL_SECONDS", 0.05)
     monkeypatch.setattr(events, "MAX_STREAMS", 1)
-    busy.tell(job("a" * 1000, count=10_000))
+    busy.apply(job("a" * 1000, count=10_000))
     stalled = open_stream(busy, "?count=100000")
     while open_stream(busy)[1].status == 503:
         pass
-    busy.tell({"type": "cancel", "job": "train"})
+    busy.apply({"type": "cancel", "job": "train"})
     assert busy.get("/api/v1/jobs/sweep")["running"] == 4
     stalled[0].close()
 
@@ -75,7 +76,7 @@ def test_a_client_that_stops_reading_is_dropped_and_scheduling_goes_on(busy, mon
 def test_the_health_check_runs_the_invariant_checker(busy):
     assert busy.get("/ws/v1/scheduler/healthcheck")["Healthy"]
     busy.engine.partitions["default"].tree.root.used += 1
-    busy.tell(job("more"), at=140)
+    busy.apply(job("more"), at=140)
     report = busy.get("/ws/v1/scheduler/healthcheck")
     assert not report["Healthy"]
     assert "root" in report["HealthChecks"][0]["DiagnosisMessage"]
@@ -105,7 +106,7 @@ def test_an_allocation_has_its_real_time_and_delay(busy):
 
 
 def test_an_overbooked_node_counts_as_full(busy):
-    busy.tell(job("found", gpus=4, node="node1"))
+    busy.apply(job("found", gpus=4, node="node1"))
     (partition,) = busy.get("/ws/v1/scheduler/node-utilizations")
     gpus = next(each for each in partition["utilizations"] if each["type"] == GPU)
     assert gpus["utilization"][-1]["nodeNames"] == ["node1"]
@@ -114,9 +115,9 @@ def test_an_overbooked_node_counts_as_full(busy):
 
 def test_holds_are_placeholders(empty):
     holds = [{"resources": {"vcore": 1}, "count": 3, "role": "worker", "hold": True}]
-    empty.tell(config(TWO_TEAMS), {"type": "node", "id": "node1", "capacity": {"vcore": 8}})
-    empty.tell(job("gang") | {"gang": True, "tasks": holds})
-    empty.tell(job("gang") | {"tasks": [{"resources": {"vcore": 1}, "role": "worker", "name": "pod"}]})
+    empty.apply(config(TWO_TEAMS), {"type": "node", "id": "node1", "capacity": {"vcore": 8}})
+    empty.apply(job("gang") | {"gang": True, "tasks": holds})
+    empty.apply(job("gang") | {"tasks": [{"resources": {"vcore": 1}, "role": "worker", "name": "pod"}]})
     application = empty.get(f"{DEFAULT}/application/gang")
     assert application["placeholderData"] == [
         {"taskGroupName": "worker", "count": 3, "minResource": {"vcore": 1000}, "replaced": 1}
@@ -125,10 +126,10 @@ def test_holds_are_placeholders(empty):
 
 
 def test_history_has_a_count_for_each_minute_of_the_last_day(busy):
-    busy.tell({"type": "cancel", "job": "later"}, {"type": "cancel", "job": "sweep"}, at=130)
-    busy.tell(at=250)
+    busy.apply({"type": "cancel", "job": "later"}, {"type": "cancel", "job": "sweep"}, at=130)
+    busy.apply(at=250)
     assert [point["totalContainers"] for point in busy.get("/ws/v1/history/containers")] == ["3", "3", "1", "1"]
-    busy.tell(at=200_000)
+    busy.apply(at=200_000)
     assert [point["totalApplications"] for point in busy.get("/ws/v1/history/apps")] == ["1"] * 1440
 
 

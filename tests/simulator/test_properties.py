@@ -8,8 +8,8 @@ from pytest import approx
 from moorage.model.decisions import Finished, Lost, Place, Preempt
 from moorage.model.events import RemoveNode
 from moorage.simulator import simulate
-from moorage.simulator.traces import cells
-from moorage.simulator.traces.trace import Unusable
+from moorage.simulator.input.traces import cells
+from moorage.simulator.input.traces.trace import Unusable
 from tests.simulator.workloads import config, job, node, queues
 
 JOBS = st.lists(

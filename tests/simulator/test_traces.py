@@ -7,9 +7,10 @@ from moorage.model.errors import MoorageError
 from moorage.model.events import SetNode, Submit
 from moorage.model.quantity import GPU
 from moorage.model.resources import Resources
-from moorage.simulator import files, simulate
-from moorage.simulator.reading import read_workload
-from moorage.simulator.traces.nodes import capacity_of, read_nodes
+from moorage.simulator import simulate
+from moorage.simulator.input import files
+from moorage.simulator.input.detect import read_workload
+from moorage.simulator.input.traces.nodes import capacity_of, read_nodes
 from tests.support import PROJECT, public_data
 
 EXAMPLES = PROJECT / "examples/traces"

@@ -4,12 +4,12 @@ import click
 
 from moorage.cli.output import plain, print_json
 from moorage.cli.replaying import INPUT, policy_in, prepare, print_queues, print_remarks, progress_of, replay_options
-from moorage.simulator.reading import read_workload
-from moorage.simulator.report.history import History
-from moorage.simulator.rerun import ready_for
+from moorage.simulator.from_recording import ready_for
+from moorage.simulator.input.detect import read_workload
+from moorage.simulator.output.report.history import History
+from moorage.simulator.output.summary import summarise
+from moorage.simulator.output.text import headline, remarks_on
 from moorage.simulator.simulation import Simulation
-from moorage.simulator.summary import summarise
-from moorage.simulator.wording import headline, remarks_on
 
 
 @click.command()
@@ -50,6 +50,6 @@ def compare(
         print_queues(summaries)
         print_remarks(remarks_on(summaries))
     if report:
-        from moorage.simulator.report.page import Run, write_report
+        from moorage.simulator.output.report.page import Run, write_report
 
         write_report(report, list(map(Run, names, summaries, histories)))

@@ -8,7 +8,7 @@ import click
 from moorage.cli.output import plain, print_json
 from moorage.config import load
 from moorage.config.problems import ConfigError
-from moorage.model.wording import counted
+from moorage.model.text.wording import counted
 
 
 class ConfigCommands(click.Group):

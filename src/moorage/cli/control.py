@@ -9,8 +9,8 @@ import click
 from click.shell_completion import CompletionItem
 
 from moorage.cli.output import plain
-from moorage.host.client import Client
-from moorage.host.jobs import LOG_LOSS, Job
+from moorage.host.api.jobs import LOG_LOSS, Job
+from moorage.host.client.client import Client
 from moorage.model.errors import MoorageError
 
 _COMPLETIONS = 50

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from moorage.server.settings import DEFAULT_PORT, Listen
+from moorage.server.http.settings import DEFAULT_PORT, Listen
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]:|(?P<name>[\w.-]*):)?(?P<port>[0-9]{1,5})")
 

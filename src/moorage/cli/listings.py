@@ -11,24 +11,24 @@ import msgspec
 from moorage.cli.control import JOB, remark
 from moorage.cli.listen import server_option
 from moorage.cli.output import json_option, plain, print_json, print_table
-from moorage.host.client import Client
-from moorage.host.jobs import Details, Job, Request, State
-from moorage.host.protocol import Account
-from moorage.host.wishes import queue_path
+from moorage.host.api.jobs import Details, Job, Request, State
+from moorage.host.api.protocol import Account
+from moorage.host.client.client import Client
+from moorage.host.client.options import queue_path
 from moorage.model.errors import MoorageError
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, round_quantity
 from moorage.model.reasons import AwaitingTurn, Explanation
 from moorage.model.resources import Amounts
-from moorage.model.wording import plural
+from moorage.model.text.wording import plural
 
 if TYPE_CHECKING:
-    from moorage.server.client import Remote
+    from moorage.server.api.client import Remote
 
 ROWS, JSON_ROWS = 50, 1000
 
 
 def _remote(server: str) -> "Remote":
-    from moorage.server.client import Remote
+    from moorage.server.api.client import Remote
 
     return Remote(server)
 
@@ -133,7 +133,7 @@ def why(job: str, as_json: bool, server: str | None) -> None:
 
 
 def cause_of_wait(account: Account) -> str | None:
-    from moorage.model.sentences import describe
+    from moorage.model.text.sentences import describe
 
     if account.awaits:
         return f"It follows {plural('job', len(account.awaits))} {', '.join(map(str, account.awaits))}."
@@ -156,7 +156,7 @@ def _account(account: Account) -> list[str]:
 
 
 def _narrate(explanation: Explanation) -> list[str]:
-    from moorage.model.sentences import narrate
+    from moorage.model.text.sentences import narrate
 
     return narrate(explanation, clock=_clock)
 

@@ -7,10 +7,10 @@ import click
 
 from moorage.cli.listen import server_option
 from moorage.cli.output import json_option, plain, print_json, print_table
-from moorage.engine.views.structs import ConfigPreview, DryRun, Start
-from moorage.model.sentences import describe_wait
-from moorage.model.spans import describe_span
-from moorage.model.wording import few
+from moorage.model.text.durations import describe_span
+from moorage.model.text.sentences import describe_wait
+from moorage.model.text.wording import few
+from moorage.model.views import ConfigPreview, DryRun, Start
 
 _NAMES_SHOWN = 4
 
@@ -33,8 +33,8 @@ def preview(file: Path, hours: float, as_json: bool, server: str | None) -> None
     and that tasks run until their time limits.
     """
     from moorage.config.load import load_policy, read_config
-    from moorage.host.client import Client
-    from moorage.server.client import Remote
+    from moorage.host.client.client import Client
+    from moorage.server.api.client import Remote
 
     text = read_config(file)
     load_policy(text, str(file))

@@ -16,10 +16,10 @@ from moorage.config.policy import Policy
 from moorage.model.decisions import Decision, Place
 from moorage.model.errors import MoorageError
 from moorage.model.events import Event, Submit
-from moorage.model.spans import read_span
+from moorage.model.text.durations import read_span
+from moorage.simulator.output.summary import Summary
+from moorage.simulator.output.text import queue_table
 from moorage.simulator.simulation import Simulation
-from moorage.simulator.summary import Summary
-from moorage.simulator.wording import queue_table
 
 INPUT = click.Path(exists=True, dir_okay=False)
 OUTPUT = click.Path(dir_okay=False)

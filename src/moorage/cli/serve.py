@@ -8,11 +8,11 @@ from click.core import ParameterSource
 
 from moorage.cli.listen import listen_options
 from moorage.cli.output import plain
-from moorage.host.protocol import About
-from moorage.host.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, Settings
-from moorage.host.wishes import read_bytes
+from moorage.host.api.protocol import About
+from moorage.host.api.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, Settings
+from moorage.host.client.options import read_bytes
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
-from moorage.server.settings import Listen
+from moorage.server.http.settings import Listen
 
 _FILE = click.Path(exists=True, dir_okay=False)
 _HOST_ONLY = ("config", "topology", "grace", "keep_days", "log_limit")
@@ -98,8 +98,8 @@ def _serve_host(settings: Settings, listen: Listen, record: Path | None) -> None
     import asyncio
     import logging
 
-    from moorage.host import server
-    from moorage.host.places import state_folder
+    from moorage.host.api.paths import state_folder
+    from moorage.host.controller import main
     from moorage.server.app import serving
 
     def ready(about: About) -> None:
@@ -109,6 +109,6 @@ def _serve_host(settings: Settings, listen: Listen, record: Path | None) -> None
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("moorage").setLevel(logging.INFO)
     state = state_folder()
-    server.take_lock(state)
+    main.take_lock(state)
     web = functools.partial(serving, listen=listen)
-    asyncio.run(server.serve(state, settings, ready, web=web, record=record))
+    asyncio.run(main.serve(state, settings, ready, web=web, record=record))

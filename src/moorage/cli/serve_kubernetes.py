@@ -8,16 +8,16 @@ from pathlib import Path
 import click
 
 from moorage.engine.engine import Engine
-from moorage.kubernetes.access import judge_token
-from moorage.kubernetes.client import Client
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.credentials import NOT_INSTALLED
+from moorage.kubernetes.api.access_review import judge_token
+from moorage.kubernetes.api.client import Client
+from moorage.kubernetes.api.credentials import NOT_INSTALLED
+from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.driver import Driver
 from moorage.model.errors import MoorageError
-from moorage.runtime.live import Runtime, stop_signal
+from moorage.runtime.loop import Runtime, stop_signal
 from moorage.runtime.recording import Recorder
 from moorage.server.app import serving
-from moorage.server.settings import Listen, Site
+from moorage.server.http.settings import Listen, Site
 
 
 def serve_kubernetes(listen: Listen, record: Path | None = None, leader_elect: bool = True) -> None:

@@ -20,14 +20,14 @@ from moorage.cli.replaying import (
     progress_of,
     replay_options,
 )
-from moorage.model.wording import counted
-from moorage.server.settings import Listen, Site
-from moorage.simulator.log import DecisionLog
-from moorage.simulator.reading import read_workload
-from moorage.simulator.rerun import ready_for
+from moorage.model.text.wording import counted
+from moorage.server.http.settings import Listen, Site
+from moorage.simulator.from_recording import ready_for
+from moorage.simulator.input.detect import read_workload
+from moorage.simulator.output.decision_log import DecisionLog
+from moorage.simulator.output.summary import Summary, summarise
+from moorage.simulator.output.text import clock, headline, remarks_on
 from moorage.simulator.simulation import Simulation
-from moorage.simulator.summary import Summary, summarise
-from moorage.simulator.wording import clock, headline, remarks_on
 
 MOST_HAPPENINGS = 24
 Sequel = Callable[[Summary], None]
@@ -90,11 +90,11 @@ def _print_summary(summary: Summary) -> None:
 
 
 def _telling(simulation: Simulation, job: str, as_json: bool) -> Sequel:
-    from moorage.model.sentences import narrate
-    from moorage.simulator.story import Witness
+    from moorage.model.text.sentences import narrate
+    from moorage.simulator.output.job_history import Witness
 
     witness = Witness(simulation, job)
-    simulation.listeners.append(witness.hear)
+    simulation.listeners.append(witness.on_decisions)
 
     def tell(_: Summary) -> None:
         story = witness.story()
@@ -117,8 +117,8 @@ def _telling(simulation: Simulation, job: str, as_json: bool) -> Sequel:
 
 
 def _reporting(simulation: Simulation, path: str) -> Sequel:
-    from moorage.simulator.report.history import History
-    from moorage.simulator.report.page import Run, write_report
+    from moorage.simulator.output.report.history import History
+    from moorage.simulator.output.report.page import Run, write_report
 
     history = History(simulation)
     return lambda summary: write_report(path, [Run("", summary, history)])
@@ -127,9 +127,9 @@ def _reporting(simulation: Simulation, path: str) -> Sequel:
 def _serving(simulation: Simulation, listen: Listen) -> Sequel:
     import asyncio
 
-    from moorage.runtime.live import Runtime, stop_signal
+    from moorage.runtime.loop import Runtime, stop_signal
     from moorage.server.app import serving
-    from moorage.server.observer import Observer
+    from moorage.server.telemetry.collector import Observer
 
     engine = simulation.engine
     observer = Observer(engine)

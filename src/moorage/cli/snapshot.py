@@ -6,8 +6,8 @@ from typing import BinaryIO
 import click
 
 from moorage.cli.output import plain
-from moorage.kubernetes.client import Client
-from moorage.kubernetes.credentials import CredentialSource
+from moorage.kubernetes.api.client import Client
+from moorage.kubernetes.api.credentials import CredentialSource
 from moorage.kubernetes.snapshot import Snapshot
 from moorage.model.codec import encoder
 

@@ -12,12 +12,12 @@ import click
 from msgspec.structs import replace
 
 from moorage.cli.control import JOB, exit_like, remark
-from moorage.host.client import Client, enqueue_call
-from moorage.host.connection import Connection
-from moorage.host.jobs import MAX_TASKS, Job
-from moorage.host.protocol import Enqueue
-from moorage.host.terminal import Terminal, in_foreground
-from moorage.host.wishes import Wishes, queue_path
+from moorage.host.api.jobs import MAX_TASKS, Job
+from moorage.host.api.protocol import Enqueue
+from moorage.host.client.client import Client, enqueue_call
+from moorage.host.client.connection import Connection
+from moorage.host.client.options import Wishes, queue_path
+from moorage.host.client.terminal import Terminal, in_foreground
 
 INTERRUPTED = 128 + signal.SIGINT
 QUIET_SECONDS = 1

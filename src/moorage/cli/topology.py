@@ -11,8 +11,8 @@ from moorage.devices.hardware import Hardware
 from moorage.devices.links import nvlinks, shared_bridges
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
 from moorage.model.resources import Resources
+from moorage.model.text.wording import counted
 from moorage.model.topology import Device, NumaNode, is_gpu
-from moorage.model.wording import counted
 
 Branch = tuple[str, list["Branch"]]
 
@@ -42,7 +42,7 @@ def topology(source: Path | None, as_json: bool) -> None:
     click.echo("\n".join(_draw(_branches(hardware))))
     _print_links(hardware)
     if not source:
-        from moorage.host.confinement import describe
+        from moorage.host.client.confinement import describe
 
         click.echo(f"\nConfinement: {describe()}")
 

@@ -5,15 +5,15 @@ from math import inf
 
 from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.policy import Policy
-from moorage.engine.gangs import regroup_changed
-from moorage.engine.job_orders import UserFair
-from moorage.engine.lifecycle import LINGER, retire_idle_jobs
-from moorage.engine.partition import Partition
-from moorage.engine.queues import Queue
-from moorage.engine.records import Job
-from moorage.engine.reload import obstacle, reload
-from moorage.engine.routing import Router
-from moorage.engine.scheduler import Scheduler
+from moorage.engine.gangs.lifecycle import regroup_changed
+from moorage.engine.handlers.reload import obstacle, reload
+from moorage.engine.handlers.router import Router
+from moorage.engine.loop.scheduler import Scheduler
+from moorage.engine.partition.partition import Partition
+from moorage.engine.partition.transitions import LINGER, retire_idle_jobs
+from moorage.engine.pending.job_orders import UserFair
+from moorage.engine.state.jobs import Job
+from moorage.engine.state.queues import Queue
 from moorage.model import events
 from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
@@ -93,14 +93,14 @@ class Engine:
 
     def explain(self, job_id: str) -> Explanation | None:
         """Why a job waits, or what became of it. It changes nothing."""
-        from moorage.engine.explanations import explain
+        from moorage.engine.explain.explain import explain
 
         found = (explain(partition, job_id) for partition in self.partitions.values())
         return next(filter(None, found), None)
 
     def survey(self) -> Iterator[Wait]:
         """All that waits, in order, each with its cause. It changes nothing, and must be read before the next event."""
-        from moorage.engine.explanations import survey
+        from moorage.engine.explain.explain import survey
 
         for partition in self.partitions.values():
             yield from survey(partition)

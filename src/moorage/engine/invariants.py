@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from math import inf
 
-from moorage.engine.accounts import Account
-from moorage.engine.nodes import Node
-from moorage.engine.partition import Partition
-from moorage.engine.queues import chosen_group
-from moorage.engine.records import DONE, HELD, LEAVING, PROMISED, RUNNING, WAITING, Job, Task
+from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import DONE, HELD, LEAVING, PROMISED, RUNNING, WAITING, Job, Task
+from moorage.engine.state.node import Node
+from moorage.engine.state.queues import chosen_group
+from moorage.engine.state.quota import Account
 from moorage.model.resources import Resources
 
 

@@ -13,12 +13,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from moorage.engine.engine import Engine
-from moorage.engine.records import LEAVING, RUNNING, Task
-from moorage.engine.views.structs import ConfigPreview, DryRun, Start
+from moorage.engine.state.jobs import LEAVING, RUNNING, Task
 from moorage.model.decisions import Decision, Place, Preempt, Reject, RejectConfig
 from moorage.model.errors import MoorageError, quoted
 from moorage.model.events import Configure, End, Requeue, Submit
 from moorage.model.reasons import Explanation
+from moorage.model.views import ConfigPreview, DryRun, Start
 
 MAX_DECISIONS = 500_000
 MAX_ENTRIES = 1000

@@ -11,29 +11,29 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorage.kubernetes import rival
-from moorage.kubernetes.announcer import Announcer
-from moorage.kubernetes.binder import Binder
-from moorage.kubernetes.brake import Brake
-from moorage.kubernetes.client import ApiError
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.configuration import Configuration
-from moorage.kubernetes.evictor import Evictor
-from moorage.kubernetes.extensions import extensions_for
-from moorage.kubernetes.jobs import Jobs
-from moorage.kubernetes.lease import Election
-from moorage.kubernetes.memory import Memory, MemoryStore
-from moorage.kubernetes.mirror import Mirror
-from moorage.kubernetes.objects import Pod
-from moorage.kubernetes.reactions import Reactions
-from moorage.kubernetes.stand_ins import StandIns, is_decoy
-from moorage.kubernetes.status import StatusWriter
-from moorage.kubernetes.takeover import refresh_caches
-from moorage.kubernetes.translation import Translator, pod_tags
-from moorage.kubernetes.users import Users
+from moorage.kubernetes.actions.autoscaler_pods import StandIns, is_decoy
+from moorage.kubernetes.actions.binder import Binder
+from moorage.kubernetes.actions.dispatch import Reactions
+from moorage.kubernetes.actions.evictor import Evictor
+from moorage.kubernetes.actions.status_writer import StatusWriter
+from moorage.kubernetes.api.client import ApiError
+from moorage.kubernetes.api.objects import Pod
+from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.event_recorder import Announcer
+from moorage.kubernetes.context.scheduling_pause import Brake
+from moorage.kubernetes.ha import yunikorn_detector
+from moorage.kubernetes.ha.cache_barrier import refresh_caches
+from moorage.kubernetes.ha.checkpoint import Memory, MemoryStore
+from moorage.kubernetes.ha.election import Election
+from moorage.kubernetes.plugins.registry import extensions_for
+from moorage.kubernetes.sync.config_watch import Configuration
+from moorage.kubernetes.sync.job_grouper import Jobs
+from moorage.kubernetes.sync.reconciler import Mirror
+from moorage.kubernetes.sync.translator import Translator, pod_tags
+from moorage.kubernetes.sync.users import Users
 from moorage.model.decisions import Decision
 from moorage.model.events import Event
-from moorage.runtime.live import Runtime
+from moorage.runtime.loop import Runtime
 
 # The longest that mirroring keeps the loop from renewals and requests.
 TURN_SECONDS = 0.02
@@ -55,7 +55,7 @@ class Driver:
         self._leads = False
         self._names: frozenset[str] = frozenset()
         self._mirroring = asyncio.Lock()
-        cluster.now, cluster.tell = runtime.now, self._tell
+        cluster.now, cluster.apply = runtime.now, self._tell
 
         self._brake = Brake(runtime)
         self._brake.hold(self)
@@ -65,7 +65,7 @@ class Driver:
         self._users = users = Users(cluster)
         self._configuration = Configuration(cluster, users, announcer)
         self._store = MemoryStore(cluster)
-        self._rival = rival.Rival(cluster, self._choose_names)
+        self._rival = yunikorn_detector.Rival(cluster, self._choose_names)
         self._jobs = jobs = Jobs(cluster, translator, users, announcer)
         self._mirror = mirror = Mirror(cluster, translator, users, jobs, self._serves)
         self._binder = mirror.binder = Binder(cluster, translator.extensions, announcer, self._brake)
@@ -170,7 +170,9 @@ class Driver:
             self._status.is_stale = True
 
     def _choose_names(self) -> None:
-        names = frozenset(self._cluster.settings.scheduler_names) - ({rival.NAME} if self._rival.is_running else set())
+        names = frozenset(self._cluster.settings.scheduler_names) - (
+            {yunikorn_detector.NAME} if self._rival.is_running else set()
+        )
         if names != self._names:
             self._names = self._stand_ins.scheduler_names = names
             for key in self._cluster.pods.items:
@@ -180,7 +182,7 @@ class Driver:
         return pod.spec.scheduler_name in self._names and not is_decoy(pod)
 
     def _tell(self, event: Event) -> Sequence[Decision]:
-        return self._runtime.tell(replace(event, at=self._runtime.now()))
+        return self._runtime.apply(replace(event, at=self._runtime.now()))
 
     def _hear(self, event: Event, decisions: Sequence[Decision]) -> None:
         self._status.is_stale = True

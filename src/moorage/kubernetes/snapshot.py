@@ -5,18 +5,18 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from moorage.kubernetes.announcer import Announcer
-from moorage.kubernetes.client import ApiError, Client
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.extensions import extensions_for
-from moorage.kubernetes.informer import Informer
-from moorage.kubernetes.jobs import Jobs
-from moorage.kubernetes.mirror import Mirror
-from moorage.kubernetes.objects import ConfigMap, Pod
-from moorage.kubernetes.settings import CONFIG_MAPS, read_settings
-from moorage.kubernetes.stand_ins import is_decoy
-from moorage.kubernetes.translation import Translator, is_owned_by
-from moorage.kubernetes.users import Users
+from moorage.kubernetes.actions.autoscaler_pods import is_decoy
+from moorage.kubernetes.api.client import ApiError, Client
+from moorage.kubernetes.api.informer import Informer
+from moorage.kubernetes.api.objects import ConfigMap, Pod
+from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.event_recorder import Announcer
+from moorage.kubernetes.context.settings import CONFIG_MAPS, read_settings
+from moorage.kubernetes.plugins.registry import extensions_for
+from moorage.kubernetes.sync.job_grouper import Jobs
+from moorage.kubernetes.sync.reconciler import Mirror
+from moorage.kubernetes.sync.translator import Translator, is_owned_by
+from moorage.kubernetes.sync.users import Users
 from moorage.model.decisions import Decision
 from moorage.model.errors import MoorageError
 from moorage.model.events import Configure, Event, Submit, Update
@@ -41,7 +41,7 @@ class Snapshot:
         if namespace and not cluster.config_maps():
             raise MoorageError(f"namespace {namespace} has no ConfigMap {' or '.join(CONFIG_MAPS)}")
         cluster.settings = read_settings(cluster.config_maps())
-        cluster.tell = self._note
+        cluster.apply = self._note
         if cluster.settings.queues_yaml:
             self.events.append(Configure(at=0, yaml=cluster.settings.queues_yaml))
         # A first reading lets extensions learn which labels matter, so that no task has to be corrected later.

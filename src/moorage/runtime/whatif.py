@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from moorage.engine import preview
 from moorage.engine.views.jobs import is_waiting
-from moorage.engine.views.structs import ConfigPreview, DryRun
 from moorage.model.events import Submit
 from moorage.model.reasons import Explanation
-from moorage.runtime.aside import Copy, aside
-from moorage.runtime.live import Runtime
+from moorage.model.views import ConfigPreview, DryRun
+from moorage.runtime.forked import ForkedCall, run_forked
+from moorage.runtime.loop import Runtime
 
 CONFIG_HORIZON = 86_400.0
 JOB_HORIZON = 30 * 86_400.0
@@ -30,7 +30,7 @@ class Explainer:
         records = sum(len(each.jobs) + len(each.fleet.nodes) + each.timed for each in engine.partitions.values())
         if record and len(record.tasks) + records * is_waiting(record) > _EXPLAINED_IN_PLACE:
             async with self._one_at_a_time:
-                explanation = await aside(lambda: engine.explain(job))
+                explanation = await run_forked(lambda: engine.explain(job))
         else:
             explanation = engine.explain(job)
         return explanation and replace(explanation, at=self._runtime.now())
@@ -41,7 +41,7 @@ async def preview_config(runtime: Runtime, yaml: str, horizon: float = CONFIG_HO
     engine, now = runtime.engine, runtime.now()
 
     def compare_futures() -> ConfigPreview:
-        unchanged = Copy(lambda: preview.future_of(engine, now, now + horizon))
+        unchanged = ForkedCall(lambda: preview.future_of(engine, now, now + horizon))
         try:
             changed = preview.future_of(engine, now, now + horizon, yaml)
         except BaseException:
@@ -49,10 +49,10 @@ async def preview_config(runtime: Runtime, yaml: str, horizon: float = CONFIG_HO
             raise
         return preview.difference(now, unchanged.result(), changed)
 
-    return await aside(compare_futures)
+    return await run_forked(compare_futures)
 
 
 async def dry_run(runtime: Runtime, job: Submit, horizon: float = JOB_HORIZON) -> DryRun:
     """Where and when `job` would start if it were submitted now."""
     now = runtime.now()
-    return await aside(lambda: preview.try_job(runtime.engine, job, now, now + horizon))
+    return await run_forked(lambda: preview.try_job(runtime.engine, job, now, now + horizon))

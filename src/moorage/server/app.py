@@ -13,15 +13,15 @@ from aiohttp.typedefs import Handler, Middleware
 
 from moorage.model.codec import encoder
 from moorage.model.errors import MoorageError
-from moorage.runtime.aside import Busy
-from moorage.runtime.live import Runtime
-from moorage.server import api
-from moorage.server.desk import DESK, Desk
-from moorage.server.guard import METRICS_PATHS, Guard
-from moorage.server.observer import Observer
+from moorage.runtime.forked import Busy
+from moorage.runtime.loop import Runtime
+from moorage.server.api import routes
+from moorage.server.api.queries import DESK, Desk
+from moorage.server.http.auth import METRICS_PATHS, Guard
+from moorage.server.http.responses import JSON, MAX_BODY_BYTES, Problem, Refusal
+from moorage.server.http.settings import DEFAULT_PORT, Listen, Site
 from moorage.server.pages import site as pages
-from moorage.server.replies import JSON, MAX_BODY_BYTES, Problem, Refusal
-from moorage.server.settings import DEFAULT_PORT, Listen, Site
+from moorage.server.telemetry.collector import Observer
 from moorage.server.yunikorn import routes as yunikorn
 
 MAX_OPEN_REQUESTS = 256
@@ -49,13 +49,13 @@ async def serving(
     """
     site = site or Site()
     guard = Guard(listen, site)
-    observer = observer or Observer(runtime.engine, runtime.endings)
+    observer = observer or Observer(runtime.engine, runtime.outcomes)
     application = web.Application(middlewares=[_gate(guard)], client_max_size=MAX_BODY_BYTES)
     application[DESK] = Desk(runtime, site, observer)
     application.on_response_prepare.append(_add_safety_headers)
     application.add_routes([web.get(probe, _probe) for probe in _PROBES])
     application.add_routes([web.get(path, _scrape) for path in METRICS_PATHS])
-    for route in *api.routes(), *yunikorn.routes(), *pages.routes():
+    for route in *routes.routes(), *yunikorn.routes(), *pages.routes():
         # By default a part of the path may hold no braces, but a job's id may.
         application.router.add_route(route.method, route.path.replace("}", ":[^/]+}"), route.handler)
 

@@ -18,15 +18,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from moorage.engine.engine import Engine
-from moorage.engine.partition import Partition
+from moorage.engine.partition.partition import Partition
 from moorage.engine.vectors import split
 from moorage.engine.views.nodes import used_by_tasks
 from moorage.engine.views.queues import Waiting, leaving_by_queue
 from moorage.model.decisions import EvictionCause
 from moorage.model.quantity import UNIT, VCORE
-from moorage.server.desk import DESK
-from moorage.server.replies import send
-from moorage.server.tallies import Distribution, Tallies
+from moorage.server.api.queries import DESK
+from moorage.server.http.responses import send
+from moorage.server.telemetry.counters import Distribution, Tallies
 from moorage.server.yunikorn.forms import BUCKETS, bucket
 
 MAX_QUEUES = 1000

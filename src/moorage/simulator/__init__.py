@@ -9,11 +9,11 @@ from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
 from moorage.model.events import Event
-from moorage.simulator.reading import read_workload, with_nodes
-from moorage.simulator.rerun import ready_for
+from moorage.simulator.from_recording import ready_for
+from moorage.simulator.input.detect import read_workload, with_nodes
+from moorage.simulator.input.workload import workload_of
+from moorage.simulator.output.summary import Summary, summarise
 from moorage.simulator.simulation import Simulation
-from moorage.simulator.summary import Summary, summarise
-from moorage.simulator.workload import workload_of
 
 __all__ = ["Result", "simulate"]
 

@@ -9,7 +9,7 @@ from math import inf
 from typing import Any, Literal
 
 from moorage.engine.engine import Engine
-from moorage.engine.records import PROMISED, WAITING, Gang, Job, Task
+from moorage.engine.state.jobs import PROMISED, WAITING, Gang, Job, Task
 from moorage.model.decisions import (
     Accept,
     Decision,

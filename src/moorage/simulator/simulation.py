@@ -12,9 +12,9 @@ from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
 from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit, Update
 from moorage.model.resources import NOTHING, Resources
-from moorage.simulator.configuring import configure
+from moorage.simulator.input.policy import configure
+from moorage.simulator.input.workload import Workload
 from moorage.simulator.ledger import Ledger
-from moorage.simulator.workload import Workload
 
 # Steps of scheduling between two reports to the listeners, so that a huge burst streams out and shows its progress.
 _BUDGET = 50_000

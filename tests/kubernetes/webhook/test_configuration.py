@@ -4,7 +4,7 @@ from base64 import b64encode
 
 import pytest
 
-from moorage.kubernetes.memory import KEY, NAME, Memory, encode
+from moorage.kubernetes.ha.checkpoint import KEY, NAME, Memory, encode
 from moorage.kubernetes.webhook.server import MAX_BODY_BYTES
 from moorage.model.events import Restore
 from tests.kubernetes.api import ApiError

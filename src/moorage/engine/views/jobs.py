@@ -1,9 +1,9 @@
 """Views of jobs and tasks."""
 
-from moorage.engine.partition import Partition
-from moorage.engine.records import LEAVING, PROMISED, RUNNING, WAITING, Job, PastJob, Task
-from moorage.engine.views.structs import JobView, TaskView
+from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import LEAVING, PROMISED, RUNNING, WAITING, Job, PastJob, Task
 from moorage.model.resources import NOTHING
+from moorage.model.views import JobView, TaskView
 
 ENDED = ("completing", "completed", "failed", "rejected")
 UNSTARTED = (WAITING, PROMISED)

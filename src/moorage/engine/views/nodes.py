@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from moorage.devices.machine import Machine
 from moorage.devices.usage import Grant
-from moorage.engine.nodes import Node
-from moorage.engine.partition import Partition
+from moorage.engine.partition.partition import Partition
+from moorage.engine.state.node import Node
 from moorage.engine.vectors import Vector
-from moorage.engine.views.structs import DeviceView, Holder, NodeView, NumaView
 from moorage.model.quantity import UNIT, VCORE
+from moorage.model.views import DeviceView, Holder, NodeView, NumaView
 
 
 def used_by_tasks(node: Node) -> Vector:

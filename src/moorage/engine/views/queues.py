@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from moorage.engine.engine import Engine
-from moorage.engine.partition import Partition
-from moorage.engine.queues import Queue
+from moorage.engine.partition.partition import Partition
+from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import Vector
-from moorage.engine.views.structs import PartitionView, QueueView
 from moorage.model.resources import Limit
+from moorage.model.views import PartitionView, QueueView
 
 
 class Waiting:

@@ -6,9 +6,9 @@ Anybody may write their own identity, and only trusted requesters another's. A p
 
 import msgspec
 
-from moorage.kubernetes.labels import USER_INFO
-from moorage.kubernetes.objects import Metadata, Pod
-from moorage.kubernetes.users import claimed_user
+from moorage.kubernetes.api.objects import Metadata, Pod
+from moorage.kubernetes.context.labels import USER_INFO
+from moorage.kubernetes.sync.users import claimed_user
 from moorage.kubernetes.webhook.review import Request, Requester
 from moorage.kubernetes.webhook.rules import Rules
 from moorage.model.errors import MoorageError

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from moorage.kubernetes import labels
-from moorage.kubernetes.objects import Metadata, PriorityClass
+from moorage.kubernetes.api.objects import Metadata, PriorityClass
+from moorage.kubernetes.context import labels
 from moorage.kubernetes.webhook.identity import identities, stamp_of
 from moorage.kubernetes.webhook.review import Changes, Marks, Request
 from moorage.kubernetes.webhook.rules import Rules

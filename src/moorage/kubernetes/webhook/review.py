@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct, field
 
-from moorage.kubernetes.objects import Part
+from moorage.kubernetes.api.objects import Part
 
 # The way from an object of each kind to the pod, or the template of pods, that it holds.
 _WORKLOADS = ("DaemonSet", "Deployment", "Job", "ReplicaSet", "ReplicationController", "StatefulSet")

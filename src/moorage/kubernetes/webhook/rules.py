@@ -6,9 +6,9 @@ from typing import TypeVar
 from msgspec import Struct
 
 from moorage.config.placement import searcher
-from moorage.kubernetes.labels import PREFIX
-from moorage.kubernetes.objects import Metadata
-from moorage.kubernetes.settings import Settings, parse_bool
+from moorage.kubernetes.api.objects import Metadata
+from moorage.kubernetes.context.labels import PREFIX
+from moorage.kubernetes.context.settings import Settings, parse_bool
 from moorage.kubernetes.webhook.review import Requester
 from moorage.model.errors import MoorageError, quoted
 

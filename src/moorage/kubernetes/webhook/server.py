@@ -10,13 +10,13 @@ import msgspec
 from aiohttp import web
 
 from moorage.config.load import load_policy
-from moorage.kubernetes.client import ApiError, Client
-from moorage.kubernetes.cluster import Cluster
-from moorage.kubernetes.memory import MemoryStore
-from moorage.kubernetes.objects import ConfigMap, Metadata, Namespace
-from moorage.kubernetes.settings import read_settings, recall_settings
+from moorage.kubernetes.api.client import ApiError, Client
+from moorage.kubernetes.api.objects import ConfigMap, Metadata, Namespace
+from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.settings import read_settings, recall_settings
+from moorage.kubernetes.ha.checkpoint import MemoryStore
+from moorage.kubernetes.webhook.cert_rotator import CertificateKeeper
 from moorage.kubernetes.webhook.identity import check_identity
-from moorage.kubernetes.webhook.keeper import CertificateKeeper
 from moorage.kubernetes.webhook.mutation import changes_for
 from moorage.kubernetes.webhook.review import Changes, Request, Review, admit, refuse
 from moorage.kubernetes.webhook.rules import Rules

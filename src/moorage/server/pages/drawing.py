@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from moorage.config.names import parent_path
-from moorage.engine.views.structs import DeviceView, NodeView, NumaView, QueueView
 from moorage.model.quantity import MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.resources import Resources
+from moorage.model.text.wording import main_first
 from moorage.model.topology import is_gpu
-from moorage.model.wording import main_first
-from moorage.server.timeline import Sample
+from moorage.model.views import DeviceView, NodeView, NumaView, QueueView
+from moorage.server.telemetry.timeline import Sample
 
 COLOURS = 10
 _MOST_BANDS = 9

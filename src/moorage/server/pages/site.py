@@ -13,15 +13,15 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from moorage.config.names import DEFAULT_PARTITION, ROOT
-from moorage.engine.views.structs import NodeView, QueueView
-from moorage.model import sentences
 from moorage.model.quantity import round_quantity
 from moorage.model.reasons import AwaitingTurn, Wait
-from moorage.model.wording import counted
-from moorage.server import questions
-from moorage.server.desk import DESK, Desk
+from moorage.model.text import sentences
+from moorage.model.text.wording import counted
+from moorage.model.views import NodeView, QueueView
+from moorage.server.api import params
+from moorage.server.api.queries import DESK, Desk
+from moorage.server.http.responses import read_query, send
 from moorage.server.pages import drawing, wording
-from moorage.server.replies import read_query, send
 
 if TYPE_CHECKING:
     from jinja2 import Environment, Template
@@ -35,12 +35,12 @@ _SPANS = ((900, "15 min"), (3600, "1 h"), (86_400, "24 h"), (604_800, "7 d"), (N
 _AGEING_SECONDS = 10
 
 
-class AboutOverview(questions.AboutQueues, frozen=True, kw_only=True):
-    resource: questions.Text | None = None
-    seconds: questions.Span | None = None
+class AboutOverview(params.AboutQueues, frozen=True, kw_only=True):
+    resource: params.Text | None = None
+    seconds: params.Span | None = None
 
 
-class AboutMachines(questions.AboutNodes, frozen=True, kw_only=True):
+class AboutMachines(params.AboutNodes, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=50)] = 24
 
 
@@ -91,10 +91,10 @@ async def _queues(desk: Desk, request: web.Request) -> Shown:
     partition = desk.partition(question.partition)
     name, under = partition.policy.name, request.match_info.get("queue", ROOT)
     page = await desk.queues(replace(question, partition=name, under=under))
-    top = (await desk.queues(questions.AboutQueues(partition=name, under=under)) if page.offset else page).items[0]
+    top = (await desk.queues(params.AboutQueues(partition=name, under=under)) if page.offset else page).items[0]
     resources = drawing.main_resources(top.used, top.pending, offered=partition.capacity)[:6]
     resource = question.resource or next((each for each in resources if each in top.used), next(iter(resources), ""))
-    samples = await desk.usage(questions.AboutUsage(partition=name, seconds=question.seconds))
+    samples = await desk.usage(params.AboutUsage(partition=name, seconds=question.seconds))
     now = desk.runtime.now()
     start = now - question.seconds if question.seconds else min(samples[0].at if samples else now, now - 1)
     return {
@@ -112,12 +112,12 @@ async def _queues(desk: Desk, request: web.Request) -> Shown:
 
 
 async def _jobs(desk: Desk, request: web.Request) -> Shown:
-    question = read_query(request, questions.AboutJobs)
+    question = read_query(request, params.AboutJobs)
     return {"question": question, "page": await desk.jobs(question)}
 
 
 async def _job(desk: Desk, request: web.Request) -> Shown:
-    question, job = read_query(request, questions.AboutTasks), request.match_info["job"]
+    question, job = read_query(request, params.AboutTasks), request.match_info["job"]
     view, explanation = await desk.job(job), await desk.explanation(job)
     return {
         "question": question,
@@ -125,7 +125,7 @@ async def _job(desk: Desk, request: web.Request) -> Shown:
         "explanation": explanation,
         "details": [_details(wait, wording.Clock(explanation.at)) for wait in explanation.waits[:1]],
         "page": await desk.tasks_of_job(job, question),
-        "evictions": await desk.evictions(questions.AboutEvictions(job=job, limit=5)),
+        "evictions": await desk.evictions(params.AboutEvictions(job=job, limit=5)),
     }
 
 
@@ -141,12 +141,12 @@ async def _nodes(desk: Desk, request: web.Request) -> Shown:
 
 
 async def _node(desk: Desk, request: web.Request) -> Shown:
-    question, node = read_query(request, questions.AboutTasks), request.match_info["node"]
+    question, node = read_query(request, params.AboutTasks), request.match_info["node"]
     return {"question": question, "node": await desk.node(node), "page": await desk.tasks_on_node(node, question)}
 
 
 async def _evictions(desk: Desk, request: web.Request) -> Shown:
-    question = read_query(request, questions.AboutEvictions)
+    question = read_query(request, params.AboutEvictions)
     return {"question": question, "page": await desk.evictions(question)}
 
 

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from moorage.model.quantity import GPU, MEMORY, VCORE, round_quantity
 from moorage.model.resources import Resources
-from moorage.model.spans import describe_span
-from moorage.model.wording import main_first
-from moorage.server.reports import JobReport
+from moorage.model.text.durations import describe_span
+from moorage.model.text.wording import main_first
+from moorage.server.api.job_view import JobReport
 
 _LABELS = {VCORE: "CPU", MEMORY: "Memory", GPU: "GPU"}
 _LONGEST_SIMULATION = 1e9

@@ -6,9 +6,9 @@ from contextlib import suppress
 from aiohttp import web
 
 from moorage.model.codec import encoder
-from moorage.server.desk import DESK
-from moorage.server.journal import Entry, Happening
-from moorage.server.replies import JSON, Refusal, write
+from moorage.server.api.queries import DESK
+from moorage.server.http.responses import JSON, Refusal, write
+from moorage.server.telemetry.event_log import Entry, Happening
 from moorage.server.yunikorn.forms import Fields, nanoseconds, present, units
 
 MAX_BATCH = 10_000

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS
-from moorage.engine.lines import Line
-from moorage.engine.nodes import Foreign, Node
-from moorage.engine.obstacles import quota_obstacle, slot_obstacle
-from moorage.engine.partition import Partition
-from moorage.engine.queues import Queue
-from moorage.engine.records import LEAVING, PROMISED, Job, PastJob, Task, Unit
-from moorage.engine.trial import Trial
+from moorage.engine.explain.causes import quota_obstacle, slot_obstacle
+from moorage.engine.partition.partition import Partition
+from moorage.engine.pending.heaps import Line
+from moorage.engine.state.jobs import LEAVING, PROMISED, Job, PastJob, Task, Unit
+from moorage.engine.state.node import Foreign, Node
+from moorage.engine.state.plan import Trial
+from moorage.engine.state.queues import Queue
 from moorage.engine.views.jobs import UNSTARTED, all_jobs
 from moorage.engine.views.nodes import reservers, used_by_others, used_by_tasks
 from moorage.engine.views.queues import Waiting, booked_tasks, leaving_by_queue
-from moorage.model.sentences import describe
-from moorage.server.desk import Desk
+from moorage.model.text.sentences import describe
+from moorage.server.api.queries import Desk
 from moorage.server.yunikorn.forms import LOWEST_PRIORITY, Fields, go_duration, nanoseconds, percentages, present, units
 
 _NEVER_STARTED = -62135596800000  # The zero of Go's clock, in milliseconds.

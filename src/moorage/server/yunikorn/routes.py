@@ -12,14 +12,14 @@ from aiohttp import web
 
 from moorage.config.load import ConfigError, load_policy
 from moorage.config.names import is_group_name, is_user_name
-from moorage.engine.partition import Partition
-from moorage.engine.records import Job, PastJob
+from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import Job, PastJob
 from moorage.engine.views.jobs import all_jobs
 from moorage.engine.views.nodes import used_by_tasks
-from moorage.runtime.aside import aside
-from moorage.server.desk import DESK, Desk
-from moorage.server.observer import MINUTES_KEPT
-from moorage.server.replies import JSON, Refusal, read_body, send
+from moorage.runtime.forked import run_forked
+from moorage.server.api.queries import DESK, Desk
+from moorage.server.http.responses import JSON, Refusal, read_body, send
+from moorage.server.telemetry.collector import MINUTES_KEPT
 from moorage.server.yunikorn import events
 from moorage.server.yunikorn.configuration import configuration, placement_rules
 from moorage.server.yunikorn.forms import BUCKETS, Fields, bucket, nanoseconds, present
@@ -204,7 +204,7 @@ class _HealthCheck:
         async with self._one_at_a_time:
             latest, now = desk.observer.version, desk.runtime.now()
             if latest != self._version and now >= self._at + self._FRESH_SECONDS:
-                self._violations = await aside(lambda: desk.engine.check()[:_VIOLATIONS_SHOWN])
+                self._violations = await run_forked(lambda: desk.engine.check()[:_VIOLATIONS_SHOWN])
                 self._version, self._at = latest, now
         check = {
             "Name": "Consistency of data",
@@ -232,7 +232,7 @@ async def _validate(desk: Desk, request: web.Request) -> object:
             return {"allowed": False, "reason": str(error)}
         return {"allowed": True, "reason": ""}
 
-    return await aside(verdict)
+    return await run_forked(verdict)
 
 
 async def _full_state(desk: Desk, request: web.Request) -> object:

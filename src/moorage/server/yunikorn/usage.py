@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from moorage.config.names import ANYONE
-from moorage.engine.partition import Partition
-from moorage.engine.queues import Queue, chosen_group
-from moorage.engine.records import Job
+from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import Job
+from moorage.engine.state.queues import Queue, chosen_group
 from moorage.engine.vectors import Vector
 from moorage.server.yunikorn.forms import Fields, present, units
 

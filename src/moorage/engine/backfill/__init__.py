@@ -1,0 +1,1 @@
+"""Reservations, and what may start beside them."""

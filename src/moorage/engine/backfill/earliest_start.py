@@ -1,0 +1,172 @@
+"""Where and when a unit could start, if it waited for the tasks in its way in the order of their deadlines."""
+
+from collections.abc import Iterable
+from math import inf
+from operator import attrgetter
+
+from msgspec import Struct
+
+from moorage.devices.usage import Grant, Usage
+from moorage.engine.partition.partition import Partition
+from moorage.engine.placement.first_fit import emptied, pack
+from moorage.engine.placement.rejected_nodes import Sieve
+from moorage.engine.planning.planner import home_of, largest_first
+from moorage.engine.state.jobs import Gang, Task, Unit
+from moorage.engine.state.node import Node
+from moorage.engine.state.shapes import Shape
+from moorage.engine.vectors import Vector
+
+Seat = tuple[Vector, Usage]
+"""What a holder will take of one node."""
+Outlook = tuple[float, int, Grant | None]
+"""When a node will have room, which may be past; how many tasks end before that; and the devices that it then gives."""
+
+NO_SEAT: Seat = 0, 0
+_deadline = attrgetter("deadline")
+
+
+class _Offer(Struct, order=True):
+    """The lowest is the best."""
+
+    start: float
+    is_new: bool
+    ending: int
+    name: str
+    node: Node
+    grant: Grant | None
+
+
+class Seating(Struct):
+    start: float
+    """By time limits; infinite where it is unknown."""
+    seats: dict[Node, Seat]
+    awaited: int = 0
+    """For a gang, how many tasks must end first."""
+
+
+def earliest(partition: Partition, unit: Unit, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
+    """Between equal starts, the nodes that it has `held` before win."""
+    if not isinstance(unit, Gang):
+        return _seat_task(partition, unit.shape, nodes, held)
+    domains: dict[str | None, list[Node]] = {}
+    if label := unit.shape.same or unit.shape.tied_by:
+        for node in nodes:
+            if label in node.labels:
+                domains.setdefault(node.labels[label], []).append(node)
+    else:
+        domains[None] = list(nodes)
+    home = unit.shape.same and home_of(unit)
+    places = [nodes for value, nodes in sorted(domains.items()) if home in (None, value)]
+    # A member would move for an earlier start of its own, which gains nothing unless the whole gang's is earlier.
+    kept = [only for nodes in places if 0 < len(only := list(filter(held.__contains__, nodes))) < len(nodes)]
+    best, lowest = None, (inf, True, inf)
+    for nodes in *kept, *places:
+        seating = _seat_gang(partition, unit, nodes, held, lowest[0])
+        if seating and (rank := (seating.start, not seating.seats.keys() <= held.keys(), seating.awaited)) < lowest:
+            best, lowest = seating, rank
+    return best
+
+
+def outlook(shape: Shape, node: Node, seat: Seat = NO_SEAT) -> Outlook | None:
+    """For one more member beside `seat`."""
+    key = shape if seat is NO_SEAT else (shape, seat)
+    found: Outlook | None = node.memo[key] if key in node.memo else node.remember(key, _look_ahead(shape, node, seat))
+    return found
+
+
+def _look_ahead(shape: Shape, node: Node, seat: Seat) -> Outlook | None:
+    probe, types, machine = shape.probe - seat[0], shape.types, node.machine
+    if (node.emptied + probe) & types != types or node.penalty(shape) is None or shape in node.refused:
+        return None
+    if machine and not machine.choose(node.foreign_busy + seat[1], shape.request):
+        return None
+    # `room` is what is free, lifted as `Demand.short` does it.
+    room, busy = node.free + probe, node.busy + seat[1]
+    short, grant = ~room & types, machine.choose(busy, shape.request) if machine else None
+    if not short and (grant or not machine):
+        return 0.0, 0, grant
+    count = 0
+    for task in _by_deadline(node) if node.timed else node.tasks:
+        if task.shape.types & short or (machine and not grant and task.grant and task.grant.load):
+            room += task.shape.need
+            count += 1
+            if machine:
+                busy -= task.grant.load if task.grant else 0
+                grant = machine.choose(busy, shape.request)
+            if not (short := ~room & types) and (grant or not machine):
+                return task.deadline, count, grant
+    return None
+
+
+def _by_deadline(node: Node) -> list[Task]:
+    tasks: list[Task] = node.memo.get(_deadline) or node.remember(_deadline, sorted(node.tasks, key=_deadline))
+    return tasks
+
+
+def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
+    now, timed, gate = partition.now, partition.timed, partition.fleet.neighbours.gate(shape.constraints)
+    probe, types = shape.probe, shape.types
+    best: _Offer | None = None
+    latest = fewest = inf
+    for node in nodes:
+        found = node.memo.get(shape)
+        if found is None and ((node.emptied + probe) & types != types or (found := outlook(shape, node)) is None):
+            continue
+        start, ending, grant = found
+        if start > latest or (start == latest and ending > fewest and node not in held) or (gate and gate(node)):
+            continue
+        offer = _Offer(start if start > now else now, node not in held, ending, node.id, node, grant)
+        if best is None or offer < best:
+            best, latest, fewest = offer, offer.start, ending
+            # With no deadlines only the number of tasks tells nodes apart, and a holder waits for at least one.
+            if not timed and ending <= 1 and (node in held or not held):
+                break
+    return Seating(best.start, {best.node: (shape.need, best.grant.load if best.grant else 0)}) if best else None
+
+
+def _seat_gang(
+    partition: Partition, gang: Gang, nodes: list[Node], held: dict[Node, Seat], latest: float
+) -> Seating | None:
+    members = largest_first(partition.fleet, gang.shape)
+    if len(members) == 1:
+        return _seat_members(partition, [(*members[0], nodes)], held, latest)
+    seating = _seat_members(partition, [(shape, count, nodes) for shape, count in members], held)
+    if seating is None and (packed := pack(members, nodes, emptied)):
+        return _seat_members(partition, [(shape, 1, [node]) for shape, (node, _) in packed], held)
+    return seating
+
+
+def _seat_members(
+    partition: Partition, members: list[tuple[Shape, int, list[Node]]], held: dict[Node, Seat], latest: float = inf
+) -> Seating | None:
+    """So many of each shape, each on the earliest of its nodes, and none after `latest`."""
+    start = now = partition.now
+    seats: dict[Node, Seat] = {}
+    awaited: dict[Node, int] = {}
+    neighbours = partition.fleet.neighbours
+    if any(shape.constraints for shape, _, _ in members):
+        neighbours = neighbours.trial()
+
+    def offers(shape: Shape, nodes: Iterable[Node]) -> list[_Offer]:
+        return [
+            _Offer(found[0] if found[0] > now else now, node not in held, found[1], node.id, node, found[2])
+            for node in nodes
+            if (found := outlook(shape, node, seats.get(node, NO_SEAT))) and found[0] <= latest
+        ]
+
+    for shape, count, nodes in members:
+        heap = Sieve(offers(shape, nodes))
+        for _ in range(count):
+            heap.review(neighbours.gate(shape.constraints))
+            if not heap.first_admitted():
+                return None
+            best = heap.drop_first()
+            node, grant = best.node, best.grant
+            awaited[node] = best.ending
+            if shape.constraints:
+                neighbours.add(shape.constraints, node)
+            need, load = seats.get(node, NO_SEAT)
+            start, seats[node] = max(start, best.start), (need + shape.need, load + (grant.load if grant else 0))
+            for offer in offers(shape, (node,)):
+                heap.put_back(offer)
+    return Seating(start, seats, sum(awaited.values()))

@@ -1,0 +1,181 @@
+"""Keeping nodes for units that would otherwise starve, and what may be backfilled there meanwhile.
+
+Reservations follow from the order and are not owned: each round of scheduling has its own. They are drawn up only
+when a unit behind their holders fits beside those drawn so far, and from the last ones where those are still the best.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import filterfalse
+from math import inf
+from operator import attrgetter
+
+from moorage.engine.backfill.earliest_start import NO_SEAT, Seat, Seating, earliest, outlook
+from moorage.engine.partition.partition import Partition
+from moorage.engine.pending.heaps import Line
+from moorage.engine.planning.planner import is_possible
+from moorage.engine.state.jobs import Unit
+from moorage.engine.state.node import Node
+from moorage.engine.state.node_set import Fleet
+from moorage.engine.state.plan import Trial
+from moorage.engine.state.quota import first_refusing
+from moorage.engine.vectors import Demand, at_least_zero
+
+STALL_AFTER = 3600.0
+NODES_PER_RESERVED = 10
+
+_is_stalled = attrgetter("stalled")
+
+
+class Reservation:
+    __slots__ = ("job_id", "position", "rivals", "seats", "shape", "since", "start", "version")
+
+    def __init__(self, unit: Unit, seating: Seating) -> None:
+        self.job_id, self.shape = unit.job.id, unit.shape
+        self.start, self.seats = seating.start, seating.seats
+        self.since = 0.0
+        self.position = self.version = 0
+        self.rivals: list[Node] = []
+        """Nodes that offered an earlier start but were reserved for others."""
+
+    def withheld(self, node: Node, ends: float) -> Seat:
+        """What a task that would be over at `ends` may not use of the node's free room and devices."""
+        if ends <= self.start < inf:
+            return NO_SEAT
+        need, load = seat = self.seats[node]
+        known: Seat | None = node.memo.get(key := (self.start, seat))
+        if known:
+            return known
+        if self.start < inf:
+            returned = sum([task.shape.need for task in node.tasks if task.deadline <= self.start])
+        else:
+            # Any of them may end first, so count only on those that the holder cannot start beside.
+            holder = Demand(need)
+            room, types = node.emptied + holder.probe, holder.types
+            returned = sum([task.shape.need for task in node.tasks if (room - task.shape.need) & types != types])
+        return node.remember(key, (at_least_zero(need - returned), load))
+
+    def expiry(self) -> float:
+        """One with no start time is given up once its nodes have stood still for `STALL_AFTER`."""
+        if self.start < inf:
+            return inf
+        stirred = self.since
+        for node in self.seats:
+            if node.last_end > stirred:
+                stirred = node.last_end
+        return stirred + STALL_AFTER
+
+
+class Reservations:
+    """Those of one round. With `binding` off, they are only for show and leave no trace."""
+
+    def __init__(self, partition: Partition, binding: bool = True) -> None:
+        self._partition = partition
+        self._binding = binding
+        self.by_node: dict[Node, Reservation] = {}
+        self.by_unit: dict[Unit, Reservation] = {}
+        self.is_exhausted = False
+        """One is always allowed, and more while they hold only a small part of the nodes."""
+        self._stalled: set[Node] = set()
+        self._trials: dict[tuple[float, float | None], Trial] = {}
+
+    def clear(self) -> None:
+        """For a new round."""
+        self._trials.clear()
+        if self.by_node or self._stalled:
+            self.by_node, self.by_unit, self.is_exhausted, self._stalled = {}, {}, False, set()
+
+    def trial_for(self, unit: Unit) -> Trial:
+        """The present as a unit behind these reservations sees it. Copy it to plan on it."""
+        key = self._partition.now, unit.spec.time_limit
+        if key not in self._trials:
+            self._trials[key] = Trial.behind(self._partition.fleet, self.by_node, unit, self._partition.now)
+        return self._trials[key]
+
+    def may_backfill(self, time_limit: float) -> bool:
+        """Whether a task with this limit would be over before any of the holders starts."""
+        ends = self._partition.now + time_limit
+        return ends < inf and any(ends <= reservation.start < inf for reservation in self.by_unit.values())
+
+    def draw_up(self, holders: Iterable[Unit]) -> bool:
+        """For each in turn, while there may be more. Says whether any has got one."""
+        drawn = len(self.by_unit)
+        for unit in holders:
+            reservation = self._lasting_plan(unit)
+            if self._binding:
+                unit.reservation = reservation
+            if reservation:
+                self.by_unit[unit] = reservation
+                for node in reservation.seats:
+                    self.by_node[node] = reservation
+                if len(self.by_node) * NODES_PER_RESERVED >= len(self._partition.fleet.nodes):
+                    self.is_exhausted = True
+                    break
+        return len(self.by_unit) > drawn
+
+    def _lasting_plan(self, unit: Unit) -> Reservation | None:
+        now, previous = self._partition.now, unit.reservation
+        if previous and previous.shape is not unit.shape:
+            previous = None
+        # Had it been drawn up as soon as it was due, that is when it would have begun.
+        since = now if previous else min(now, unit.since + unit.job.queue.order.reserve_after)
+        while reservation := self._plan(unit, previous):
+            if reservation is not previous:
+                kept = previous and previous.seats.keys() == reservation.seats.keys()
+                reservation.since = previous.since if previous and kept else since
+            since, previous = reservation.expiry(), None
+            if since > now:
+                return reservation
+            self._stalled.update(reservation.seats)
+            if self._binding:
+                for node in reservation.seats:
+                    node.stalled = True
+        return None
+
+    def _plan(self, unit: Unit, previous: Reservation | None) -> Reservation | None:
+        partition, fleet = self._partition, self._partition.fleet
+        held = previous.seats if previous else {}
+        if previous and self._still_stands(previous):
+            return previous
+        reservation = None
+        nodes: Iterable[Node] = held
+        if previous:
+            # Only a node where something has ended can have overtaken those that it holds.
+            if partition.timed:
+                nodes = sorted({*held, *previous.rivals, *fleet.changed_since(previous.position)})
+            reservation = self._earliest(unit, nodes, held)
+        if reservation is None or (
+            previous and partition.timed and reservation.start > max(previous.start, partition.now)
+        ):
+            nodes = fleet.candidates(unit.shape)
+            reservation = self._earliest(unit, nodes, held)
+        if reservation:
+            reservation.position, reservation.version = fleet.position, fleet.version
+            if partition.timed and self.by_node:
+                shape = next(iter(unit.shape.members), unit.shape)
+                outlooks = ((node, outlook(shape, node)) for node in filter(self.by_node.__contains__, nodes))
+                reservation.rivals = [node for node, found in outlooks if found and found[0] < reservation.start]
+        return reservation
+
+    def _still_stands(self, previous: Reservation) -> bool:
+        """With no deadline anywhere and no devices to choose, nothing can beat the nodes that were held before."""
+        fleet = self._partition.fleet
+        if self._partition.timed or previous.version != fleet.version or previous.start < inf:
+            return False
+        for node in previous.seats:
+            if node.machine or node.stalled or node.refused or node in self.by_node:
+                return False
+        return not previous.shape.members and fleet.neighbours.gate(previous.shape.constraints) is None
+
+    def _earliest(self, unit: Unit, nodes: Iterable[Node], held: dict[Node, Seat]) -> Reservation | None:
+        usable = filterfalse(_is_stalled, filterfalse(self.by_node.__contains__, nodes))
+        if self._stalled:
+            usable = filterfalse(self._stalled.__contains__, usable)
+        seating = earliest(self._partition, unit, usable, held)
+        return Reservation(unit, seating) if seating else None
+
+
+def may_reserve(fleet: Fleet, line: Line) -> bool:
+    """For a ripe line that cannot start."""
+    return first_refusing(line.accounts, line.shape, line.needs_slot) is None and is_possible(fleet, line.shape)

@@ -1,0 +1,195 @@
+"""The rules whose answer depends on who runs where.
+
+A count is taken when a rule first asks for it, and kept current from then on, so a placement costs one update for each
+count that includes the task. A trial holds only its differences from the `Neighbours` that it was made from.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+
+from msgspec import Struct
+
+from moorage.engine.constraints.domain_counts import Census, Layout, Question, spread_question
+from moorage.engine.constraints.filters import Check, CountCheck, Gate
+from moorage.engine.constraints.node_rules import Site
+from moorage.engine.constraints.overlay_counter import Tally, adjust
+from moorage.engine.constraints.ports_and_volumes import Fittings, FittingsCheck, compete
+from moorage.engine.constraints.selector_index import Residents, Watchers
+from moorage.model.constraints import UNCONSTRAINED, Constraints, Identity, Peers, Spread, Taint
+
+# Counts that nothing asks for any more are forgotten, oldest first. One that is needed again is taken again.
+MAX_CENSUSES = 4096
+MAX_LAYOUTS = 256
+
+
+class _Snapshot(Struct, frozen=True):
+    """A node as it was when its tasks were counted."""
+
+    id: str
+    labels: Mapping[str, str]
+    taints: tuple[Taint, ...]
+    schedulable: bool = True
+
+
+class Neighbours:
+    def __init__(self, base: "Neighbours | None" = None) -> None:
+        self._base = base
+        self._nodes: dict[str, _Snapshot] = base._nodes if base else {}
+        self._domains: dict[Layout, dict[str, int]] = base._domains if base else {}
+        """How many nodes each domain has."""
+        self._tasks_on: dict[str, dict[Constraints, int]] = {}
+        self._residents = Residents()
+        self._fittings: Fittings = Fittings(base._fittings if base else None)
+        self._censuses: dict[Question, Census] = {}
+        self._counting = Watchers[Census]()
+        self.barred: dict[Peers, Tally[str]] = {}
+        """For each anti-affinity term of a placed task, the domains that it closes."""
+        self._barring = Watchers[Peers]()
+
+    def trial(self) -> "Neighbours":
+        """An overlay to add and remove tasks on, valid until the real ones change. That of a trial is a copy of it."""
+        if not self._base:
+            return Neighbours(self)
+        copy = Neighbours(self._base)
+        for node, tasks in self._tasks_on.items():
+            copy._tasks_on[node] = tasks.copy()
+            copy._count_tasks_on(self._nodes[node], 1)
+        return copy
+
+    def add(self, constraints: Constraints, node: Site) -> None:
+        if node.id not in self._nodes:
+            self.set_node(node)
+        adjust(self._tasks_on.setdefault(node.id, {}), constraints, 1)
+        self._count(constraints, self._nodes[node.id], 1)
+
+    def remove(self, constraints: Constraints, node: Site) -> None:
+        # The tasks of a removed node went with it.
+        if node.id in self._nodes:
+            adjust(self._tasks_on.setdefault(node.id, {}), constraints, -1)
+            self._count(constraints, self._nodes[node.id], -1)
+
+    def set_node(self, node: Site) -> None:
+        """Note a new node, or a change of labels or taints. Every node counts: an empty domain limits a spread."""
+        old, new = self._nodes.get(node.id), _Snapshot(node.id, dict(node.labels), tuple(node.taints))
+        if old != new:
+            if old:
+                self._count_node(old, -1)
+            self._nodes[node.id] = new
+            self._count_node(new, 1)
+
+    def remove_node(self, node: Site) -> None:
+        if node.id in self._nodes:
+            self._count_node(self._nodes.pop(node.id), -1)
+            self._tasks_on.pop(node.id, None)
+
+    def gate(self, constraints: Constraints | None) -> Gate | None:
+        """What excludes the task from a node, until the next change. None if nothing can."""
+        if constraints is None and not self.barred and self._base is None:
+            return None
+        task = constraints or UNCONSTRAINED
+        checks: list[Check] = [self._spread_check(spread, task) for spread in task.spread]
+        if task.affinity:
+            checks += self._affinity_checks(task)
+        for peers in task.anti_affinity:
+            question = Question((peers,), Layout(peers.topology_key))
+            checks.append(_avoid(question, "pod anti-affinity", peers, self._census(question).by_domain))
+        for peers, counts in self._bars_against(task.identity):
+            checks.append(_avoid(peers, "another pod's anti-affinity", peers, counts))
+        if task.ports or task.volumes:
+            checks.append(FittingsCheck(self._fittings, task))
+        return Gate(checks) if checks else None
+
+    @staticmethod
+    def blocks(constraints: Constraints | None, other: Constraints | None) -> bool:
+        """Whether removing a task with `other` could open a node to this one."""
+        task, other = constraints or UNCONSTRAINED, other or UNCONSTRAINED
+        return (
+            any(peers.include(other.identity) for peers in task.anti_affinity)
+            or any(peers.include(task.identity) for peers in other.anti_affinity)
+            or any(spread_question(spread, task).counts(other.identity) for spread in task.spread)
+            or compete(task, other)
+        )
+
+    def _spread_check(self, spread: Spread, task: Constraints) -> Check:
+        key = spread.peers.topology_key
+        if not spread.peers.selector:
+            # kube-scheduler counts no pods for an empty selector, so only the label is needed.
+            return CountCheck(spread, "topology spread", key, Tally())
+        census = self._census(spread_question(spread, task))
+        domains = self._domains_of(census.question.layout)
+        fewest = census.fewest(domains) if len(domains) >= spread.min_domains else 0
+        most = fewest + spread.max_skew - spread.peers.include(task.identity)
+        return CountCheck(spread, "topology spread", key, census.by_domain, most=most)
+
+    def _affinity_checks(self, task: Constraints) -> list[Check]:
+        keys = [peers.topology_key for peers in task.affinity]
+        counts = {key: self._census(Question(task.affinity, Layout(key))).by_domain for key in keys}
+        is_first = not any(tally.occupied for tally in counts.values()) and all(
+            peers.include(task.identity) for peers in task.affinity
+        )
+        least = 0 if is_first else 1
+        return [CountCheck((task.affinity, key), "pod affinity", key, tally, least) for key, tally in counts.items()]
+
+    def _bars_against(self, identity: Identity) -> Iterator[tuple[Peers, Tally[str]]]:
+        if self._base:
+            yield from (bar for bar in self._base._bars_against(identity) if bar[0] not in self.barred)
+        for peers in self._barring.candidates(identity):
+            if peers.include(identity):
+                yield peers, self.barred[peers]
+
+    def _census(self, question: Question) -> Census:
+        if census := self._censuses.get(question):
+            return census
+        if len(self._censuses) >= MAX_CENSUSES and not self._base:
+            self._counting.remove(self._censuses.pop(next(iter(self._censuses))))
+        census = self._base._census(question).fork() if self._base else Census(question, Tally(), {})
+        for identity, by_node in self._residents.candidates(question.peers[0]):
+            if question.counts(identity):
+                for node, count in by_node.items():
+                    census.change(self._nodes[node], count)
+        self._censuses[question] = census
+        self._counting.add(census, question.peers[0])
+        return census
+
+    def _domains_of(self, layout: Layout) -> dict[str, int]:
+        if layout not in self._domains:
+            if len(self._domains) >= MAX_LAYOUTS:
+                del self._domains[next(iter(self._domains))]
+            sizes = Counter(map(layout.domain_of, self._nodes.values()))
+            self._domains[layout] = {domain: size for domain, size in sizes.items() if domain is not None}
+        return self._domains[layout]
+
+    def _count_node(self, node: _Snapshot, by: int) -> None:
+        for layout, sizes in self._domains.items():
+            if (domain := layout.domain_of(node)) is not None:
+                adjust(sizes, domain, by)
+        self._count_tasks_on(node, by)
+
+    def _count_tasks_on(self, node: _Snapshot, by: int) -> None:
+        for constraints, count in self._tasks_on.get(node.id, {}).items():
+            self._count(constraints, node, by * count)
+
+    def _count(self, task: Constraints, node: _Snapshot, by: int) -> None:
+        self._residents.change(task.identity, node.id, by)
+        for census in self._counting.candidates(task.identity):
+            if census.question.counts(task.identity):
+                census.change(node, by)
+        for peers in task.anti_affinity:
+            if (domain := node.labels.get(peers.topology_key)) is not None:
+                self._bar(peers, domain, by)
+        if task.ports or task.volumes:
+            self._fittings.change(task, node.id, by)
+
+    def _bar(self, peers: Peers, domain: str, by: int) -> None:
+        if peers not in self.barred:
+            self.barred[peers] = Tally(self._base.barred.get(peers) if self._base else None)
+            self._barring.add(peers, peers)
+        self.barred[peers].change(domain, by)
+        # A trial keeps an emptied tally, which hides the one beneath it.
+        if not self.barred[peers].occupied and not self._base:
+            del self.barred[peers]
+            self._barring.remove(peers)
+
+
+def _avoid(rule: Hashable, phrase: str, peers: Peers, counts: Tally[str]) -> Check:
+    return CountCheck(rule, phrase, peers.topology_key, counts, most=0, needs_label=False)

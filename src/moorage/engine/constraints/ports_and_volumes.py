@@ -1,0 +1,94 @@
+"""Who holds which host ports and volumes."""
+
+from collections.abc import Hashable
+
+from msgspec import Struct
+
+from moorage.engine.constraints.node_rules import Site
+from moorage.engine.constraints.overlay_counter import Tally
+from moorage.model.constraints import ATTACH_LIMIT, EVERY_ADDRESS, Constraints, HostPort, Volume, integer_in
+
+
+class Fittings:
+    def __init__(self, base: "Fittings | None" = None) -> None:
+        self._ports: Tally[Hashable] = Tally(base._ports if base else None)
+        """By node, protocol, port and address; the address None sums all addresses."""
+        self._users: Tally[Hashable] = Tally(base._users if base else None)
+        """By node (None sums all nodes) and volume."""
+        self._sole_users: Tally[Hashable] = Tally(base._sole_users if base else None)
+        self._attached: Tally[Hashable] = Tally(base._attached if base else None)
+        """By node, driver and volume; the volume None counts the distinct ones."""
+
+    def change(self, constraints: Constraints, node: str, by: int) -> None:
+        for port in constraints.ports:
+            for address in (port.address, None):
+                self._ports.change((node, port.protocol, port.port, address), by)
+        for volume in constraints.volumes:
+            for place in (node, None):
+                self._users.change((place, volume.id), by)
+            if volume.exclusive:
+                self._sole_users.change((node if volume.exclusive == "node" else None, volume.id), by)
+            if volume.driver:
+                users = self._attached.change((node, volume.driver, volume.id), by)
+                self._attached.change((node, volume.driver, None), (users > 0) - (users - by > 0))
+
+    def exclusion(self, constraints: Constraints, node: Site) -> str | None:
+        for port in constraints.ports:
+            if self._is_taken(port, node.id):
+                return f"host port {port.port} in use"
+        unattached: dict[str, set[str]] = {}
+        for volume in constraints.volumes:
+            if self._is_barred(volume, node.id):
+                return f"volume {volume.id} in use"
+            if volume.driver and not self._attached[node.id, volume.driver, volume.id]:
+                unattached.setdefault(volume.driver, set()).add(volume.id)
+        for driver, volumes in unattached.items():
+            limit = integer_in(node.labels.get(ATTACH_LIMIT + driver))
+            if limit is not None and self._attached[node.id, driver, None] + len(volumes) > limit:
+                return f"attach limit of {driver}"
+        return None
+
+    def stamp(self, constraints: Constraints) -> object:
+        """A node that refuses the task goes on doing so while this stays equal."""
+        users = {volume: self._users[None, volume.id] for volume in constraints.volumes}
+        # Volumes that nobody uses yet are alike, which spares tasks that each have their own from asking again.
+        volumes = [(volume, count) if count else volume.driver for volume, count in users.items()]
+        return self, constraints.ports, self._ports.falls, volumes, len({each.id for each in users}), self._users.falls
+
+    def _is_taken(self, port: HostPort, node: str) -> bool:
+        addresses = (None,) if port.address == EVERY_ADDRESS else (port.address, EVERY_ADDRESS)
+        return any(self._ports[node, port.protocol, port.port, address] for address in addresses)
+
+    def _is_barred(self, volume: Volume, node: str) -> bool:
+        if volume.exclusive and self._users[node if volume.exclusive == "node" else None, volume.id]:
+            return True
+        return bool(self._sole_users[node, volume.id] or self._sole_users[None, volume.id])
+
+
+class FittingsCheck(Struct):
+    fittings: Fittings
+    task: Constraints
+    rule: Hashable = "ports and volumes"
+
+    def exclusion(self, node: Site) -> str | None:
+        return self.fittings.exclusion(self.task, node)
+
+    def domain_of(self, node: Site) -> str:
+        return node.id
+
+    def stamp(self) -> object:
+        return self.fittings.stamp(self.task)
+
+
+def compete(one: Constraints, other: Constraints) -> bool:
+    """Whether the two tasks may stand in each other's way over a port, a volume or an attach limit."""
+    return any(
+        (mine.port, mine.protocol) == (theirs.port, theirs.protocol)
+        and (mine.address == theirs.address or EVERY_ADDRESS in (mine.address, theirs.address))
+        for mine in one.ports
+        for theirs in other.ports
+    ) or any(
+        (mine.exclusive or theirs.exclusive) if mine.id == theirs.id else (mine.driver and mine.driver == theirs.driver)
+        for mine in one.volumes
+        for theirs in other.volumes
+    )

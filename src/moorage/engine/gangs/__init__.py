@@ -1,0 +1,1 @@
+"""The life of a gang, and the placeholders of its declared members."""

@@ -1,0 +1,136 @@
+"""Which partition an event concerns, and what it does there."""
+
+from collections.abc import Callable
+from typing import Any
+
+from moorage.engine.handlers import reports, submit
+from moorage.engine.handlers.kubelet_reports import observe
+from moorage.engine.partition.partition import Partition
+from moorage.model import events
+from moorage.model.decisions import Notice, RejectNode
+
+_AboutAJob = events.End | events.Requeue | events.Update | events.Finish | events.Cancel
+
+
+class Router:
+    """Lasts until the next reload."""
+
+    def __init__(self, partitions: list[Partition], main: Partition) -> None:
+        self._partitions = partitions
+        self._main = main
+        self.routes: dict[type[events.Event], Callable[[Any], Partition | None]] = {
+            events.Submit: self._submit,
+            events.SetNode: self._set_node,
+            events.RemoveNode: self._remove_node,
+            events.SetForeign: self._set_foreign,
+            events.RemoveForeign: self._remove_foreign,
+            events.Observe: self._observe,
+            events.End: self._apply_to_job,
+            events.Requeue: self._apply_to_job,
+            events.Update: self._apply_to_job,
+            events.Finish: self._apply_to_job,
+            events.Cancel: self._apply_to_job,
+        }
+        """Each applies an event, and returns the partition that it has changed."""
+
+    def _apply_to_job(self, event: _AboutAJob) -> Partition | None:
+        for partition in self._partitions:
+            if job := partition.jobs.get(event.job):
+                break
+        else:
+            return None
+        if isinstance(event, events.End):
+            if task := job.tasks.get(event.task):
+                reports.end_task(partition, task, event.vacate)
+        elif isinstance(event, events.Requeue):
+            if task := job.tasks.get(event.task):
+                reports.requeue(partition, task, event.avoid_node)
+        elif isinstance(event, events.Update):
+            if fault := self._stray(partition, event.task):
+                partition.decisions.append(Notice(partition.now, job.id, fault))
+            elif task := job.tasks.get(event.task.name or ""):
+                reports.update(partition, task, event.task)
+        elif isinstance(event, events.Finish):
+            reports.finish(partition, job, event.count)
+        else:
+            reports.cancel(partition, job)
+        return partition
+
+    def _submit(self, event: events.Submit) -> Partition | None:
+        for partition in self._partitions:
+            if event.id in partition.jobs:
+                break
+        else:
+            if (named := self._named(event.partition)) is None:
+                submit.reject(self._main, event, f"there is no partition {event.partition}")
+                return None
+            partition = named
+        if len(self._partitions) > 1 and (fault := self._stray(partition, *event.tasks)):
+            submit.reject(partition, event, fault)
+        else:
+            submit.submit(partition, event)
+        return partition
+
+    def _stray(self, partition: Partition, *groups: events.TaskGroup) -> str | None:
+        """A node is in the books of one partition only, or its room would be given out twice."""
+        for group in groups:
+            if group.node and (home := self._with_node(group.node)) and home is not partition:
+                return f"node {group.node} belongs to partition {home.policy.name}, not to {partition.policy.name}"
+        return None
+
+    def _set_node(self, event: events.SetNode) -> Partition | None:
+        home, named = self._with_node(event.id), self._named(event.partition)
+        if home and (event.partition is None or named is home or home.fleet.nodes[event.id].known):
+            reports.set_node(home, event)
+            return home
+        if named is None:
+            return self._refuse(event, f"there is no partition {event.partition}")
+        if home:
+            # Its use was reported before the node said where it belongs.
+            node = home.fleet.nodes[event.id]
+            if node.tasks:
+                return self._refuse(event, f"tasks of partition {home.policy.name} run on node {event.id}")
+            for use in list(node.foreign.values()):
+                home.fleet.remove_foreign(use.report.id, home.now)
+                reports.set_foreign(named, use.report)
+        reports.set_node(named, event)
+        return named
+
+    def _refuse(self, event: events.SetNode, reason: str) -> Partition | None:
+        self._main.decisions.append(RejectNode(self._main.now, event.id, reason))
+        return None
+
+    def _remove_node(self, event: events.RemoveNode) -> Partition | None:
+        if partition := self._with_node(event.id):
+            reports.remove_node(partition, event.id)
+        return partition
+
+    def _set_foreign(self, event: events.SetForeign) -> Partition:
+        partition = self._with_node(event.node) or self._main
+        for other in self._partitions:
+            if other is not partition and event.id in other.fleet.foreign:
+                other.fleet.remove_foreign(event.id, other.now)
+                other.stirred = True
+        reports.set_foreign(partition, event)
+        return partition
+
+    def _remove_foreign(self, event: events.RemoveForeign) -> Partition | None:
+        if partition := next((each for each in self._partitions if event.id in each.fleet.foreign), None):
+            partition.fleet.remove_foreign(event.id, partition.now)
+        return partition
+
+    def _observe(self, event: events.Observe) -> Partition | None:
+        if partition := self._with_node(event.node):
+            observe(partition, event)
+        return partition
+
+    def _with_node(self, node_id: str) -> Partition | None:
+        for partition in self._partitions:
+            if node_id in partition.fleet.nodes:
+                return partition
+        return None
+
+    def _named(self, name: str | None) -> Partition | None:
+        if name is None:
+            return self._main
+        return next((each for each in self._partitions if each.policy.name.lower() == name.lower()), None)

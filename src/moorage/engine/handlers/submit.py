@@ -1,0 +1,167 @@
+"""Taking in jobs and their tasks."""
+
+from operator import attrgetter
+
+from moorage.config.dynamic import with_namespace_tags
+from moorage.config.placement import RECOVERY_QUEUE, Refused, place
+from moorage.engine.gangs.lifecycle import form_gang
+from moorage.engine.gangs.placeholders import take_place_of_hold
+from moorage.engine.handlers import reports
+from moorage.engine.partition.new_tasks import new_tasks, shape_of
+from moorage.engine.partition.partition import Partition
+from moorage.engine.partition.transitions import end, line_up, remember, retire, set_state
+from moorage.engine.pending.pending_queue import units_in_line
+from moorage.engine.state.jobs import DONE, HELD, Job, PastJob, Task
+from moorage.engine.state.queues import Queue, note_quotas
+from moorage.model.decisions import Accept, Drop, Reject
+from moorage.model.errors import MoorageError
+from moorage.model.events import GangSpec, Submit
+from moorage.model.quantity import largest_amount
+from moorage.model.resources import NOTHING, Limit
+
+_PLAIN_GANG = GangSpec()
+_is_hold = attrgetter("hold")
+
+
+def submit(partition: Partition, event: Submit) -> None:
+    job = partition.jobs.get(event.id)
+    # An idle job lingers for its own late tasks. It must not lend its queue and its user to somebody else's.
+    if job and not job.tasks and (job.failed or (event.user != job.user and (event.queue or event.tags))):
+        retire(partition, job, partition.now)
+        job = None
+    try:
+        shapes = [shape_of(partition, spec) for spec in event.tasks]
+        path = job.queue.path if job else _queue_for(partition, event)
+        if event.gang:
+            _check_gang(partition, event, path)
+        elif any(map(_is_hold, event.tasks)):
+            raise Refused("a hold is a declared member of a gang, so the job needs `gang`")
+    except (Refused, MoorageError) as refusal:
+        reject(partition, event, str(refusal))
+        return
+    if job is None:
+        job = _accept(partition, event, path)
+    elif event.tags and event.tags != job.tags and event.tags.get("namespace") == job.tags.get("namespace"):
+        job.tags = event.tags
+        _apply_namespace_tags(partition, job.queue, event.tags)
+    groups = []
+    for spec, shape in zip(event.tasks, shapes, strict=True):
+        if tasks := new_tasks(partition, job, spec, shape):
+            groups.append(tasks)
+    if groups:
+        _add_tasks(partition, job, event, groups)
+        if event.patience is not None:
+            _set_patience(partition, [task for tasks in groups for task in tasks], event.patience)
+
+
+def reject(partition: Partition, event: Submit, reason: str) -> None:
+    now = partition.now
+    partition.decisions.append(Reject(now, event.id, reason))
+    if event.id not in partition.jobs:
+        past = PastJob(event.id, None, event.user, event.groups, now, [(now, "rejected")], message=reason)
+        remember(partition, past)
+
+
+def _is_running(event: Submit) -> bool:
+    return any(spec.node for spec in event.tasks)
+
+
+def _queue_for(partition: Partition, event: Submit) -> str:
+    try:
+        return place(partition.policy.rules, partition.tree.by_path, event, event.groups or (event.user,))
+    except Refused:
+        if _is_running(event):
+            return RECOVERY_QUEUE
+        raise
+
+
+def _check_gang(partition: Partition, event: Submit, path: str) -> None:
+    if _is_running(event):
+        return
+    holds = any(map(_is_hold, event.tasks))
+    total = NOTHING
+    for spec in event.tasks:
+        if spec.hold or not spec.role or not holds:
+            certain = spec.claims[0].resources if len(spec.claims) == 1 else NOTHING
+            total += (spec.resources + certain) * spec.count
+    for name, amount in total.items():
+        if amount > largest_amount(name):
+            raise Refused(f"the gang's total of {name} is too large; it must fit in 63 bits")
+    if holds and not (isinstance(event.gang, GangSpec) and event.gang.min):
+        while path not in partition.tree.by_path:
+            path = path.rpartition(".")[0]
+        maximum = partition.tree.by_path[path].effective_max()
+        if exceeded := maximum.exceeded_by(total):
+            allowed = Limit({name: maximum[name] for name in exceeded})
+            raise Refused(f"the gang declares {total} in all, but queue {path} allows at most {allowed}")
+
+
+def _accept(partition: Partition, event: Submit, path: str) -> Job:
+    now, queue = partition.now, partition.tree.leaf(path)
+    if event.tags:
+        _apply_namespace_tags(partition, queue, event.tags)
+    partition.submissions += 1
+    job = Job(event, partition.submissions, queue, now)
+    if past := partition.past.pop(event.id, None):
+        job.next_number = past.next_number
+    partition.jobs[job.id] = queue.residents[job.id] = job
+    partition.tree.open_accounts(job)
+    partition.decisions.append(Accept(now, job.id, path))
+    return job
+
+
+def _apply_namespace_tags(partition: Partition, queue: Queue, tags: dict[str, str]) -> None:
+    if queue.managed or queue.path == RECOVERY_QUEUE:
+        return
+    policy = with_namespace_tags(queue.policy, tags)
+    if policy is queue.policy:
+        return
+    # One namespace must not set the quota of a queue that it shares with another.
+    if any(job.tags.get("namespace") != tags.get("namespace") for job in queue.residents.values()):
+        return
+    if not partition.lanes.has_room_for({*policy.max, *policy.guaranteed}):
+        return
+    queue.order.settle(partition.now)
+    partition.tree.set_policy(queue, policy)
+    partition.maybe_over_quota[queue] = None
+    for job in queue.residents.values():
+        note_quotas(job)
+    partition.backlog.refile(unit for job in queue.residents.values() for unit in units_in_line(job))
+    partition.relieved.update(dict.fromkeys(queue.residents.values()))
+
+
+def _add_tasks(partition: Partition, job: Job, event: Submit, groups: list[list[Task]]) -> None:
+    if job.state == "new" or job.state == "completing":
+        partition.completing.pop(job, None)
+        set_state(partition, job, "accepted")
+    if event.gang:
+        held_roles = {spec.role for spec in event.tasks if spec.hold and spec.role}
+        members = [task for tasks in groups if not _is_heir(tasks[0], held_roles) for task in tasks]
+        if members:
+            form_gang(partition, members, event.gang if isinstance(event.gang, GangSpec) else _PLAIN_GANG)
+    for tasks in groups:
+        spec = tasks[0].spec
+        partition.choice.observe(tasks[0].shape, len(tasks))
+        if spec.node is None:
+            line_up(partition, tasks)
+            continue
+        for task in tasks:
+            if not spec.hold:
+                take_place_of_hold(partition, task)
+            reports.force(partition, task, spec.node)
+
+
+def _is_heir(task: Task, held_roles: set[str]) -> bool:
+    return task.spec.role in held_roles and not task.spec.hold and task.spec.node is None
+
+
+def _set_patience(partition: Partition, tasks: list[Task], seconds: float) -> None:
+    def unstarted(task: Task) -> bool:
+        return task.started is None and task.state is not DONE and task.state is not HELD
+
+    def drop() -> None:
+        for task in [task for task in tasks if unstarted(task)]:
+            partition.decisions.append(Drop(partition.now, task.job.id, task.name, "patience"))
+            end(partition, task)
+
+    partition.patience.add(partition.now + seconds, lambda: any(map(unstarted, reversed(tasks))), drop)

@@ -1,0 +1,1 @@
+"""The index of waiting work, in scheduling order."""

@@ -1,0 +1,172 @@
+"""An index of the nodes that may suit a class of shapes, best first, which is brought up to date only when read."""
+
+from collections import deque
+from collections.abc import Iterable
+from heapq import heappop, heappush
+from math import nan
+
+from msgspec import Struct
+
+from moorage.engine.constraints.filters import Gate
+from moorage.engine.placement.rejected_nodes import Pens
+from moorage.engine.state.node import Node
+from moorage.engine.state.node_set import Fleet
+from moorage.engine.state.shapes import Shape
+from moorage.engine.vectors import Demand
+
+_STALE_ENTRIES = 64
+_NOBODY = Node("")
+"""Takes the place of the node in an entry that is void. Its rank equals none."""
+_NOBODY.rank = nan
+
+
+class Entry(Struct, order=True):
+    """The order of choice."""
+
+    penalty: int
+    rank: float
+    name: str
+    node: Node
+
+
+class Ranking:
+    """The nodes that pass a filter and have at least `floor` free.
+
+    A node that has become better is in the fleet's change log. One that has become worse is found out when it
+    reaches the top, so a placement costs nothing in the rankings that are not being read.
+    """
+
+    __slots__ = (
+        "_aside",
+        "_fleet",
+        "_floor",
+        "_heap",
+        "_listed",
+        "_position",
+        "_probe",
+        "_run",
+        "_sample",
+        "_search",
+        "_top",
+        "_types",
+        "pens",
+        "size",
+    )
+
+    def __init__(self, fleet: Fleet, sample: Shape, floor: Demand) -> None:
+        self._fleet = fleet
+        self._sample = sample
+        self._floor = floor
+        self._probe, self._types = floor.probe, floor.types
+        self._top: Entry | None = None
+        """The lowest entry, if it has been looked for. The others are in `_run` or `_heap`."""
+        self._run: deque[Entry] = deque()
+        """Entries that came in ascending order, and so need no heap. Equal nodes that take turns all come so."""
+        self._heap: list[Entry] = []
+        self._listed: dict[Node, Entry] = {}
+        self._position = fleet.position
+        self._aside: list[Node] = []
+        self._search: object = None
+        self.pens: Pens[Entry] | None = None
+        nodes = fleet.candidates(sample) if sample.selector else fleet.nodes.values()
+        self.size = len(nodes)
+        self._list(nodes)
+        self._sort()
+
+    def twin(self) -> "Ranking":
+        return Ranking(self._fleet, self._sample, self._floor)
+
+    def rewind(self, search: object = None) -> None:
+        """Bring back the nodes that were passed over, unless the same search goes on, which they would fail again."""
+        if self._aside and (search is None or search != self._search):
+            self._list(self._aside)
+            self._aside = []
+        self._search = search
+
+    def first(self) -> Entry | None:
+        if self._position != self._fleet.position:
+            self._catch_up()
+        entry, heap, run, types = self._top, self._heap, self._run, self._types
+        while True:
+            if entry is not None:
+                node = entry.node
+                if types and (node.free + self._probe) & types != types:
+                    self._listed.pop(node, None)
+                elif entry.rank == node.rank:
+                    self._top = entry
+                    return entry
+                elif node is not _NOBODY:
+                    entry.rank = node.rank
+                    if run and entry < run[-1]:
+                        heappush(heap, entry)
+                    else:
+                        run.append(entry)
+            if heap and not (run and run[0] < heap[0]):
+                entry = heappop(heap)
+            elif run:
+                entry = run.popleft()
+            else:
+                self._top = None
+                return None
+
+    def review(self, gate: Gate | None) -> None:
+        """Have `first_admitted` judge by this gate."""
+        # A node that changes while it is in a pen is listed anew, and may so be penned many times over.
+        if self.pens and self.pens.size > 4 * len(self._fleet.nodes):
+            self.pens = None
+            self._list(self._fleet.nodes.values())
+        if gate and not self.pens:
+            self.pens = Pens()
+        if self.pens:
+            self.pens.review(gate)
+
+    def first_admitted(self) -> Entry | None:
+        return self.pens.first(self) if self.pens else self.first()
+
+    def drop_first(self) -> Node:
+        assert self._top
+        node, self._top = self._top.node, None
+        del self._listed[node]
+        return node
+
+    def put_back(self, entry: Entry) -> None:
+        self._list((entry.node,))
+
+    def pass_over(self) -> None:
+        """Hide the first node until the next search, or until it gains room."""
+        self._aside.append(self.drop_first())
+        if len(self._aside) > 2 * len(self._fleet.nodes):
+            self._aside = list(dict.fromkeys(self._aside))
+
+    def _catch_up(self) -> None:
+        fleet = self._fleet
+        if fleet.has_forgotten(self._position):
+            self._listed.clear()  # Nodes may have been removed meanwhile.
+            self._sort()
+        self._list(fleet.changed_since(self._position))
+        self._position = fleet.position
+
+    def _list(self, nodes: Iterable[Node]) -> None:
+        heap, listed, sample = self._heap, self._listed, self._sample
+        probe, types = self._probe, self._types
+        if self._top is not None:
+            heappush(heap, self._top)
+            self._top = None
+        for node in nodes:
+            if types and (node.free + probe) & types != types and node.known:
+                continue  # If it is listed, it is found out at the top.
+            penalty = 0 if node.welcomes and sample.filter is None else node.penalty(sample)
+            if node in listed:
+                old = listed[node]
+                if old.rank <= node.rank and old.penalty == penalty:
+                    continue
+                old.node = _NOBODY
+                del listed[node]
+            if penalty is not None:
+                listed[node] = entry = Entry(penalty, node.rank, node.id, node)
+                heappush(heap, entry)
+        if len(heap) + len(self._run) > 2 * len(listed) + _STALE_ENTRIES:
+            self._sort()
+
+    def _sort(self) -> None:
+        self._top, self._run, self._heap = None, deque(sorted(self._listed.values())), []

@@ -1,0 +1,1 @@
+"""Planning a gang or a task with alternatives, and committing a plan."""

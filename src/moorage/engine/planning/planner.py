@@ -1,0 +1,136 @@
+"""Finding nodes for all the members of a gang."""
+
+from collections.abc import Iterator
+from math import inf
+
+from moorage.engine.constraints.gang_affinity import turns
+from moorage.engine.partition.partition import Partition
+from moorage.engine.placement.first_fit import emptied, pack
+from moorage.engine.state.jobs import PROMISED, Gang, Task, Unit, tasks_of
+from moorage.engine.state.node import Node
+from moorage.engine.state.node_set import Fleet
+from moorage.engine.state.plan import Trial
+from moorage.engine.state.shapes import Shape
+from moorage.engine.vectors import Vector, amount_in, at_least_zero
+
+
+def largest_first(fleet: Fleet, shape: Shape) -> list[tuple[Shape, int]]:
+    """A shape's members with their counts, by their largest fraction of the cluster. A task is its own one member.
+
+    However large, a member with an affinity comes after those that it must join.
+    """
+    if len(shape.members) < 2:
+        return list(shape.members.items()) or [(shape, 1)]
+    capacity = fleet.lanes.unpack(fleet.capacity)
+
+    def size(member: tuple[Shape, int]) -> list[float]:
+        resources = member[0].resources.items()
+        return sorted(
+            (amount / capacity[name] if name in capacity else inf for name, amount in resources), reverse=True
+        )
+
+    members = sorted(shape.members.items(), key=size, reverse=True)
+    if shape.tied_by:
+        turn = turns(member.constraints for member in shape.members)
+        members.sort(key=lambda member: turn(member[0].constraints))
+    return members
+
+
+def members_by_shape(fleet: Fleet, unit: Unit) -> dict[Shape, list[Task]]:
+    members: dict[Shape, list[Task]] = {shape: [] for shape, _ in largest_first(fleet, unit.shape)}
+    for task in tasks_of(unit):
+        members[task.shape].append(task)
+    return members
+
+
+def plan_unit(partition: Partition, unit: Unit, base: Trial) -> Trial | None:
+    """A copy of `base` with the whole unit assigned."""
+    members = members_by_shape(partition.fleet, unit)
+    for nodes in domains(unit, base, with_room=True):
+        trial = base.copy()
+        trial.among = nodes
+        stuck = first_without_room(partition, members, trial)
+        if stuck is None:
+            trial.among = None
+            return trial
+        # Only members of another shape can have taken room that this one needed and they did not.
+        if stuck.shape is not next(iter(members)) and (packed := _packed(members, nodes, base)):
+            return packed
+    return None
+
+
+def _packed(members: dict[Shape, list[Task]], nodes: list[Node] | None, base: Trial) -> Trial | None:
+    counts = [(shape, len(tasks)) for shape, tasks in members.items()]
+    seats = pack(counts, base.fleet.by_name() if nodes is None else nodes, lambda n: (base.free(n), base.busy(n)))
+    if seats is None:
+        return None
+    trial, unseated = base.copy(), {shape: iter(tasks) for shape, tasks in members.items()}
+    for shape, fit in seats:
+        if (gate := trial.gate(shape)) and gate(fit[0]):
+            return None
+        trial.assign(next(unseated[shape]), fit)
+    return trial
+
+
+def first_without_room(partition: Partition, members: dict[Shape, list[Task]], trial: Trial) -> Task | None:
+    """Assign members until one has no place."""
+    for shape, tasks in members.items():
+        picks = partition.choice.picks(shape, trial)
+        for task in tasks:
+            fit = next(picks, None)
+            if fit is None:
+                return task
+            trial.assign(task, fit)
+    return None
+
+
+def domains(unit: Unit, trial: Trial, with_room: bool = False) -> Iterator[list[Node] | None]:
+    """The sets of nodes to try in turn, tightest first, where None is all of them."""
+    shape = unit.shape
+    if label := shape.same or shape.prefer_same or shape.tied_by:
+        assert isinstance(unit, Gang)
+        by_value = trial.fleet.domains(label)
+        if (home := home_of(unit)) is not None:
+            yield by_value.get(home, [])
+        else:
+            shifts = [(trial.fleet.lanes.shift(name), amount) for name, amount in shape.resources.items()]
+            rooms = _rooms(shape, label, trial)
+            if not with_room:
+                rooms = dict.fromkeys(by_value, 0) | rooms
+            copies = {
+                value: min((amount_in(room, shift) / amount for shift, amount in shifts), default=0)
+                for value, room in rooms.items()
+                if not with_room or shape.fits(room)
+            }
+            yield from (by_value[value] for value in sorted(copies, key=lambda value: (copies[value], value)))
+    if not shape.same:
+        yield None
+
+
+def home_of(gang: Gang) -> str | None:
+    """The label value of the nodes that its placed members are on."""
+    label = gang.rules.same or gang.rules.prefer_same
+    placed = next((member.node for member in gang.members if member.node and member.state is not PROMISED), None)
+    return placed.labels.get(label) if placed and label else None
+
+
+def _rooms(shape: Shape, label: str, trial: Trial) -> dict[str, Vector]:
+    """By label value, all that is free on the nodes where any member fits."""
+    altered, rooms = trial.altered(), dict[str, Vector]()
+    for node in set(altered).union(*[trial.fleet.with_room(member.probe, member.types) for member in shape.members]):
+        free = trial.free(node) if node in altered else node.free
+        if node in altered and not (node.known and any(member.fits(free) for member in shape.members)):
+            continue
+        if (value := node.labels.get(label)) is not None:
+            overdrawn = len(shape.members) > 1 and shape.overdrawn(free)
+            rooms[value] = rooms.get(value, 0) + (at_least_zero(free) if overdrawn else free)
+    return rooms
+
+
+def is_possible(fleet: Fleet, shape: Shape) -> bool:
+    """Whether the shape would fit on the schedulable nodes if none of our tasks ran."""
+    if shape.possible[0] != fleet.version:
+        members = largest_first(fleet, shape)
+        places = fleet.domains(shape.same).values() if shape.same else [fleet.candidates(shape)]
+        shape.possible = fleet.version, any(pack(members, nodes, emptied) for nodes in places)
+    return shape.possible[1]

@@ -1,0 +1,1 @@
+"""Who may evict whom, and the cheapest way to do it."""

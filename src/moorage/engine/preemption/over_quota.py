@@ -1,0 +1,151 @@
+"""Preemption that brings a queue back under its own maximum, once its grace is over."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from moorage.engine.partition.partition import Partition
+from moorage.engine.partition.transitions import evict
+from moorage.engine.planning.commit import after_departures
+from moorage.engine.preemption.eligibility import demand_of
+from moorage.engine.preemption.victims import Victim, newest_first, victims_among
+from moorage.engine.state.jobs import NEVER_A_VICTIM, Task
+from moorage.engine.state.plan import Trial
+from moorage.engine.state.queues import Queue
+from moorage.engine.vectors import GUARD, Types, Vector, amount_in
+
+if TYPE_CHECKING:
+    from fractions import Fraction
+
+HOUR = 3600
+
+Debt = dict[int, "Fraction"]
+"""What a queue has to give up, by lane."""
+
+
+def deadline_of(partition: Partition, queue: Queue) -> float | None:
+    delay = queue.policy.properties.quota_preemption_delay
+    since = partition.over_quota.get(queue)
+    return None if since is None or delay is None else since + delay
+
+
+def review_quotas(partition: Partition) -> None:
+    """Start the grace of queues that have gone over their maximum, and clear that of queues that fit again."""
+    trial = after_departures(partition)
+    for queue in [*partition.over_quota, *partition.maybe_over_quota]:
+        enforced = partition.policy.quota_preemption and queue.policy.properties.quota_preemption_delay is not None
+        if enforced and _exceeded(queue, trial):
+            partition.over_quota.setdefault(queue, partition.now)
+        else:
+            partition.over_quota.pop(queue, None)
+    partition.maybe_over_quota.clear()
+
+
+def enforce_quotas(partition: Partition, tried: dict[Queue, Vector]) -> None:
+    """`tried` is each queue's usage when nothing more could be taken from it, which is not worth trying again."""
+    for queue in sorted(partition.over_quota, key=lambda queue: (-len(queue.lineage), queue.path)):
+        deadline = deadline_of(partition, queue)
+        if deadline is not None and deadline <= partition.now and tried.get(queue) != queue.used:
+            tried[queue] = queue.used
+            cut = Cut(partition, queue)
+            if victims := cut.choose():
+                short = tuple(partition.lanes.names(cut.exceeded))
+                evict(partition, [task for victim in victims for task in victim], "quota", None, queue.path, short)
+    for queue in tried.keys() - partition.over_quota.keys():
+        del tried[queue]
+
+
+def _exceeded(queue: Queue, trial: Trial) -> Types:
+    return (trial.used(queue) + queue.trip) & queue.limited
+
+
+class Cut:
+    def __init__(self, partition: Partition, queue: Queue) -> None:
+        from fractions import Fraction  # Few runs cut a quota, and all would pay for the import.
+
+        self._now = partition.now
+        self._top = queue
+        self._trial = trial = after_departures(partition)
+        self.exceeded = _exceeded(queue, trial)
+        self._shifts = [partition.lanes.shift(name) for name in partition.lanes.names(self.exceeded)]
+        self._excess = {shift: amount_in(trial.used(queue) - queue.ceiling, shift) for shift in self._shifts}
+        self._debts: dict[Queue, Debt] = {}
+        self._candidates: dict[Queue, list[Victim]] = {}
+        self._taken: set[Task] = set()
+        self._apportion(queue, {shift: Fraction(excess) for shift, excess in self._excess.items()})
+
+    def choose(self) -> list[Victim]:
+        trial, victims = self._trial, []
+        while (over := _exceeded(self._top, trial)) and (victim := self._next(self._top, over)):
+            victims.append(victim)
+            trial.evict(victim)
+            self._taken.update(victim)
+            need = demand_of(victim).need
+            for queue in self._path(victim):
+                for shift in self._shifts:
+                    self._debts[queue][shift] -= amount_in(need, shift)
+
+        needed: list[Victim] = []
+        gangs = Counter(victim[0].gang for victim in victims)
+        for victim in reversed(victims):
+            trial.spare(victim)
+            leader = victim[0].follows
+            if _exceeded(self._top, trial) & demand_of(victim).types or (leader and gangs[leader]):
+                trial.evict(victim)
+                needed.append(victim)
+            else:
+                gangs[victim[0].gang] -= 1
+        return needed[::-1]
+
+    def _apportion(self, queue: Queue, debt: Debt) -> None:
+        """Share a queue's debt among its children by what each uses above its guarantee."""
+        self._debts[queue] = debt
+        above = {
+            child: {shift: max(0, amount_in(self._trial.used(child) - child.guarantee, shift)) for shift in debt}
+            for child in queue.children.values()
+            if child.used
+        }
+        totals = {shift: sum(amounts[shift] for amounts in above.values()) or 1 for shift in debt}
+        for child, amounts in above.items():
+            self._apportion(child, {shift: debt[shift] * amounts[shift] / totals[shift] for shift in debt})
+
+    def _next(self, queue: Queue, over: Types) -> Victim | None:
+        """One of the queue's own tasks, or else one from below, trying the child with the largest debt first."""
+        if queue not in self._candidates:
+            exposed = () if queue.policy.properties.preemption_disabled else queue.tasks()
+            tasks = (task for task in exposed if task.tier.protection != NEVER_A_VICTIM)
+            self._candidates[queue] = sorted(victims_among(tasks), key=self._order, reverse=True)
+        candidates = self._candidates[queue]
+        while candidates:
+            victim = [task for task in candidates.pop() if task not in self._taken]
+            if victim and demand_of(victim).types & over and self._keeps_guarantees(victim):
+                return victim
+
+        def owed(child: Queue) -> Any:
+            shares = (debt / self._excess[shift] for shift, debt in self._debts[child].items() if over >> shift & GUARD)
+            return -max(shares), child.name
+
+        for child in sorted((child for child in queue.children.values() if child in self._debts), key=owed):
+            if found := self._next(child, over):
+                return found
+        return None
+
+    def _order(self, victim: Victim) -> Any:
+        demand, first = demand_of(victim), victim[0]
+        matching = (demand.types & self.exceeded).bit_count() / (demand.types.bit_count() or 1)
+        hours = 0 if first.started is None else (self._now - first.started) // HOUR
+        shares = [amount_in(demand.need, shift) / (amount_in(self._top.ceiling, shift) or 1) for shift in self._shifts]
+        return first.tier.protection, -matching, first.tier.priority, hours, sorted(shares)[::-1], newest_first(victim)
+
+    def _keeps_guarantees(self, victim: Victim) -> bool:
+        demand = demand_of(victim)
+        return not any(
+            demand.short(self._trial.used(queue) - queue.guarantee) & queue.guaranteed & self.exceeded
+            for queue in self._path(victim)
+        )
+
+    def _path(self, victim: Victim) -> Iterable[Queue]:
+        lineage = victim[0].job.queue.lineage
+        return lineage[: lineage.index(self._top) + 1]

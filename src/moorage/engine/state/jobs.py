@@ -1,0 +1,218 @@
+"""The raw records of jobs, tasks and gangs. Every other figure in the engine can be recounted from these.
+
+A `Struct` is the quicker to make and a class with slots the quicker to change, so what each start changes has slots.
+"""
+
+from __future__ import annotations
+
+from math import inf
+from operator import attrgetter
+from typing import TYPE_CHECKING, Final, Literal
+
+from msgspec import Struct
+
+from moorage.engine.vectors import Vector
+from moorage.model.decisions import Preempt
+from moorage.model.events import GangSpec, Submit, TaskGroup
+from moorage.model.reasons import JobState
+
+if TYPE_CHECKING:
+    from moorage.devices.usage import Grant
+    from moorage.engine.backfill.reservations import Reservation
+    from moorage.engine.pending.heaps import Line, Strand
+    from moorage.engine.state.node import Node
+    from moorage.engine.state.queues import Queue
+    from moorage.engine.state.quota import Account
+    from moorage.engine.state.shapes import Shape
+
+# A task is booked, on a node and in its accounts, in every state but the first and the last.
+WAITING: Final = "waiting"
+PROMISED: Final = "promised"  # It starts when its victims have left.
+HELD: Final = "held"  # A declared gang member that does not exist yet.
+RUNNING: Final = "running"
+LEAVING: Final = "leaving"  # Evicted, but not yet reported gone.
+DONE: Final = "done"
+TaskState = Literal["waiting", "promised", "held", "running", "leaving", "done"]
+
+NEVER_A_VICTIM: Final = 4
+
+
+def protection_of(spec: TaskGroup) -> int:
+    """The class of a victim; the lowest goes first: ordinary, originator, opted out, both."""
+    return NEVER_A_VICTIM if spec.required_node else spec.originator + 2 * (not spec.preemptible)
+
+
+class Tier:
+    """The tasks of one queue that are equally good victims."""
+
+    __slots__ = (
+        "booked",
+        "largest",
+        "level",
+        "priority",
+        "protection",
+        "queue",
+    )
+
+    def __init__(self, queue: Queue, protection: int, priority: int) -> None:
+        self.queue = queue
+        self.protection = protection
+        self.priority = priority
+        self.level = protection, priority
+        """The lowest goes first."""
+        self.booked = 0
+        self.largest: Vector = 0
+        """No task in it needs more of any type."""
+
+
+class Task(Struct, eq=False):
+    job: Job
+    name: str
+    number: int
+    spec: TaskGroup
+    shape: Shape
+    tier: Tier
+    since: float
+    """When its latest wait began."""
+    state: TaskState = WAITING
+    gang: Gang | None = None
+    """The gang that it is a member of."""
+    follows: Gang | None = None
+    """The gang that it is an elastic extra of."""
+
+    strand: Strand | None = None
+    reservation: Reservation | None = None
+
+    node: Node | None = None
+    grant: Grant | None = None
+    started: float | None = None
+    deadline: float = inf
+    """When its room will be free again, by its time limit."""
+
+    def __repr__(self) -> str:
+        return f"<task {self.name} {self.state}>"
+
+
+class Gang(Struct, eq=False):
+    """Tasks that start together. As a unit in line, `spec`, `shape` and `number` describe its waiting members."""
+
+    job: Job
+    rules: GangSpec
+    number: int
+    spec: TaskGroup
+    shape: Shape
+    since: float
+    members: dict[Task, None] = {}
+    extras: dict[Task, None] = {}
+
+    strand: Strand | None = None
+    reservation: Reservation | None = None
+
+    broken_since: float | None = None
+    """Set while some members are placed and others wait."""
+    lost_member: bool = False
+    holds_since: float | None = None
+
+    def waiting(self) -> list[Task]:
+        return [member for member in self.members if member.state is WAITING]
+
+    def __repr__(self) -> str:
+        return f"<gang of {self.job.id}>"
+
+
+Unit = Task | Gang
+"""What starts, reserves or preempts as one."""
+by_number = attrgetter("number")
+
+
+class Job:
+    __slots__ = (
+        "accounts",
+        "evictions",
+        "failed",
+        "gangs",
+        "groups",
+        "has_slot",
+        "holds",
+        "id",
+        "is_capped",
+        "log",
+        "message",
+        "next_number",
+        "priority",
+        "queue",
+        "quotas",
+        "serial",
+        "state",
+        "strands",
+        "submitted",
+        "tags",
+        "tasks",
+        "used",
+        "user",
+    )
+
+    def __init__(self, event: Submit, serial: int, queue: Queue, now: float) -> None:
+        self.id = event.id
+        self.serial = serial
+        """Its place in the order of submission."""
+        self.queue = queue
+        self.user = event.user
+        self.groups = event.groups or (event.user,)
+        self.tags = event.tags
+        self.submitted = now if event.submitted is None else min(event.submitted, now)
+        self.state: JobState = "new"
+        self.log: list[tuple[float, JobState]] = [(now, "new")]
+        """Its latest changes of state."""
+        self.next_number = 0
+        self.tasks: dict[str, Task] = {}
+        """Those that are not done, in the order of their numbers."""
+        self.holds: dict[str | None, dict[Task, None]] = {}
+        """Its declared members that do not exist yet, by role."""
+        self.gangs: dict[Gang, None] = {}
+
+        self.accounts: tuple[Account, ...] = ()
+        """Everything that it is charged to: the queues from its leaf up, then its user's and group's limits."""
+        self.quotas: tuple[Account, ...] = ()
+        """Those of them that can refuse it."""
+        self.is_capped = False
+        """Whether any of them has `maxapplications`."""
+        self.used: Vector = 0
+        self.has_slot = False
+        """It counts against `maxapplications`: from its first booking until it has no task left."""
+
+        self.strands: dict[Line, Strand] = {}
+        self.priority: int | None = None
+        """That of its highest task in line."""
+
+        self.evictions: tuple[Preempt, ...] = ()
+        self.message: str | None = None
+        self.failed = False
+
+    def __repr__(self) -> str:
+        return f"<job {self.id} {self.state}>"
+
+
+class PastJob(Struct, frozen=True):
+    """What is kept of a completed, failed or rejected job."""
+
+    id: str
+    queue: str | None
+    user: str
+    groups: tuple[str, ...]
+    submitted: float
+    log: list[tuple[float, JobState]]
+    next_number: int = 0
+    evictions: tuple[Preempt, ...] = ()
+    message: str | None = None
+
+    @property
+    def state(self) -> JobState:
+        return self.log[-1][1]
+
+
+def tasks_of(unit: Unit) -> list[Task]:
+    """The tasks that starting this unit would place."""
+    if isinstance(unit, Gang):
+        return [member for member in unit.members if member.state is WAITING or member.state is PROMISED]
+    return [unit]

@@ -1,0 +1,187 @@
+"""One node: its size, what is booked on it, and whether a shape may run there."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Struct
+
+from moorage.devices.usage import Grant, Request, Usage
+from moorage.engine.constraints.node_rules import exclusion, preference
+from moorage.engine.vectors import LANE, Vector
+from moorage.model.constraints import Taint
+from moorage.model.events import SetForeign
+from moorage.model.resources import NOTHING, Resources
+from moorage.model.topology import Device, NumaNode, TopologyPolicy, TopologyScope
+
+if TYPE_CHECKING:
+    from moorage.devices.machine import Machine
+    from moorage.engine.state.jobs import Task
+    from moorage.engine.state.shapes import Shape
+
+T = TypeVar("T")
+
+MAX_RANKS = 256
+MAX_VERDICTS = 256
+
+
+class Size(Struct, frozen=True, eq=False):
+    """A capacity, prepared for weighing. Equal nodes share one."""
+
+    capacity: Resources = NOTHING
+    vector: Vector = 0
+    gauges: tuple[tuple[int, float, float], ...] = ()
+    """The lane, capacity and weight of each weighted type that it has."""
+    total_weight: float = 1.0
+    """Negative where the fullest node is to come first."""
+    ranks: dict[Vector, float] = {}
+    """By what is free, for the hottest loops to look up first. Equal nodes pass through the same few states, and ties
+    between one and the same float compare fastest."""
+
+    def rank(self, free: Vector) -> float:
+        """The weighted mean of the used fractions, signed so that the lowest is the best."""
+        used = self.vector - free
+        total = 0.0
+        for shift, capacity, weight in self.gauges:
+            total += (used >> shift & LANE) / capacity * weight
+        total /= self.total_weight
+        return self.ranks.setdefault(free, total) if len(self.ranks) < MAX_RANKS else total
+
+
+class Foreign(Struct):
+    report: SetForeign
+    need: Vector
+    grant: Grant | None = None
+
+
+_NO_SIZE = Size()
+
+
+class Node:
+    __slots__ = (
+        "busy",
+        "declared",
+        "devices",
+        "emptied",
+        "foreign",
+        "foreign_busy",
+        "free",
+        "id",
+        "known",
+        "labels",
+        "last_end",
+        "machine",
+        "memo",
+        "numa",
+        "rank",
+        "refused",
+        "schedulable",
+        "size",
+        "stalled",
+        "taints",
+        "tasks",
+        "timed",
+        "topology_policy",
+        "topology_scope",
+        "verdicts",
+        "welcomes",
+    )
+
+    def __init__(self, node_id: str) -> None:
+        self.id = node_id
+        self.known = False
+        """False while only tasks on it have been reported, and after its removal."""
+        self.declared = NOTHING
+        """Its capacity without the devices."""
+        self.schedulable = True
+        self.welcomes = False
+        """It is known and schedulable and has no taints, so a shape without a filter has no `penalty` here."""
+        self.labels: dict[str, str] = {}
+        self.taints: tuple[Taint, ...] = ()
+        self.numa: tuple[NumaNode, ...] = ()
+        self.devices: tuple[Device, ...] = ()
+        self.topology_policy: TopologyPolicy = "none"
+        self.topology_scope: TopologyScope = "container"
+        self.machine: Machine | None = None
+        self.size = _NO_SIZE
+
+        self.tasks: dict[Task, int] = {}
+        """With the serial of each one's booking, which tells apart those of one instant."""
+        self.timed = 0
+        """How many of them have a deadline."""
+        self.foreign: dict[str, Foreign] = {}
+        self.free: Vector = 0
+        """Negative where facts have overfilled it."""
+        self.busy: Usage = 0
+        self.emptied: Vector = 0
+        """What would be free without our tasks."""
+        self.foreign_busy: Usage = 0
+        self.rank = 0.0
+
+        self.last_end = 0.0
+        self.stalled = False
+        """A reservation on it ran out, and nothing has ended here since."""
+        self.refused: tuple[Shape, ...] = ()
+        self.verdicts: dict[Hashable, int | None] = {}
+        self.memo: dict[Hashable, Any] = {}
+        """What has been worked out from its tasks and their deadlines, until anything on it changes."""
+
+    def remember(self, key: Hashable, value: T) -> T:
+        if len(self.memo) >= MAX_VERDICTS:
+            self.memo.clear()
+        self.memo[key] = value
+        return value
+
+    @property
+    def capacity(self) -> Resources:
+        return self.size.capacity
+
+    def penalty(self, shape: Shape) -> int | None:
+        """How much the shape dislikes this node, whatever is free on it. None if it may not run here."""
+        if shape.filter is None and not self.taints:
+            return 0 if self.welcomes else None
+        if shape.filter not in self.verdicts:
+            if len(self.verdicts) >= MAX_VERDICTS:
+                self.verdicts.clear()
+            self.verdicts[shape.filter] = None if self.exclusion(shape) else -preference(shape.constraints, self)
+        return self.verdicts[shape.filter]
+
+    def exclusion(self, shape: Shape) -> str | None:
+        if not self.known:
+            return "not registered"
+        if shape.required_node not in (None, self.id):
+            return "required node"
+        for label, values in shape.selector:
+            if self.labels.get(label) not in values:
+                return f"selector {label}"
+        if (claim := shape.request.claim) and not (self.machine and self.machine.offers(claim)):
+            return "a lack of the devices that it claims"
+        if shape.required_node and not self.schedulable:
+            uncordoned = Node(self.id)
+            uncordoned.labels, uncordoned.taints = self.labels, self.taints
+            return exclusion(shape.constraints, uncordoned)
+        return exclusion(shape.constraints, self)
+
+    def fit(self, shape: Shape, free: Vector, busy: Usage) -> Fit | None:
+        """Room and devices for the shape, were `free` and `busy` this node's state."""
+        types = shape.types
+        if (free + shape.probe) & types != types or shape in self.refused:
+            return None
+        if self.machine is None:
+            return self, None
+        grant = self.machine.choose(busy, shape.request)
+        return None if grant is None else (self, grant)
+
+    def force(self, request: Request, devices: tuple[str, ...], cpus: tuple[int, ...] = ()) -> Grant | None:
+        """The grant for a use that is reported, and so cannot be refused."""
+        return self.machine.force(self.busy, request, devices, cpus) if self.machine else None
+
+    def __lt__(self, other: Node) -> bool:
+        return self.id < other.id
+
+    def __repr__(self) -> str:
+        return f"<node {self.id}>"
+
+
+Fit = tuple[Node, Grant | None]

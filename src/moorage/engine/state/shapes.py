@@ -1,0 +1,130 @@
+"""What a task or gang needs of nodes. Equal needs share one shape, so whatever is learned about one holds for all."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING
+
+from moorage.devices.usage import Request, request_of
+from moorage.engine.constraints.gang_affinity import shared_label
+from moorage.engine.constraints.node_rules import fit_key, static_key
+from moorage.engine.vectors import Demand, Lanes
+from moorage.model.constraints import Constraints
+from moorage.model.events import GangSpec, TaskGroup
+from moorage.model.resources import Resources
+
+if TYPE_CHECKING:
+    from moorage.engine.pending.heaps import Waitlist
+    from moorage.engine.pending.ordered_subset import Selection
+
+Selector = tuple[tuple[str, frozenset[str]], ...]
+
+# Two copies of one shape are slower but still right, so one that nothing waits for may be forgotten.
+MAX_IDLE = 2048
+
+
+class Shape(Demand):
+    __slots__ = (
+        "alternatives",
+        "constraints",
+        "crowd",
+        "filter",
+        "full",
+        "lines",
+        "members",
+        "open_lines",
+        "parked",
+        "possible",
+        "prefer_same",
+        "request",
+        "required_node",
+        "resources",
+        "same",
+        "selector",
+        "tied_by",
+    )
+    request: Request
+
+    def __init__(self, resources: Resources, need: int) -> None:
+        super().__init__(need)
+        self.resources = resources
+        self.selector: Selector = ()
+        self.required_node: str | None = None
+        self.constraints: Constraints | None = None
+        self.filter: Hashable = None
+        """Shapes with equal filters may use the same nodes, room and neighbours aside."""
+        self.alternatives: tuple[Shape, ...] = ()
+        """If its tasks have several claims to choose from, a shape for each, this one among them."""
+
+        self.members: dict[Shape, int] = {}
+        """For a gang, how many members have each shape."""
+        self.same: str | None = None
+        self.prefer_same: str | None = None
+        self.tied_by: str | None = None
+        """The node label of an affinity between its members."""
+
+        self.full = False
+        """It fitted nowhere, and no node has gained room for it since."""
+        self.parked: Waitlist = {}
+        self.crowd: Selection | None = None
+        """More parked lines, once there have been too many to open at once."""
+        self.lines: dict[float, int] = {}
+        """How many lines it has with each time limit, where infinity is none."""
+        self.open_lines = 0
+        self.possible = (-1, False)
+        """Whether it would fit on emptied nodes, and the version of the fleet for which that was found."""
+
+
+class Shapes:
+    """Makes each shape once."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._known: dict[Hashable, Shape] = {}
+        self._tidy_at = MAX_IDLE
+
+    def of_task(self, spec: TaskGroup, resources: Resources) -> Shape:
+        """With claims, the shape of the first."""
+        if not spec.claims:
+            return self._of_request(spec, request_of(spec, resources))
+        shapes = tuple(
+            self._of_request(spec, request_of(spec, resources + claim.resources, claim if claim.needs else None))
+            for claim in spec.claims
+        )
+        for shape in shapes if len(shapes) > 1 else ():
+            shape.alternatives = shapes
+        return shapes[0]
+
+    def _of_request(self, spec: TaskGroup, request: Request) -> Shape:
+        resources = request.resources
+        selector = tuple(sorted((k, frozenset(v)) for k, v in spec.selector.items())) if spec.selector else ()
+        constraints = spec.constraints
+        key = request, selector, spec.required_node, constraints and fit_key(constraints), spec.claims
+        shape = self._known.get(key)
+        if shape is None:
+            shape = self._remember(key, Shape(resources, self._lanes.pack(resources)))
+            shape.request, shape.selector, shape.required_node = request, selector, spec.required_node
+            shape.constraints = constraints
+            node_filter = selector, spec.required_node, constraints and static_key(constraints), request.claim
+            shape.filter = node_filter if any(node_filter) else None
+        return shape
+
+    def of_gang(self, members: Iterable[Shape], rules: GangSpec) -> Shape:
+        counts = Counter(members)
+        key = tuple(counts.items()), rules.same, rules.prefer_same
+        shape = self._known.get(key)
+        if shape is None:
+            need = sum(member.need * count for member, count in counts.items())
+            shape = self._remember(key, Shape(self._lanes.unpack(need), need))
+            shape.members, shape.same, shape.prefer_same = counts, rules.same, rules.prefer_same
+            shape.tied_by = shared_label(member.constraints for member in counts)
+        return shape
+
+    def _remember(self, key: Hashable, shape: Shape) -> Shape:
+        if len(self._known) >= self._tidy_at:
+            wanted = {each for known in self._known.values() if known.lines for each in (known, *known.members)}
+            self._known = {key: known for key, known in self._known.items() if known in wanted}
+            self._tidy_at = 2 * len(self._known) + MAX_IDLE
+        self._known[key] = shape
+        return shape

@@ -1,0 +1,1 @@
+"""The values and messages that clients and the server share."""

@@ -1,0 +1,1 @@
+"""Runs with the caller's rights."""

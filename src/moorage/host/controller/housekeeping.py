@@ -1,0 +1,59 @@
+"""What a server does now and then, without being asked."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from moorage.host.controller.driver import Driver
+from moorage.host.controller.store import Store, StoreError
+from moorage.model.decisions import Decision
+from moorage.model.events import Event, Slice
+from moorage.runtime.loop import SLICE_BUDGET, Runtime
+
+EXPIRY_BATCH = 200
+LONGEST_EXPIRY_PAUSE_SECONDS = 3600
+MEMORY_PAUSE_SECONDS = 0.2
+MEMORY_REFRESH_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+async def expire_old_jobs(store: Store, driver: Driver, keep_seconds: float) -> None:
+    while True:
+        try:
+            while jobs := store.ended_before(time.time() - keep_seconds, EXPIRY_BATCH):
+                # Logs first: on a full disk that makes room for the rest.
+                for job in jobs:
+                    for index in store.tasks(job):
+                        driver.launcher.log_path(job, index).unlink(missing_ok=True)
+                    await asyncio.sleep(0)
+                store.remove(jobs)
+        except (StoreError, OSError) as error:
+            log.warning("Old jobs could not be removed: %s", error)
+        await asyncio.sleep(min(max(keep_seconds / 10, 1), LONGEST_EXPIRY_PAUSE_SECONDS))
+
+
+async def store_memory(runtime: Runtime, store: Store, driver: Driver) -> None:
+    """Keep decayed usage and preemption deadlines on disk: soon after each change, and while jobs add to them."""
+    changed = asyncio.Event()
+
+    def hear(event: Event, decisions: Sequence[Decision]) -> None:
+        changed.set()
+
+    runtime.listeners.append(hear)
+    try:
+        while True:
+            store.note_fact("memory", runtime.engine.memory())
+            driver.launcher.save_soon()
+            changed.clear()
+            await asyncio.sleep(MEMORY_PAUSE_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(MEMORY_REFRESH_SECONDS if driver.active else None):
+                    await changed.wait()
+            if not changed.is_set():
+                # The engine knows of no time beyond its last event.
+                runtime.apply(Slice(at=runtime.now(), budget=SLICE_BUDGET))
+    finally:
+        store.note_fact("memory", runtime.engine.memory())

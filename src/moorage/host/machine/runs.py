@@ -1,0 +1,136 @@
+"""The server's side of running tasks: it starts shepherds, finds them again after a restart, and hears them end.
+
+A run has two files. Its pipe is open for reading exactly as long as its launch is under way or its shepherd lives,
+so no process id is ever trusted. Its record exists once the command may have started, and at the end holds the
+outcome. A closed pipe with no record therefore proves that nothing ran.
+"""
+
+import asyncio
+import errno
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from moorage.host.supervisor import fd_passing, linux
+from moorage.host.supervisor.cgroups import TaskCgroup
+from moorage.host.supervisor.messages import STOP, Launch, Record
+from moorage.model.errors import MoorageError
+
+Ended = Callable[[Record | None], None]
+"""Called with None if the command was never started."""
+
+
+class Runs:
+    def __init__(self, state: Path, subtree: Path | None) -> None:
+        if not linux.can_find_children():
+            raise MoorageError("no job could ever be stopped here, because the kernel lacks CONFIG_PROC_CHILDREN")
+        self._folder = state / "runs"
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        self._subtree = subtree
+        self._pipes: dict[str, int] = {}
+        self._offers, self._offers_far_end = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._start_keeper()
+
+    def record_path(self, name: str) -> Path:
+        return self._folder / f"{name}.json"
+
+    def cgroup_path(self, name: str) -> Path | None:
+        return self._subtree / f"task-{name}" if self._subtree else None
+
+    def start(self, name: str, launch: Launch, streams: Sequence[int], ended: Ended) -> None:
+        """Raises OSError only if nothing was started."""
+        if self._keeper.poll() is not None:
+            self._channel.close()
+            self._start_keeper()
+        os.mkfifo(self._folder / name, 0o600)
+        orders = os.open(self._folder / name, os.O_RDWR)
+        try:
+            self._listen(name, ended)
+            body = msgspec.msgpack.encode(launch)
+            # If whoever gets it dies at this moment, the pipe closes and says so.
+            if not fd_passing.send_to_volunteer(self._offers, body, [orders, *streams]):
+                fd_passing.send(self._channel, body, [orders, *streams])
+        finally:
+            os.close(orders)
+
+    def adopt(self, name: str, ended: Ended) -> bool:
+        """Follow a run that an earlier server started, if it is still going on."""
+        try:
+            self._listen(name, ended)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENXIO):
+                raise
+            return False
+        return True
+
+    def is_followed(self, name: str) -> bool:
+        return name in self._pipes
+
+    def stop(self, name: str) -> None:
+        if name in self._pipes:
+            with suppress(BrokenPipeError, BlockingIOError):
+                os.write(self._pipes[name], STOP)
+
+    def record(self, name: str) -> Record | None:
+        try:
+            return msgspec.json.decode(self.record_path(name).read_bytes(), type=Record)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError:
+            return Record(shepherd=0)
+
+    def process_ids(self, name: str) -> list[int]:
+        record = self.record(name) if name in self._pipes else None
+        return linux.with_descendants(linux.children(record.shepherd)) if record else []
+
+    def forget(self, name: str) -> None:
+        """Remove the files of a run whose end has been stored."""
+        (self._folder / name).unlink(missing_ok=True)
+        self.record_path(name).unlink(missing_ok=True)
+        if path := self.cgroup_path(name):
+            # Only if both its shepherd and the keeper were killed is anything left there.
+            with suppress(OSError):
+                TaskCgroup(path).kill()
+            TaskCgroup(path).remove()
+
+    def forget_all_but(self, names: set[str]) -> None:
+        for name in {path.name.removesuffix(".json") for path in self._folder.iterdir()} - names:
+            self.forget(name)
+
+    def close(self) -> None:
+        """Let go of the runs, which carry on."""
+        for channel in self._channel, self._offers, self._offers_far_end:
+            channel.close()
+        for pipe in self._pipes.values():
+            asyncio.get_running_loop().remove_reader(pipe)
+            os.close(pipe)
+        self._pipes.clear()
+
+    def _listen(self, name: str, ended: Ended) -> None:
+        def closed() -> None:
+            loop.remove_reader(pipe)
+            os.close(self._pipes.pop(name))
+            ended(self.record(name))
+
+        loop = asyncio.get_running_loop()
+        pipe = self._pipes[name] = os.open(self._folder / name, os.O_WRONLY | os.O_NONBLOCK)
+        # The writing end of a pipe becomes "readable" when it has no reader left.
+        loop.add_reader(pipe, closed)
+
+    def _start_keeper(self) -> None:
+        self._channel, far_end = socket.socketpair()
+        # It outlives the server, so it must not hold the server's own output open.
+        with far_end, (self._folder.parent / "keeper.log").open("ab") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", "moorage.host.supervisor.forkserver"],
+                stdin=far_end.fileno(),
+                stdout=self._offers_far_end.fileno(),
+                stderr=log,
+                start_new_session=True,
+            )

@@ -1,0 +1,1 @@
+"""Amend nodes and tasks with volumes, devices and placement rules."""

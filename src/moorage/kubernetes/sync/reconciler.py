@@ -1,0 +1,286 @@
+"""Keeps the engine's picture equal to the caches.
+
+Nothing here follows the history of an object. A change only marks the object as stale; it is then translated anew and
+compared with what the engine was last told. So a missed, repeated or reordered change cannot leak usage.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from moorage.kubernetes.api.objects import Namespace, Node, Pod, PriorityClass
+from moorage.kubernetes.context import labels
+from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.plugin import PodMustWait
+from moorage.kubernetes.sync.job_grouper import Jobs, as_reported
+from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Explanation, PodRecord
+from moorage.kubernetes.sync.task_groups import MalformedAnnotation, declared_roles
+from moorage.kubernetes.sync.translator import Translator
+from moorage.kubernetes.sync.users import Users, claimed_user
+from moorage.model.events import End, RemoveForeign, RemoveNode, Requeue, SetNode, Update
+
+MAX_APP_ID_LENGTH = 512
+SHUN_SECONDS = 600
+"""The longest that pods stay off a node that has refused their like. Its fault may pass without any sign."""
+
+
+class Binds(Protocol):
+    def settle(self, record: PodRecord) -> None: ...
+
+    def recall(self, node: str) -> None: ...
+
+
+class Mirror:
+    def __init__(
+        self, cluster: Cluster, translator: Translator, users: Users, jobs: Jobs, serves: Callable[[Pod], bool]
+    ) -> None:
+        self.records: dict[str, PodRecord] = {}
+        self.unbound: dict[str, PodRecord] = {}
+        self.binder: Binds | None = None
+        self._cluster = cluster
+        self._translator = translator
+        self._users = users
+        self._jobs = jobs
+        self._serves = serves
+        self._nodes: dict[str, SetNode] = {}
+        self._stranded: dict[str, set[str]] = {}
+        """The pods that are bound to a node that does not exist, by that node."""
+        cluster.pods.handlers.append(self._pod_changed)
+        cluster.nodes.handlers.append(self._node_changed)
+        cluster.namespaces.handlers.append(self._namespace_changed)
+        cluster.priority_classes.handlers.append(self._class_changed)
+
+    def reconsider(self) -> None:
+        """Judge again the pods that were rejected and do not know it yet, as the configuration may be another now."""
+        for key, record in self.unbound.items():
+            if record.verdict and record.verdict.reason == REJECTED:
+                record.verdict = None
+                self._cluster.retranslate_pod(key)
+
+    def catch_up(self) -> Iterator[None]:
+        """Tell the engine of all that is stale. It yields now and then, for the caller to let other work in."""
+        cluster = self._cluster
+        while cluster.stale_nodes or cluster.stale_pods:
+            nodes, cluster.stale_nodes = cluster.stale_nodes, {}
+            for name in nodes:
+                self._sync_node(name)
+                yield
+            self._remove_nodes({name for name in nodes if name in self._nodes and name not in cluster.nodes.items})
+            keys, cluster.stale_pods = cluster.stale_pods, {}
+            arrivals = []
+            for key in keys:
+                if arrival := self._sync_pod(key):
+                    arrivals.append(arrival)
+                yield
+            if arrivals:
+                yield from self._jobs.submit(arrivals)
+        for extension in self._translator.extensions:
+            extension.caught_up()
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        pod = new or old
+        assert pod
+        key = pod.key
+        record = self.records.get(key)
+        if record and record.pod.metadata.uid == pod.metadata.uid:
+            record.pod = pod
+        self._cluster.retranslate_pod(key)
+
+    def _namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
+        if new and not old:
+            for key, record in self.unbound.items():
+                if record.obstacle and record.pod.metadata.namespace == new.key:
+                    self._cluster.retranslate_pod(key)
+
+    def _class_changed(self, old: PriorityClass | None, new: PriorityClass | None) -> None:
+        changed = new or old
+        for key, record in self.records.items():
+            if changed and record.pod.spec.priority_class_name == changed.key:
+                self._cluster.retranslate_pod(key)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        node = new or old
+        assert node
+        self._cluster.retranslate_node(node.key)
+        if old and new and self.binder and _placement_facts(old) != _placement_facts(new):
+            self.binder.recall(node.key)
+
+    def _sync_node(self, name: str) -> None:
+        node = self._cluster.nodes.items.get(name)
+        if node and (event := self._translator.node(node)) != self._nodes.get(name):
+            self._nodes[name] = event
+            self._cluster.apply(event)
+            for key in self._stranded.pop(name, ()):
+                self._cluster.retranslate_pod(key)
+
+    def _remove_nodes(self, names: set[str]) -> None:
+        """A bound pod cannot move, so it leaves the engine first: the engine would otherwise place it again."""
+        if not names:
+            return
+        for name in names:
+            del self._nodes[name]
+        for record in self.records.values():
+            if record.pod.spec.node_name in names:
+                self._withdraw(record, vacate=True)
+                self._cluster.retranslate_pod(record.pod.key)
+        for name in sorted(names):
+            self._cluster.apply(RemoveNode(at=0, id=name))
+
+    def _sync_pod(self, key: str) -> PodRecord | None:
+        """Returns the record if its task is still to be submitted."""
+        pod = self._cluster.pods.items.get(key)
+        if pod and not self._matters(pod):
+            pod = None
+        record = self.records.get(key)
+        if record and (pod is None or pod.metadata.uid != record.pod.metadata.uid):
+            if _was_refused(record.pod):
+                self._shun_node(record)
+            elif self._lingers(record) and not (pod and pod.spec.node_name):
+                return self._sync_task(record, record.node)
+            self._retire(key, record)
+            record = None
+        if pod is None:
+            return None
+        if record is None:
+            record = self.records[key] = PodRecord(pod)
+
+        node = pod.spec.node_name
+        if not node:
+            self.unbound[key] = record
+            return self._sync_waiting(record)
+        self.unbound.pop(key, None)
+        if node not in self._nodes:
+            self._withdraw(record, vacate=True)
+            self._stranded.setdefault(node, set()).add(key)
+            return None
+        if node != record.node and not record.foreign and self.binder:
+            self.binder.recall(node)
+        if self._serves(pod) and _id_fits(pod) and not record.unbookable:
+            return self._sync_task(record, node)
+        self._sync_foreign(record)
+        return None
+
+    def _matters(self, pod: Pod) -> bool:
+        if pod.is_finished:
+            return False
+        return bool(pod.spec.node_name) or (
+            pod.metadata.deletion_timestamp is None and not pod.spec.scheduling_gates and self._serves(pod)
+        )
+
+    def _sync_waiting(self, record: PodRecord) -> PodRecord | None:
+        if record.verdict:
+            self._jobs.leave(record)
+            return None
+        try:
+            if record.rest:
+                raise PodMustWait(record.rest)
+            if record.job is None:
+                self._admit(record.pod)
+            record.obstacle = None
+            return self._sync_task(record, record.node)
+        except MalformedAnnotation as error:
+            record.verdict = Explanation(MALFORMED, MALFORMED, str(error))
+        except PodMustWait as error:
+            self._withdraw(record, vacate=True)
+            record.obstacle = Explanation(SKIPPED, str(error), str(error))
+        return None
+
+    def _admit(self, pod: Pod) -> None:
+        if pod.metadata.namespace not in self._cluster.namespaces.items:
+            raise PodMustWait("its namespace, which may set a quota, has not been read yet")
+        if pod.metadata.annotations:
+            if not _id_fits(pod):
+                raise MalformedAnnotation(labels.APP_ID, f"it has more than {MAX_APP_ID_LENGTH} characters")
+            claimed_user(pod)
+            if not self._cluster.settings.disable_gangs:
+                declared_roles(pod)
+        self._users.demand_groups(pod)
+
+    def _sync_task(self, record: PodRecord, node: str | None) -> PodRecord | None:
+        task = self._translator.task(record.pod, node)
+        if node:
+            task = replace(task, node=None)
+        if record.foreign:
+            self._withdraw(record)
+        if record.task is None or record.job is None:
+            record.task, record.node = task, node
+            return record
+        task = self._jobs.cast(record, task)
+        if record.bind and record.pod.spec.node_name and self.binder:
+            self.binder.settle(record)
+        if task != record.task or node != record.node:
+            record.task, record.node = task, node
+            self._cluster.apply(Update(at=0, job=record.job.header.id, task=as_reported(record)))
+        return None
+
+    def _sync_foreign(self, record: PodRecord) -> None:
+        if record.job:
+            self._withdraw(record)
+            self._jobs.leave(record)
+        event = self._translator.foreign(record.pod)
+        if event != record.foreign:
+            record.foreign = event
+            self._cluster.apply(event)
+
+    def _withdraw(self, record: PodRecord, vacate: bool = False) -> None:
+        """Take the pod out of the engine. It keeps its job."""
+        if record.bind and self.binder:
+            self.binder.settle(record)
+        task, foreign = record.task, record.foreign
+        record.task = record.node = record.foreign = None
+        record.nominated = ""
+        if foreign:
+            self._cluster.apply(RemoveForeign(at=0, id=foreign.id))
+        if task and task.name and record.job:
+            self._cluster.apply(End(at=0, job=record.job.header.id, task=task.name, vacate=vacate and bool(task.role)))
+
+    def _lingers(self, record: PodRecord) -> bool:
+        is_booked = record.task and record.job and record.pod.spec.node_name == record.node
+        return bool(is_booked) and any(each.outlasts(record.pod) for each in self._translator.extensions)
+
+    def _shun_node(self, record: PodRecord) -> None:
+        """The kubelet would refuse the pod's replacement too, and failed pods would pile up."""
+        node = record.node
+
+        def try_again() -> None:
+            if node in self._nodes:
+                self._cluster.apply(self._nodes[node])
+
+        if record.task and record.task.name and record.job and node:
+            self._cluster.apply(Requeue(at=0, job=record.job.header.id, task=record.task.name, avoid_node=True))
+            asyncio.get_running_loop().call_later(SHUN_SECONDS, try_again)
+
+    def _retire(self, key: str, record: PodRecord) -> None:
+        pod = record.pod
+        del self.records[key]
+        self.unbound.pop(key, None)
+        if (stranded := self._stranded.get(pod.spec.node_name)) is not None:
+            stranded.discard(key)
+            if not stranded:
+                del self._stranded[pod.spec.node_name]
+        self._withdraw(record, vacate=record.evicted or _will_be_replaced(pod))
+        self._jobs.leave(record)
+        for extension in self._translator.extensions:
+            extension.forget(pod)
+
+
+def _placement_facts(node: Node) -> object:
+    return node.spec, node.status.allocatable, node.metadata.labels
+
+
+def _id_fits(pod: Pod) -> bool:
+    return len(pod.metadata.annotations.get(labels.APP_ID, "")) <= MAX_APP_ID_LENGTH
+
+
+def _was_refused(pod: Pod) -> bool:
+    reasons = "TopologyAffinityError", "SMTAlignmentError", "UnexpectedAdmissionError"
+    return pod.status.phase == "Failed" and pod.status.reason in reasons
+
+
+def _will_be_replaced(pod: Pod) -> bool:
+    """It ended through no fault of its own: by a drain, a taint, a lost node, a preemption or a kubelet's refusal."""
+    disruption = pod.condition("DisruptionTarget")
+    refused = pod.status.phase == "Failed" and pod.status.reason not in ("", "DeadlineExceeded")
+    return refused or (disruption is not None and disruption.status == "True")

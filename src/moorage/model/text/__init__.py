@@ -1,0 +1,1 @@
+"""Words for the values of the model."""

@@ -1,0 +1,1 @@
+"""`/api/v1`, and the queries behind it and the pages."""

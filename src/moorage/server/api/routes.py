@@ -1,0 +1,133 @@
+"""`/api/v1`. One table gives both the routes and their OpenAPI description."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterator
+from functools import cache, partial
+from typing import Any, get_type_hints
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from moorage.model.codec import decoder
+from moorage.model.resources import Amounts
+from moorage.model.views import Page
+from moorage.server.api.queries import DESK, Desk
+from moorage.server.http.responses import Problem, Refusal, read_body, read_query
+
+PREFIX = "/api/v1"
+
+
+class Operation(Struct, frozen=True):
+    """A route that `answer` serves. Its docstring and the types of `question`, `body` and its result describe it."""
+
+    method: str
+    path: str
+    answer: Callable[..., Awaitable[object]]
+
+
+OPERATIONS = (
+    Operation("GET", "/partitions", Desk.partitions),
+    Operation("GET", "/queues", Desk.queues),
+    Operation("GET", "/usage", Desk.usage),
+    Operation("GET", "/jobs", Desk.jobs),
+    Operation("GET", "/jobs/{job}", Desk.job),
+    Operation("GET", "/jobs/{job}/tasks", Desk.tasks_of_job),
+    Operation("GET", "/jobs/{job}/explanation", Desk.explanation),
+    Operation("GET", "/nodes", Desk.nodes),
+    Operation("GET", "/nodes/{node}", Desk.node),
+    Operation("GET", "/nodes/{node}/tasks", Desk.tasks_on_node),
+    Operation("GET", "/evictions", Desk.evictions),
+    Operation("POST", "/previews/config", Desk.preview_config),
+    Operation("POST", "/previews/job", Desk.preview_job),
+)
+
+
+def routes() -> Iterator[web.RouteDef]:
+    yield web.get(f"{PREFIX}/openapi.json", _describe)
+    for operation in OPERATIONS:
+        yield web.route(operation.method, PREFIX + operation.path, partial(_serve, operation))
+
+
+@cache
+def _types(operation: Operation) -> dict[str, Any]:
+    return get_type_hints(operation.answer)
+
+
+async def _serve(operation: Operation, request: web.Request) -> web.StreamResponse:
+    desk, types = request.app[DESK], _types(operation)
+    arguments: dict[str, object] = dict(request.match_info)
+    if "question" in types:
+        arguments["question"] = read_query(request, types["question"])
+    if "body" in types:
+        arguments["body"] = _decode(await read_body(request), types["body"])
+    answer = await operation.answer(desk, **arguments)
+    if isinstance(answer, Page):
+        answer = {"total": answer.total, "offset": answer.offset, "items": iter(answer.items)}
+    return await desk.send_json(request, iter(answer) if isinstance(answer, list) else answer)
+
+
+def _decode(body: bytes, kind: type) -> object:
+    try:
+        return body.decode() if kind is str else decoder(kind).decode(body)
+    except (UnicodeDecodeError, msgspec.DecodeError, RecursionError) as error:
+        raise Refusal(400, f"Bad body: {error}") from None
+
+
+async def _describe(request: web.Request) -> web.StreamResponse:
+    return await request.app[DESK].send_json(request, description())
+
+
+@cache
+def description() -> dict[str, Any]:
+    kinds = [Problem, *(kind for operation in OPERATIONS for kind in _types(operation).values())]
+    schemas, components = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}", schema_hook=_amounts_schema
+    )
+    schema_of = dict(zip(kinds, schemas, strict=True))
+
+    def content(kind: type) -> dict[str, Any]:
+        return {"text/plain" if kind is str else "application/json": {"schema": schema_of[kind]}}
+
+    def describe(operation: Operation) -> dict[str, Any]:
+        types = _types(operation)
+        in_query = components[types["question"].__name__]["properties"].items() if "question" in types else ()
+        return {
+            "operationId": operation.answer.__name__,
+            "summary": operation.answer.__doc__,
+            "parameters": [
+                *(
+                    {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                    for name in re.findall(r"{(\w+)}", operation.path)
+                ),
+                *({"name": name, "in": "query", "schema": schema} for name, schema in in_query),
+            ],
+            **({"requestBody": {"content": content(types["body"])}} if "body" in types else {}),
+            "responses": {
+                "200": {"description": "The answer.", "content": content(types["return"])},
+                "default": {"description": "A refusal.", "content": content(Problem)},
+            },
+        }
+
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Moorage",
+            "version": "1",
+            "description": "No route changes anything. Times are seconds since the epoch, or since a simulation began.",
+        },
+        "paths": {PREFIX + operation.path: {operation.method.lower(): describe(operation)} for operation in OPERATIONS},
+        "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "security": [{}, {"token": []}],
+    }
+
+
+def _amounts_schema(kind: type) -> dict[str, Any]:
+    if not issubclass(kind, Amounts):
+        raise NotImplementedError
+    return {
+        "type": "object",
+        "description": "Quantities by resource type, written as in queues.yaml.",
+        "additionalProperties": {"type": ["string", "number"]},
+        "examples": [{"vcore": "0.5", "memory": "4Gi"}],
+    }

@@ -1,0 +1,1 @@
+"""Authentication, responses and settings, for every route."""

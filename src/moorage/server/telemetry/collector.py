@@ -1,0 +1,95 @@
+"""What the server remembers and the engine does not. It is bounded, and costs nothing while nothing happens."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from moorage.engine.engine import Engine
+from moorage.engine.partition.partition import Partition
+from moorage.engine.views.queues import booked_tasks
+from moorage.model.decisions import Decision, Place, Preempt
+from moorage.model.events import Event, Slice
+from moorage.runtime.outcomes import Outcomes
+from moorage.server.telemetry.counters import Tallies
+from moorage.server.telemetry.event_builder import Chronicler
+from moorage.server.telemetry.event_log import Journal
+from moorage.server.telemetry.timeline import Timeline
+
+EVICTIONS_KEPT = 10_000
+MINUTES_KEPT = 1440
+SAMPLE_SECONDS = 1.0
+
+
+class Census(Struct, frozen=True, gc=False):
+    """What was running at the end of a minute in which something changed."""
+
+    minute: int
+    jobs: int
+    tasks: int
+
+
+class Observer:
+    """A listener for a runtime or a simulation."""
+
+    def __init__(self, engine: Engine, endings: Outcomes | None = None) -> None:
+        self._engine = engine
+        self.journal = Journal()
+        self.tallies = Tallies()
+        self.chronicler = Chronicler(engine, self.journal, self.tallies, endings or Outcomes())
+        self.evictions: deque[Preempt] = deque(maxlen=EVICTIONS_KEPT)
+        self.timelines: dict[str, Timeline] = {}
+        self.censuses: deque[Census] = deque(maxlen=MINUTES_KEPT)
+        self.version = 0
+        """It changes whenever the engine may have."""
+        self._unsampled = asyncio.Event()
+        self._sampled_at = -SAMPLE_SECONDS
+        self._clock: Callable[[], float] | None = None
+
+    def __call__(self, event: Event, decisions: Sequence[Decision]) -> None:
+        self.version += 1
+        self._unsampled.set()
+        victims = [decision for decision in decisions if type(decision) is Preempt]
+        self.evictions += victims
+        if self._clock and type(event) is Slice:
+            self._time_slice(max(0.0, self._clock() - event.at), decisions, evicted=bool(victims))
+        self.chronicler.on_decisions(event, decisions)
+
+    def advance(self, now: float) -> None:
+        """A simulation's clock is about to move to `now`."""
+        if now >= self._sampled_at + SAMPLE_SECONDS:
+            self.sample()
+
+    async def follow(self, clock: Callable[[], float]) -> None:
+        """Sample a live engine shortly after it changes, until cancelled."""
+        self._clock = clock
+        while True:
+            await self._unsampled.wait()
+            await asyncio.sleep(SAMPLE_SECONDS)
+            self.sample()
+
+    def sample(self) -> None:
+        """Bring the timelines up to date."""
+        if not self._unsampled.is_set():
+            return
+        self._unsampled.clear()
+        now = self._sampled_at = self._engine.now
+        partitions = self._engine.partitions
+        self.timelines = {name: self.timelines.get(name) or Timeline() for name in partitions}
+        for name, partition in partitions.items():
+            self.timelines[name].sample(partition, now)
+        self._take_census(int(now // 60), list(partitions.values()))
+
+    def _take_census(self, minute: int, partitions: list[Partition]) -> None:
+        if self.censuses and self.censuses[-1].minute == minute:
+            self.censuses.pop()
+        jobs = sum(partition.tree.root.jobs for partition in partitions)
+        self.censuses.append(Census(minute, jobs, sum(map(booked_tasks, partitions))))
+
+    def _time_slice(self, seconds: float, decisions: Sequence[Decision], evicted: bool) -> None:
+        self.tallies.slices.add(seconds)
+        if evicted:
+            self.tallies.preemptions.add(seconds)
+        elif starts := sum([type(decision) is Place for decision in decisions]):
+            self.tallies.starts.add(seconds / starts)

@@ -1,0 +1,63 @@
+"""Use over time, in bounded memory: recent samples lie close together and old ones far apart."""
+
+from bisect import bisect_right
+from itertools import islice
+
+from msgspec import Struct
+
+from moorage.engine.partition.partition import Partition
+from moorage.engine.vectors import Vector
+from moorage.model.resources import Resources
+
+# The gap between two kept samples is at most about this share of their age.
+_RESOLUTION = 1 / 150
+_THIN_AFTER = 500
+MAX_QUEUES = 100
+
+
+class Sample(Struct, frozen=True, gc=False):
+    """How a partition was used from `at` until the next sample."""
+
+    at: float
+    capacity: Resources
+    used: dict[str, Resources]
+    """By queue. Idle queues are left out, and so are the deepest of very many."""
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._samples: list[Sample] = []
+        self._thin_at = _THIN_AFTER
+        self._unpacked: dict[Vector, Resources] = {}
+
+    def sample(self, partition: Partition, now: float) -> None:
+        queues = [partition.tree.root]
+        for queue in queues:
+            queues += islice((child for child in queue.children.values() if child.used), MAX_QUEUES - len(queues))
+        # What has not changed is shared with the sample before.
+        vectors = partition.fleet.capacity, *(queue.used for queue in queues)
+        known = self._unpacked = {v: self._unpacked.get(v) or partition.lanes.unpack(v) for v in vectors}
+        if self._samples or any(vectors):
+            self.add(Sample(now, known[vectors[0]], {queue.path: known[queue.used] for queue in queues}))
+
+    def add(self, sample: Sample) -> None:
+        if self._samples:
+            last = self._samples[-1]
+            if (last.capacity, last.used) == (sample.capacity, sample.used):
+                return
+        self._samples.append(sample)
+        if len(self._samples) >= self._thin_at:
+            self._thin(sample.at)
+
+    def since(self, start: float) -> list[Sample]:
+        """The sample in force at `start`, and all later ones."""
+        return self._samples[max(0, bisect_right(self._samples, start, key=lambda sample: sample.at) - 1) :]
+
+    def _thin(self, now: float) -> None:
+        # A sample that was soon replaced goes; one that held for long stays, however close it is to the one before.
+        kept = [self._samples[-1]]
+        for sample in reversed(self._samples[1:-1]):
+            if kept[-1].at - sample.at >= (now - sample.at) * _RESOLUTION:
+                kept.append(sample)
+        self._samples = [self._samples[0], *reversed(kept)]
+        self._thin_at = len(self._samples) + _THIN_AFTER

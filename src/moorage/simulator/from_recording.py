@@ -1,0 +1,81 @@
+"""A recording as a workload, so that it can run under another configuration.
+
+A recording says when each task ended, which is true only of the schedule that it had. Under another, what stays true is
+how long each task ran.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from moorage.config.policy import Policy
+from moorage.model.decisions import Decision, Finished, Lost, Place
+from moorage.model.events import End, Event, Finish, Requeue, Slice, Submit, TaskGroup, Update
+from moorage.simulator.input.workload import Workload
+from moorage.simulator.simulation import Simulation
+
+TaskKey = tuple[str, str]
+_NOTE = "Each task of the recording runs for as long as it did; one whose end was not recorded runs for ever."
+
+
+def ready_for(workload: Workload, policy: Policy | None) -> Workload:
+    """The workload itself, unless it is a recording that is to run under a configuration other than its own."""
+    if policy is None or not workload.is_recording:
+        return workload
+    replay = Simulation(workload)
+    runs = _Runs(replay)
+    replay.listeners.append(runs.on_decisions)
+    replay.run()
+    events = [runs.with_durations(event) for event in runs.kept]
+    return replace(workload, events=events, is_recording=False, notes=(*workload.notes, _NOTE))
+
+
+class _Runs:
+    def __init__(self, replay: Simulation) -> None:
+        self.kept: list[Event] = []
+        """The events that do not follow from the schedule, with a group for each task."""
+        self._engine = replay.engine
+        self._starts: dict[TaskKey, float] = {}
+        self._durations: dict[TaskKey, float] = {}
+
+    def on_decisions(self, event: Event, decisions: Sequence[Decision]) -> None:
+        if isinstance(event, Submit):
+            event = replace(event, tasks=list(self._named(event)))
+        if not self._follows_from_schedule(event):
+            self.kept.append(replace(event, at=self._engine.now))
+        for decision in decisions:
+            if isinstance(decision, Place):
+                job = self._engine.job(decision.job)
+                assert job
+                self._starts[decision.job, decision.task] = job.tasks[decision.task].started or 0.0
+            elif isinstance(decision, Finished | Lost):
+                started = self._starts.pop((decision.job, decision.task), decision.at)
+                if isinstance(decision, Finished):
+                    self._durations[decision.job, decision.task] = max(0.0, decision.at - started)
+        if isinstance(event, Requeue):
+            self._starts.pop((event.job, event.task), None)
+
+    def _follows_from_schedule(self, event: Event) -> bool:
+        if isinstance(event, End):
+            return (event.job, event.task) in self._starts
+        if isinstance(event, Update):
+            return (event.job, event.task.name) in self._starts
+        return isinstance(event, Slice | Requeue | Finish)
+
+    def _named(self, submit: Submit) -> Iterator[TaskGroup]:
+        job = self._engine.job(submit.id)
+        number = job.next_number - sum(group.count for group in submit.tasks) if job else 0
+        for group in submit.tasks:
+            first, number = number, number + group.count
+            if group.name or group.hold:
+                yield group
+            else:
+                yield from (replace(group, count=1, name=f"{submit.id}-{first + n}") for n in range(group.count))
+
+    def with_durations(self, event: Event) -> Event:
+        if isinstance(event, Submit):
+            return replace(event, tasks=[self._timed(event.id, group) for group in event.tasks])
+        return replace(event, task=self._timed(event.job, event.task)) if isinstance(event, Update) else event
+
+    def _timed(self, job: str, group: TaskGroup) -> TaskGroup:
+        return replace(group, duration=self._durations.get((job, group.name or "")))

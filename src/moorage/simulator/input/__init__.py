@@ -1,0 +1,1 @@
+"""Reading workloads and traces."""

@@ -1,0 +1,157 @@
+"""Numbers, sizes, times and durations as people and spreadsheets write them."""
+
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from moorage.model.errors import quoted
+from moorage.model.quantity import UNIT
+from moorage.model.text.durations import read_span
+from moorage.simulator.input.traces.trace import Unusable
+
+LONGEST = 1e11
+"""Seconds. It keeps a submission plus a run within what an event may hold."""
+LARGEST = 1e15
+MOST_BYTES = 1 << 60
+MIB = 1 << 20
+_GROUP_MARKS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_FULL_WIDTH_MARKS = str.maketrans("\uff0e\uff0c", ".,")
+_GROUPED_ONCE = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_COMMA_GROUPS = re.compile(r"\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?")
+_DECIMAL_COMMA = re.compile(r"(\d{1,3}(\.\d{3})+|\d*)(,\d+([eE][-+]?\d+)?)?")
+_SIZE = re.compile(r"(.*?)\s*([KMGTP])(?:i?B?)", re.IGNORECASE)
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d")
+_DAY_AND_MONTH = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d\d")
+_DAY_NUMBER = re.compile(r"[345]\d{4}([.,]\d+)?")
+_NO_LIMIT = ("unlimited", "infinite", "partition_limit", "invalid")
+
+
+class Ambiguous(Exception):
+    """A cell can be read in two ways, so that nothing in its file can be trusted."""
+
+
+def number(text: str, decimal_comma: bool = False) -> float:
+    """`decimal_comma` says that the file may come from where 1.234 is a thousand and more."""
+    if len(text) > 100:
+        raise Unusable("is not a number")
+    if not text.isdigit():
+        text = _without_marks(text, decimal_comma)
+    try:
+        value = float(text)
+    except ValueError:
+        raise Unusable("is not a number") from None
+    if not 0 <= value <= LARGEST:
+        raise Unusable("is negative" if value < 0 else "is too large" if value > 0 else "is not a number")
+    return value
+
+
+def _without_marks(text: str, decimal_comma: bool) -> str:
+    text = _GROUP_MARKS.sub("", text).translate(_FULL_WIDTH_MARKS)
+    if "," not in text and not decimal_comma:
+        return text
+    if _GROUPED_ONCE.fullmatch(text):
+        raise Ambiguous(f"`{text}` may be a fraction or thousands; save numbers without a thousands separator")
+    if _COMMA_GROUPS.fullmatch(text) and not text.startswith("0"):
+        return text.replace(",", "")
+    return text.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+
+
+def whole(text: str, decimal_comma: bool = False) -> int:
+    value = number(text, decimal_comma)
+    if not value.is_integer():
+        raise Unusable("is not a whole number")
+    return int(value)
+
+
+def cores(text: str, decimal_comma: bool = False) -> int:
+    """In thousandths."""
+    return round(number(text.removesuffix("m"), decimal_comma) * (1 if text.endswith("m") else UNIT))
+
+
+def size(text: str, decimal_comma: bool = False, bare_unit: int | None = None) -> int:
+    """In thousandths of a byte. As in Slurm and on data sheets, G, GB and GiB all mean 2**30."""
+    if match := _SIZE.fullmatch(text[:100]):
+        amount = number(match[1], decimal_comma) * (1024 << 10 * "KMGTP".index(match[2].upper()))
+    else:
+        amount = number(text, decimal_comma) * (bare_unit or 1)
+        if bare_unit is None and 0 < amount < MIB:
+            raise Ambiguous(
+                f"`{text}` has no unit; write it like `{text}Gi`, or call the column memory_gb or memory_mb"
+            )
+    if amount > MOST_BYTES:
+        raise Unusable("is too large")
+    return round(amount) * UNIT
+
+
+def duration(text: str, decimal_comma: bool = False, bare_unit: float = 1) -> float:
+    """Seconds in `90`, `1:30:00`, `2-12:00:00` or `1h30m`."""
+    seconds = None if text.isdigit() else read_span(text)
+    if seconds is None:
+        if re.fullmatch(r"\d+:\d\d", text[:100]):
+            raise Ambiguous(f"{quoted(text)} may be hours or minutes; write hours:minutes:seconds")
+        if ":" in text:
+            raise Unusable("is not a duration")
+        seconds = number(text, decimal_comma) * bare_unit
+    if seconds > LONGEST:
+        raise Unusable("is too large")
+    return seconds
+
+
+def time_limit(text: str, decimal_comma: bool = False, bare_unit: float = 1) -> float | None:
+    return None if text.lower() in _NO_LIMIT else duration(text, decimal_comma, bare_unit) or None
+
+
+def is_day_first(texts: Iterable[str]) -> bool | None:
+    """How a file orders day and month, or None if its dates do not tell."""
+    orders = set()
+    for match in filter(None, map(_DAY_AND_MONTH.match, texts)):
+        if match[2] == "." or int(match[1]) > 12:
+            orders.add(True)
+        elif int(match[3]) > 12:
+            orders.add(False)
+    return orders.pop() if len(orders) == 1 else None
+
+
+def are_day_numbers(texts: Iterable[str]) -> bool:
+    """Whether these are the dates of a spreadsheet that has lost their format, such as 45719.334."""
+    found = list(filter(None, texts))
+    return all(map(_DAY_NUMBER.fullmatch, found)) and any(len(text) > len("45719.25") for text in found)
+
+
+def instant(text: str, decimal_comma: bool = False, bare_unit: float = 1, day_first: bool | None = None) -> float:
+    """A number of seconds as it stands, or the Unix time of a date. A date without a zone is taken as UTC."""
+    try:
+        seconds = _date(text, day_first) if _ISO_DATE.fullmatch(text) else number(text, decimal_comma) * bare_unit
+    except Unusable:
+        seconds = duration(text) if ":" in text and read_span(text) is not None else _date(text[:100], day_first)
+    if not 0 <= seconds <= LONGEST:
+        raise Unusable("is not a time in seconds or a date since 1970")
+    return seconds
+
+
+def _date(text: str, day_first: bool | None) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        moment = _spelled_date(text, day_first)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _spelled_date(text: str, day_first: bool | None) -> datetime:
+    from dateutil import parser
+
+    numeric = _DAY_AND_MONTH.match(text)
+    if numeric and day_first is None and int(numeric[1]) != int(numeric[3]):
+        raise Ambiguous(f"`{text}` may have its day or its month first; write dates like 2024-01-31 14:00:00")
+    try:
+        # What lacks a year comes out in year 1, and is refused as too early.
+        moment = parser.parse(text, default=datetime.min, dayfirst=bool(numeric and day_first), tzinfos=_shift_only)
+        moment.utcoffset()
+    except (ValueError, ArithmeticError):
+        raise Unusable("is not a time in seconds or a date") from None
+    return moment
+
+
+def _shift_only(_: str | None, seconds: int | None) -> int | None:
+    """A zone's name is not unique, so only a shift such as +0100 counts."""
+    return seconds

@@ -1,0 +1,232 @@
+"""From a trace to the events of a workload."""
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from math import ceil, inf
+from operator import attrgetter, sub
+from unicodedata import normalize
+
+from msgspec.structs import replace
+
+from moorage.model.constraints import Constraints, Identity, Peers, Requirement
+from moorage.model.errors import MoorageError
+from moorage.model.events import MAX_TASKS_PER_EVENT, Configure, Event, SetNode, Submit, TaskGroup
+from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE
+from moorage.model.resources import NOTHING, Resources
+from moorage.model.text.wording import counted
+from moorage.simulator.input.policy import built_in
+from moorage.simulator.input.traces.cells import MIB
+from moorage.simulator.input.traces.nodes import MAX_NODES, MODEL_LABEL, OWNER_LABEL, capacity_of, plain_node
+from moorage.simulator.input.traces.trace import Trace, TraceJob
+from moorage.simulator.input.workload import Workload
+from moorage.simulator.output.text import listed
+
+COVERED_TIME = 0.9
+MAX_ID_LENGTH = 200
+_HOST_LABEL = "host"
+_UNIX_TIME_FROM = 3e8  # Ten years: no log counts this many seconds from its own start.
+_AMOUNTS = {VCORE: "cpus", MEMORY: "memory", GPU: "gpus"}
+
+
+def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
+    skipped = tuple(sorted(trace.skipped.values(), key=lambda rows: -rows.rows))
+    if not trace.jobs:
+        causes = "".join(f"\nline {rows.lines[0]} ({rows.rows:,} in all): {rows.cause}" for rows in skipped[:5])
+        raise MoorageError(f"{trace.source} holds no job that can be replayed{causes}")
+    trace.jobs.sort(key=attrgetter("submit"))
+    _start_the_clock(trace)
+    _make_ids_unique(trace)
+    if overruns := sum(job.duration > job.time_limit for job in trace.jobs if job.duration and job.time_limit):
+        trace.notes.append(f"Jobs that outran their time limit end at it here: {overruns:,}.")
+    if nodes:
+        capacities = set(map(capacity_of, nodes))
+        machine = Resources({name: max(size.get(name, 0) for size in capacities) for name in _AMOUNTS})
+    else:
+        machine = trace.machine or _largest_task(trace.jobs)
+        nodes = _default_cluster(trace, machine)
+    _drop_what_no_node_states(trace, machine, nodes)
+    jobs = [_submission(job, machine, len(nodes)) for job in trace.jobs]
+    if any(job.tasks[0].constraints for job in jobs):
+        nodes = [replace(node, labels=(node.labels or {}) | {_HOST_LABEL: node.id}) for node in nodes]
+    events: list[Event] = [*_guarantees(trace, nodes), *nodes, *jobs]
+    return Workload(events, trace.source, notes=tuple(trace.notes), skipped=skipped)
+
+
+def _start_the_clock(trace: Trace) -> None:
+    first, last = trace.jobs[0].submit, trace.jobs[-1].submit
+    if last - first > 5 * _UNIX_TIME_FROM:
+        raise MoorageError(
+            f"{trace.source}: jobs {trace.jobs[0].id[:60]} and {trace.jobs[-1].id[:60]} are submitted decades apart; "
+            "give all submit times as dates or all as seconds"
+        )
+    if first > _UNIX_TIME_FROM:
+        trace.notes.append(f"Second 0 is the first submission, {datetime.fromtimestamp(first, UTC):%Y-%m-%d %H:%M:%S}.")
+        for job in trace.jobs:
+            job.submit -= first
+
+
+def _make_ids_unique(trace: Trace) -> None:
+    for job in trace.jobs:
+        job.id = job.id[:MAX_ID_LENGTH]
+    taken = {job.id for job in trace.jobs}
+    if len(taken) == len(trace.jobs):
+        return
+    trace.notes.append(f"Jobs that repeat an id get .2, .3 and so on after it: {len(trace.jobs) - len(taken):,}.")
+    seen: Counter[str] = Counter()
+    for job in trace.jobs:
+        written = job.id
+        seen[written] += 1
+        if seen[written] > 1:
+            while f"{written}.{seen[written]}" in taken:
+                seen[written] += 1
+            job.id = f"{written}.{seen[written]}"
+
+
+def _largest_task(jobs: list[TraceJob]) -> Resources:
+    steps = {VCORE: UNIT, MEMORY: 1024 * MIB * UNIT, GPU: UNIT}
+    return Resources(
+        {
+            name: ceil(max(getattr(job, field) / (job.nodes or 1) for job in jobs) / steps[name]) * steps[name]
+            for name, field in _AMOUNTS.items()
+        }
+    )
+
+
+def _default_cluster(trace: Trace, machine: Resources) -> list[SetNode]:
+    if trace.is_one_machine:
+        trace.notes.append(f"The cluster is one pool of {listed(machine)}, as in the log; --nodes changes it.")
+        return [SetNode(at=0, id="pool", capacity=machine)]
+    widest = max(_width(job, machine) * (job.copies if job.nodes != 1 else 1) for job in trace.jobs)
+    count = min(MAX_NODES, max(widest, ceil(round(_usual_demand(trace.jobs, machine), 6))))
+    trace.notes.append(
+        f"The trace names no cluster, so it runs on {counted(count, 'node')} of {listed(machine)}: enough for its "
+        f"largest job, and for all its demand {COVERED_TIME:.0%} of the time. Give the real one with --nodes."
+    )
+    return [plain_node(f"node{number}", machine, {}, trace.source) for number in range(1, count + 1)]
+
+
+def _usual_demand(jobs: list[TraceJob], machine: Resources) -> float:
+    """The number of nodes that would be enough most of the time, if every job started at once."""
+    cpus, memory, gpus = (machine.get(name, inf) for name in _AMOUNTS)
+    end = max(job.submit + (job.duration or 0) for job in jobs) + 1
+    changes = []
+    for job in jobs:
+        nodes = job.copies * max(job.cpus / cpus, job.memory / memory, job.gpus / gpus)
+        changes += [(job.submit, nodes), (end if job.duration is None else job.submit + job.duration, -nodes)]
+    times, steps = zip(*sorted(changes), strict=True)
+    levels = sorted(zip(accumulate(steps), map(sub, times[1:], times), strict=False))
+    covered = list(accumulate(seconds for _, seconds in levels))
+    return float(levels[bisect_left(covered, COVERED_TIME * covered[-1])][0])
+
+
+def _drop_what_no_node_states(trace: Trace, machine: Resources, nodes: list[SetNode]) -> None:
+    for name in (VCORE, MEMORY):
+        field = _AMOUNTS[name]
+        if name not in machine and any(getattr(job, field) for job in trace.jobs):
+            trace.notes.append(f"No node states its {field}, so requests for {field} are left out.")
+            for job in trace.jobs:
+                setattr(job, field, 0)
+    if not all(job.cpus or job.memory or job.gpus for job in trace.jobs):
+        raise MoorageError(f"some jobs of {trace.source} ask only for what no node has; give the nodes cpus and memory")
+    if any(job.gpu_models for job in trace.jobs) and not any(MODEL_LABEL in (node.labels or ()) for node in nodes):
+        trace.notes.append("No node states its GPU model, so jobs take any.")
+        for job in trace.jobs:
+            job.gpu_models = ()
+
+
+def _guarantees(trace: Trace, nodes: list[SetNode]) -> list[Configure]:
+    owned: dict[str, Resources] = {}
+    for node in nodes:
+        if node.labels and (queue := _queue(node.labels.get(OWNER_LABEL, ""))[0]):
+            name = queue.lower().removeprefix("root.")
+            owned[name] = owned.get(name, NOTHING) + capacity_of(node)
+    if not owned:
+        return []
+    trace.notes.append(
+        f"The node list gives guarantees to {counted(len(owned), 'queue')}, unless a configuration is given: each "
+        "lends what it leaves idle, and takes it back by preemption."
+    )
+    return [Configure(at=0, yaml=built_in(owned))]
+
+
+def _width(job: TraceJob, machine: Resources) -> int:
+    """Over how many nodes the job is spread."""
+    if job.nodes:
+        return job.nodes
+    needed = max(-(-job.cpus // machine.get(VCORE, job.cpus or 1)), -(-job.gpus // machine.get(GPU, job.gpus or 1)), 1)
+    return min(needed, MAX_TASKS_PER_EVENT // job.copies)
+
+
+def _apart(job: TraceJob, machine: Resources, node_count: int) -> Constraints | None:
+    """A node for each task. The rule slows a run, so it is left out where no node could hold two anyway."""
+    if not job.nodes or job.nodes == 1 or job.nodes * job.copies > node_count:
+        return None
+    smallest = _members(job.cpus, job.memory, job.gpus, job.nodes)[-1][0]
+    if any(2 * amount > machine.get(name, 0) for name, amount in smallest.items()):
+        return None
+    members = Peers((Requirement("job", values=frozenset({job.id})),), _HOST_LABEL)
+    return Constraints(Identity(labels={"job": job.id}), anti_affinity=(members,))
+
+
+def _submission(job: TraceJob, machine: Resources, node_count: int) -> Submit:
+    width = _width(job, machine)
+    selector = {MODEL_LABEL: list(job.gpu_models)} if job.gpu_models else None
+    tasks = [
+        TaskGroup(resources, count * job.copies, job.priority, job.duration, job.time_limit, selector=selector)
+        for resources, count in _members(job.cpus, job.memory, job.gpus, width)
+    ]
+    if apart := _apart(job, machine, node_count):
+        tasks = [replace(group, constraints=apart) for group in tasks]
+    queue, tags = _queue(job.queue)
+    return Submit(
+        at=job.submit,
+        id=job.id,
+        tasks=tasks,
+        queue=queue,
+        user=_account_name(job.user, "u") or "nobody",
+        groups=(_account_name(job.group, "g"),) if job.group else (),
+        tags=tags,
+        gang=width > 1,
+    )
+
+
+@lru_cache(maxsize=4096)
+def _members(cpus: int, memory: int, gpus: int, width: int) -> tuple[tuple[Resources, int], ...]:
+    """Even parts with their counts. Whole CPUs and GPUs stay whole, so the first members may get one more."""
+    splits = {}
+    for name, amount in ((VCORE, cpus), (MEMORY, memory), (GPU, gpus)):
+        step = 1 if amount % UNIT else UNIT
+        each, over = divmod(amount // step, width)
+        splits[name] = (each + bool(over), 0, step) if name == MEMORY else (each, over, step)
+    edges = sorted({0, width, *(over for _, over, _ in splits.values())})
+    parts = (
+        (Resources({name: (each + (start < over)) * step for name, (each, over, step) in splits.items()}), end - start)
+        for start, end in pairwise(edges)
+    )
+    return tuple((resources, count) for resources, count in parts if resources)
+
+
+@lru_cache(maxsize=4096)
+def _queue(written: str) -> tuple[str | None, dict[str, str]]:
+    """The queue and the tags that lead to it, by a `provided` rule or by YuniKorn's default rule."""
+    if not written:
+        return None, {}
+    name = re.sub(r"[^a-zA-Z0-9_:#/@.-]", _spell_out, normalize("NFKC", written))
+    name = name if name.lower().startswith("root.") else name.replace(".", "_")[:64]
+    return name, {"namespace": name}
+
+
+@lru_cache(maxsize=4096)
+def _account_name(written: str, prefix: str) -> str:
+    """A name that ACLs and limits can hold."""
+    name = re.sub(r"[^a-zA-Z0-9_.@-]", _spell_out, normalize("NFKC", written[:MAX_ID_LENGTH]))
+    return name if re.match(r"[a-zA-Z_]|$", name) else prefix + name
+
+
+def _spell_out(character: re.Match[str]) -> str:
+    """Names that differ only outside ASCII must stay apart."""
+    return "_" if character[0].isascii() else f"_{ord(character[0]):x}_"

@@ -1,0 +1,185 @@
+"""A run in numbers."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from itertools import accumulate, pairwise
+from math import ceil
+from operator import mul
+
+from msgspec import Struct
+
+from moorage.model.decisions import RejectConfig, RejectNode
+from moorage.model.quantity import UNIT
+from moorage.model.reasons import Cause
+from moorage.model.resources import Resources
+from moorage.simulator.input.workload import Skipped
+from moorage.simulator.ledger import Account, Batch
+from moorage.simulator.simulation import Simulation
+
+
+class Waits(Struct, frozen=True):
+    """Seconds from submission, or from an eviction, to a start. Each start of a task or gang counts once."""
+
+    mean: float
+    p50: float
+    p95: float
+    max: float
+
+
+class QueueSummary(Struct, frozen=True):
+    jobs: int
+    starts: int
+    running: int
+    waiting: int
+    evictions: int
+    dropped: int
+    waits: Waits | None
+    use: dict[str, float]
+    """The mean amount held, in whole units; for a run of one instant, what is held at its end."""
+    share: float
+    """The largest fraction of the cluster that `use` is in any resource type."""
+
+
+class Rejections(Struct, frozen=True):
+    reason: str
+    jobs: int
+    example: str
+
+
+class Unstarted(Struct, frozen=True):
+    job: str
+    waited: float
+    cause: Cause | None
+    """Given if nothing runs at all, which usually means that the cluster or a quota is too small."""
+
+
+class Summary(Struct, frozen=True):
+    source: str
+    begin: float
+    end: float
+    capacity: dict[str, float]
+    """The mean size of the cluster, in whole units."""
+    total: QueueSummary
+    queues: dict[str, QueueSummary]
+    longest_waiting: Unstarted | None
+    rejections: list[Rejections]
+    refusals: list[RejectConfig | RejectNode]
+    notes: tuple[str, ...]
+    skipped: tuple[Skipped, ...]
+
+
+class _Tally:
+    """An account as it would be if the running tasks stopped now."""
+
+    def __init__(self) -> None:
+        self.jobs = self.starts = self.running = self.waiting = self.evictions = self.dropped = 0
+        self.waiters_by_wait: defaultdict[float, int] = defaultdict(int)
+        self.use: defaultdict[str, float] = defaultdict(float)
+
+    def add_counts(self, other: "Account | _Tally") -> None:
+        self.jobs += other.jobs
+        self.starts += other.starts
+        self.evictions += other.evictions
+        self.dropped += other.dropped
+
+    def add_account(self, account: Account, span: float) -> None:
+        self.add_counts(account)
+        for wait, waiters in zip(account.waits, account.waiters, strict=True):
+            self.waiters_by_wait[wait] += waiters
+        if span:
+            for resources, seconds in account.seconds.items():
+                _add_weighted(self.use, resources, seconds / span)
+
+    def add_running(self, batch: Batch, end: float, span: float) -> None:
+        running = batch.running
+        self.waiters_by_wait[batch.wait] += batch.waiters
+        self.starts += batch.starts
+        self.running += running
+        _add_weighted(
+            self.use, batch.resources, (batch.seconds + running * (end - batch.at)) / span if span else running
+        )
+
+    def add_tally(self, other: "_Tally") -> None:
+        self.add_counts(other)
+        self.running += other.running
+        self.waiting += other.waiting
+        for wait, waiters in other.waiters_by_wait.items():
+            self.waiters_by_wait[wait] += waiters
+        for resource, amount in other.use.items():
+            self.use[resource] += amount
+
+    def summary(self, capacity: dict[str, float]) -> QueueSummary:
+        counts = self.jobs, self.starts, self.running, self.waiting, self.evictions, self.dropped
+        share = max([self.use.get(resource, 0) / size for resource, size in capacity.items() if size], default=0.0)
+        return QueueSummary(*counts, _waits(self.waiters_by_wait), dict(sorted(self.use.items())), share)
+
+
+def summarise(simulation: Simulation) -> Summary:
+    ledger, workload = simulation.ledger, simulation.workload
+    begin, end = min(simulation.begin, simulation.end), simulation.end
+    tallies = {account: _Tally() for account in ledger.accounts.values()}
+    for account, tally in tallies.items():
+        tally.add_account(account, end - begin)
+    for batch in ledger.running:
+        tallies[batch.account].add_running(batch, end, end - begin)
+    waiting = list(ledger.waiting())
+    for _, queue, since in waiting:
+        tallies[ledger.accounts[queue]].waiting += len(since)
+    capacity = _mean_capacity(simulation.capacities, begin, end)
+    total, queues = _Tally(), {}
+    for path, account in sorted(ledger.accounts.items()):
+        total.add_tally(tallies[account])
+        queues[path] = tallies[account].summary(capacity)
+    return Summary(
+        source=workload.source,
+        begin=begin,
+        end=end,
+        capacity=capacity,
+        total=total.summary(capacity),
+        queues=queues,
+        longest_waiting=_longest_waiting(simulation, waiting, total.running) if waiting else None,
+        rejections=_rejections(simulation),
+        refusals=ledger.refusals,
+        notes=workload.notes,
+        skipped=workload.skipped,
+    )
+
+
+def _add_weighted(units: defaultdict[str, float], resources: Resources, weight: float) -> None:
+    for resource, amount in resources.items():
+        units[resource] += amount * weight / UNIT
+
+
+def _mean_capacity(capacities: list[tuple[float, Resources]], begin: float, end: float) -> dict[str, float]:
+    mean: defaultdict[str, float] = defaultdict(float)
+    if end == begin:
+        _add_weighted(mean, capacities[-1][1], 1)
+    else:
+        for (at, size), (to, _) in pairwise([*capacities, (end, capacities[-1][1])]):
+            _add_weighted(mean, size, max(0, to - max(at, begin)) / (end - begin))
+    return dict(sorted(mean.items()))
+
+
+def _waits(waiters_by_wait: dict[float, int]) -> Waits | None:
+    if not waiters_by_wait:
+        return None
+    waits = sorted(waiters_by_wait)
+    starts = [waiters_by_wait[wait] for wait in waits]
+    ranks = list(accumulate(starts))
+    p50, p95 = (waits[bisect_left(ranks, ceil(ranks[-1] * percent / 100))] for percent in (50, 95))
+    return Waits(sum(map(mul, waits, starts)) / ranks[-1], p50, p95, waits[-1])
+
+
+def _longest_waiting(simulation: Simulation, waiting: list[tuple[str, str, list[float]]], running: int) -> Unstarted:
+    job, _, since = min(waiting, key=lambda entry: min(entry[2]))
+    explanation = None if running else simulation.engine.explain(job)
+    cause = explanation.waits[0].cause if explanation and explanation.waits else None
+    return Unstarted(job, simulation.end - min(since), cause)
+
+
+def _rejections(simulation: Simulation) -> list[Rejections]:
+    jobs_by_reason = defaultdict(list)
+    for job, rejection in simulation.ledger.rejections.items():
+        jobs_by_reason[rejection.reason].append(job)
+    found = (Rejections(reason, len(jobs), jobs[0]) for reason, jobs in jobs_by_reason.items())
+    return sorted(found, key=lambda rejections: -rejections.jobs)

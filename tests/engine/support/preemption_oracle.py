@@ -1,0 +1,211 @@
+"""A world that judges every preemption from the raw records, by the rules as they are written."""
+
+from collections import defaultdict
+from itertools import combinations, product
+from math import inf
+
+from moorage.engine.state.jobs import LEAVING, WAITING
+from moorage.model.decisions import Nominate, Preempt
+from tests.engine.support.harness import World
+from tests.engine.support.reference_rules import fits, minus, plus, total
+
+MOST_VICTIMS_TRIED = 3
+
+
+class Court(World):
+    def __init__(self, *events, **options):
+        self.verdicts = defaultdict(int)
+        super().__init__(*events, **options)
+
+    @property
+    def tasks(self):
+        return [task for job in self.engine.partitions["default"].jobs.values() for task in job.tasks.values()]
+
+    def observe(self, decisions, chosen):
+        super().observe(decisions, chosen)
+        plans = defaultdict(list)
+        for decision in decisions:
+            if isinstance(decision, Preempt) and decision.cause != "broken-gang":
+                plans[decision.cause, decision.for_job, decision.queue, decision.short].append(self._task(decision))
+        for (cause, for_job, path, short), evicted in plans.items():
+            self.verdicts[cause] += 1
+            staying = [task for task in self.tasks if task.node and task.state is not LEAVING]
+            victims = whole_gangs(evicted)
+            assert not any(task.spec.required_node for task in evicted), "a tied task is evicted"
+            assert all(total(victim).keys() & short for victim in victims), "a victim holds nothing that is short"
+            gangs = {task.gang for task in evicted} - {None}
+            assert not any((task.gang or task.follows) in gangs for task in staying), "a gang is split"
+            if cause == "quota":
+                queue = self.engine.partitions["default"].tree.by_path[path]
+                judge_cut(queue, victims, short, staying, alone=len(plans) == 1)
+            else:
+                last_plan = decisions[max(i for i, d in enumerate(decisions) if isinstance(d, Preempt)) :]
+                unit = [self._task(d) for d in last_plan if isinstance(d, Nominate) and d.node and d.job == for_job]
+                judge_plan(unit, victims, staying)
+                judge_rights(unit, victims, short, staying, cause)
+
+    def _task(self, decision):
+        return self.engine.job(decision.job).tasks[decision.task]
+
+    def demand_liveness(self):
+        """At rest, brute force finds no plan that a waiting unit is entitled to, and no queue left over its maximum."""
+        partition = self.engine.partitions["default"]
+        running = [task for task in self.tasks if task.node]
+        candidates = [v for v in whole_gangs(running) if not any(task.spec.required_node for task in v)]
+        units = {task.gang or task: None for task in self.tasks if task.state is WAITING and (task.gang or task).strand}
+        for unit in units:
+            tasks = list(unit.members) if hasattr(unit, "members") else [unit]
+            plan = entitled_plan(tasks, candidates, running, partition.fleet.by_name())
+            assert plan is None, f"{tasks} could evict {plan}"
+        for queue in partition.tree.by_path.values():
+            over = {name for name, amount in usage(queue, running).items() if amount > queue.max.get(name, inf)}
+            for victim in candidates if over and queue.policy.properties.quota_preemption_delay else ():
+                leaf = victim[0].job.queue
+                if queue in leaf.lineage and total(victim).keys() & over and is_exposed(leaf):
+                    path = leaf.lineage[: leaf.lineage.index(queue) + 1]
+                    left = [task for task in running if task not in victim]
+                    assert not keeps_guarantees(path, total(victim), left), f"{queue.path} could shed {victim}"
+
+
+def whole_gangs(tasks):
+    """What goes as one. An extra goes with its gang, or by itself if the gang stays."""
+    gangs, victims = {task.gang for task in tasks} - {None}, defaultdict(list)
+    for task in tasks:
+        victims[task.gang or (task.follows if task.follows in gangs else task)].append(task)
+    return list(victims.values())
+
+
+def usage(account, tasks):
+    return total(task for task in tasks if account in task.job.accounts)
+
+
+def room(node, tasks):
+    uses = (use.report.resources for use in node.foreign.values())
+    return minus(node.capacity, total(task for task in tasks if task.node is node), *uses)
+
+
+def is_exposed(leaf):
+    return not leaf.policy.properties.preemption_disabled
+
+
+def priority_of(victim):
+    members = victim[0].gang.members if victim[0].gang else victim
+    return max(task.spec.priority for task in members)
+
+
+def keeps_guarantees(queues, types, left):
+    return all(usage(q, left)[name] >= q.policy.guaranteed.get(name, 0) for q in queues for name in types)
+
+
+def over_quota(accounts, need, others):
+    return {name for a in accounts for name in need if usage(a, others)[name] + need[name] > a.max.get(name, inf)}
+
+
+def seats_hold(node, tasks, others):
+    if not fits(total(tasks), room(node, others)):
+        return False
+    busy = node.foreign_busy + sum(task.grant.load for task in others if task.node is node and task.grant)
+    for task in tasks if node.machine else ():
+        if not (grant := node.machine.choose(busy, task.shape.request)):
+            return False
+        busy += grant.load
+    return True
+
+
+def judge_plan(unit, victims, staying):
+    assert unit and not (unit[0].gang and unit[0].gang.waiting()), "room is made for less than the whole unit"
+    others = [task for task in staying if task not in unit]
+    seats = {task.node: [other for other in unit if other.node is task.node] for task in unit}
+    accounts, need = unit[0].job.accounts, total(unit)
+    for node, tasks in seats.items():
+        assert fits(total(tasks), room(node, others)), "the victims are not enough"
+        busy = node.foreign_busy + sum(task.grant.load for task in staying if task.node is node and task.grant)
+        assert not any(task.grant and node.machine.overbooked(busy, task.grant) for task in tasks)
+    assert not over_quota(accounts, need, others), "the quota is still short"
+    for victim in victims:
+        spared = others + victim
+        is_needed = over_quota(accounts, need, spared) or not all(seats_hold(*s, spared) for s in seats.items())
+        assert is_needed, f"{victim} need not go"
+
+
+def judge_rights(unit, victims, short, staying, cause):
+    if cause == "required-node":
+        assert all(priority_of(victim) <= priority_of(unit) for victim in victims), "a higher priority is evicted"
+        return
+    others = [task for task in staying if task not in unit]
+    before = others + [task for victim in victims for task in victim]
+    claim = claim_of(unit, before)
+    assert claim and claim.policy.guaranteed.keys() & short, "the asker has no claim"
+    for victim in victims:
+        assert may_evict(unit, claim, victim, before), f"{victim} is out of reach"
+        assert keeps_guarantees(apart(victim, unit), total(victim).keys() & short, others), f"{victim} was guaranteed"
+
+
+def judge_cut(queue, victims, short, staying, alone):
+    for victim in victims:
+        leaf = victim[0].job.queue
+        assert queue in leaf.lineage and is_exposed(leaf)
+        if alone:
+            types = total(victim).keys() & short
+            assert keeps_guarantees(leaf.lineage[: leaf.lineage.index(queue) + 1], types, staying)
+            assert any(usage(queue, staying + victim)[name] > queue.max[name] for name in types), f"{victim} may stay"
+
+
+def claim_of(unit, others):
+    need = total(unit)
+    claim = next((queue for queue in unit[0].job.queue.lineage if queue.policy.guaranteed.keys() & need), None)
+    after = plus(need, usage(claim, others))
+    return claim and all(after[name] <= claim.policy.guaranteed.get(name, inf) for name in need) and claim
+
+
+def apart(victim, unit):
+    """The victim's queues, up to the ancestor that it shares with the asker."""
+    return [queue for queue in victim[0].job.queue.lineage if queue not in unit[0].job.queue.lineage]
+
+
+def may_evict(unit, claim, victim, others):
+    leaf, priority = victim[0].job.queue, priority_of(unit)
+    if claim in leaf.lineage or not is_exposed(leaf):
+        return False
+    for queue in apart(unit, victim):
+        properties = queue.policy.properties
+        if properties.preemption_fence or over_quota([queue], total(unit), others):
+            return False
+        priority = properties.priority_offset + (0 if properties.priority_fence else priority)
+    for queue in reversed(apart(victim, unit)):
+        properties = queue.policy.properties
+        if properties.priority_fence and properties.priority_offset > priority:
+            return False
+        priority = inf if properties.priority_fence else priority - properties.priority_offset
+    return priority_of(victim) <= priority
+
+
+def entitled_plan(unit, candidates, running, nodes):
+    """It asks more than the rules do, so whatever it finds is surely allowed: no guarantee suffers in any type."""
+    job, need, tied = unit[0].job, total(unit), unit[0].spec.required_node
+    personal = job.accounts if tied else job.accounts[len(job.queue.lineage) :]
+    if over_quota(personal, need, running) or (not job.has_slot and any(a.has_no_slot() for a in job.accounts)):
+        return None
+    if tied:
+        eligible = [victim for victim in candidates if priority_of(victim) <= priority_of(unit)]
+    else:
+        claim = all(task.spec.may_preempt for task in unit) and claim_of(unit, running)
+        if not claim or not need.keys() <= claim.policy.guaranteed.keys():
+            return None
+        eligible = [victim for victim in candidates if may_evict(unit, claim, victim, running)]
+    for victims in (chosen for size in range(MOST_VICTIMS_TRIED + 1) for chosen in combinations(eligible, size)):
+        left = [task for task in running if not any(task in victim for victim in victims)]
+        is_fair = tied or all(keeps_guarantees(apart(victim, unit), total(victim), left) for victim in victims)
+        if is_fair and not over_quota(job.accounts, need, left) and can_be_seated(unit, nodes, left):
+            return victims
+    return None
+
+
+def can_be_seated(unit, nodes, others):
+    same = unit[0].gang and unit[0].gang.rules.same
+    options = [[n for n in nodes if n.penalty(t.shape) is not None and seats_hold(n, [t], others)] for t in unit]
+    return any(
+        all(seats_hold(node, [t for t, on in zip(unit, choice, strict=True) if on is node], others) for node in choice)
+        for choice in product(*options)
+        if not same or len({node.labels[same] for node in choice}) == 1
+    )
