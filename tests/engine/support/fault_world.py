@@ -69,9 +69,7 @@ class Storm(World):
             (self.stall if chance.one_in(2) else self.go_to)(self.now + pause)
             for _ in range(chance.choice(BURSTS)):
                 region, is_repeat = chance.choice(self.regions), self._recent and chance.one_in(20)
-                self.deliver(
-                    chance.choice(self._recent) if is_repeat else region.address(self.next_event(region)), step
-                )
+                self.send(chance.choice(self._recent) if is_repeat else region.address(self.next_event(region)), step)
             while self._delayed and self._delayed[0][0] <= step:
                 self.deliver(heappop(self._delayed)[2])
             if chance.one_in(200) and not self.is_steady:
@@ -89,7 +87,7 @@ class Storm(World):
         self.now = time
         self._do_what_is_due()
 
-    def deliver(self, event, step):
+    def send(self, event, step):
         if self.chance.one_in(20):
             heappush(self._delayed, (step + self.chance.randrange(1, 30), next(self._serial), event))
         else:
