@@ -16,8 +16,8 @@ from tests.simulator.workloads import config, job, node, queues
 from tests.support import MOORAGE, PROJECT, moorage
 
 EXAMPLES = PROJECT / "examples/traces"
-CONTEST = [config(queues(a=0, b=1)), node(), job("x", duration=100), job("y", at=1, queue="root.b", duration=10)]
-HOSTILE = "<script>alert(1)</script>\x1b[2J$^$"
+PREEMPTION = [config(queues(a=0, b=1)), node(), job("x", duration=100), job("y", at=1, queue="root.b", duration=10)]
+UNSAFE_NAME = "<script>alert(1)</script>\x1b[2J$^$"
 
 
 @pytest.fixture
@@ -36,18 +36,18 @@ def output_of(*words):
 
 
 def test_long_lists_are_cut_and_say_how_much_is_left_out(saved):
-    strays = [job(f"stray{number}", queue=f"root.none{number}") for number in range(8)]
-    slips = [config(f"partitions: {number}", at=1) for number in range(7)]
-    workload = saved([config(queues(a=0)), node(), job("x", count=40, duration=1), *strays, *slips])
-    summary, story = output_of("simulate", workload), output_of("simulate", workload, "--why", "x")
+    misplaced = [job(f"stray{number}", queue=f"root.none{number}") for number in range(8)]
+    bad_configs = [config(f"partitions: {number}", at=1) for number in range(7)]
+    workload = saved([config(queues(a=0)), node(), job("x", count=40, duration=1), *misplaced, *bad_configs])
+    summary, history = output_of("simulate", workload), output_of("simulate", workload, "--why", "x")
     assert "Rejected 3 more for other reasons" in summary
     assert "Refused 2 more" in summary
-    assert len(story.splitlines()) == 25
-    assert re.fullmatch(r"\.\.\. \d+ more, which --json lists", story.splitlines()[12])
+    assert len(history.splitlines()) == 25
+    assert re.fullmatch(r"\.\.\. \d+ more, which --json lists", history.splitlines()[12])
 
 
 def test_the_summary_and_the_decision_log(saved, tmp_path):
-    lines = output_of("simulate", saved(CONTEST), "--decisions", tmp_path / "log").splitlines()
+    lines = output_of("simulate", saved(PREEMPTION), "--decisions", tmp_path / "log").splitlines()
     assert lines[0].endswith("2 jobs over 2.4 min, on 1 CPU")
     assert re.split(r"\s\s+", lines[3]) == [
         "root.a",
@@ -80,22 +80,24 @@ def test_rows_that_are_left_out_are_explained():
 
 def test_a_plain_run_imports_nothing_heavy(saved):
     run = subprocess.run(
-        [sys.executable, "-X", "importtime", *MOORAGE[1:], "simulate", saved(CONTEST)], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", *MOORAGE[1:], "simulate", saved(PREEMPTION)],
+        capture_output=True,
+        text=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "moorage.engine.engine" in imported
     assert not imported & {"numpy", "rich", "asyncio", "aiohttp", "matplotlib", "charset_normalizer", "fractions"}
 
 
-def test_why_tells_the_whole_story(saved):
-    story = json.loads(output_of("simulate", saved(CONTEST), "--why", "x", "--json"))
-    assert [happening["at"] for happening in story["history"]] == [0, 0, 31, 31, 41, 141]
-    assert "root.b" in story["history"][2]["what"]
-    assert "needs 1 CPU" in story["history"][3]["what"]
+def test_why_gives_the_whole_history(saved):
+    history = json.loads(output_of("simulate", saved(PREEMPTION), "--why", "x", "--json"))
+    assert [entry["at"] for entry in history["history"]] == [0, 0, 31, 31, 41, 141]
+    assert "root.b" in history["history"][2]["what"]
+    assert "needs 1 CPU" in history["history"][3]["what"]
 
 
 def test_why_explains_a_job_that_still_waits(saved):
-    history, _, present = output_of("simulate", saved(CONTEST), "--why", "y", "--until", 20).partition("At 20 s:")
+    history, _, present = output_of("simulate", saved(PREEMPTION), "--why", "y", "--until", 20).partition("At 20 s:")
     assert "Accepted into root.b" in history
     assert "needs 1 CPU" in present
 
@@ -110,16 +112,16 @@ def test_why_explains_a_job_that_still_waits(saved):
         (["--decisions", "-"], "/dev/stdout"),
         (["--listen", "127.0.0.1:0"], "needs --serve"),
         (["--decisions", "workload.jsonl"], "would be overwritten"),
-        (["--report", "missing/out.html"], "no folder"),
+        (["--report", "missing/out.html"], "no directory"),
         (["--config", "workload.jsonl"], "workload.jsonl, line"),
     ],
 )
 def test_misuse_gets_a_clear_error_and_harms_nothing(saved, tmp_path, words, message):
-    run = moorage("simulate", saved(CONTEST), *words, cwd=tmp_path)
+    run = moorage("simulate", saved(PREEMPTION), *words, cwd=tmp_path)
     assert run.returncode
     assert message in run.stderr
     assert "Traceback" not in run.stderr
-    assert (tmp_path / "workload.jsonl").read_bytes() == encoder.encode_lines(CONTEST)
+    assert (tmp_path / "workload.jsonl").read_bytes() == encoder.encode_lines(PREEMPTION)
 
 
 class Page(HTMLParser):
@@ -139,7 +141,7 @@ class Page(HTMLParser):
 def test_compare_sets_two_configurations_side_by_side(saved, tmp_path):
     (tmp_path / "a.yaml").write_text(queues(a=0, b=0))
     (tmp_path / "b.yaml").write_text(queues(a=0, b=1))
-    words = ["compare", saved(CONTEST), tmp_path / "a.yaml", tmp_path / "b.yaml"]
+    words = ["compare", saved(PREEMPTION), tmp_path / "a.yaml", tmp_path / "b.yaml"]
     assert re.search(r"root\.b +1 +99 s -> 30 s", output_of(*words, "--report", tmp_path / "out.html"))
     assert [run["total"]["evictions"] for run in json.loads(output_of(*words, "--json")).values()] == [0, 1]
     page = Page(tmp_path / "out.html")
@@ -148,16 +150,16 @@ def test_compare_sets_two_configurations_side_by_side(saved, tmp_path):
 
 
 def test_names_stay_text_in_the_terminal_and_in_the_report(saved, tmp_path):
-    resources = job("x").tasks[0].resources.parse({HOSTILE: 1})
-    greedy = replace(job(HOSTILE), tasks=[replace(job("x").tasks[0], resources=resources, count=2)])
-    workload = saved([replace(node(HOSTILE), capacity=resources), greedy])
-    for words in (["--report", tmp_path / "out.html"], ["--why", HOSTILE]):
+    resources = job("x").tasks[0].resources.parse({UNSAFE_NAME: 1})
+    oversized = replace(job(UNSAFE_NAME), tasks=[replace(job("x").tasks[0], resources=resources, count=2)])
+    workload = saved([replace(node(UNSAFE_NAME), capacity=resources), oversized])
+    for words in (["--report", tmp_path / "out.html"], ["--why", UNSAFE_NAME]):
         printed = output_of("simulate", workload, *words)
         assert "\x1b" not in printed
         assert r"\x1b[2J" in printed
     page = Page(tmp_path / "out.html")
     assert "script" not in page.tags
-    assert HOSTILE in page.text
+    assert UNSAFE_NAME in page.text
 
 
 def test_a_report_of_nothing(saved, tmp_path):
@@ -166,9 +168,9 @@ def test_a_report_of_nothing(saved, tmp_path):
 
 
 def test_a_long_run_shows_its_progress_on_a_terminal(saved):
-    program = "from moorage.cli import main, replaying; replaying.SECONDS_BEFORE_PROGRESS = 0; main.main()"
+    program = "from moorage.cli import main, replay_common; replay_common.SECONDS_BEFORE_PROGRESS = 0; main.main()"
     ours, theirs = pty.openpty()
-    words = [sys.executable, "-c", program, "simulate", saved(CONTEST)]
+    words = [sys.executable, "-c", program, "simulate", saved(PREEMPTION)]
     run = subprocess.run(words, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"})
     assert b"root.a" in run.stdout
     assert re.search(rb"workload\.jsonl.*%", os.read(ours, 10_000))
@@ -177,11 +179,11 @@ def test_a_long_run_shows_its_progress_on_a_terminal(saved):
 
 
 def test_until_takes_a_unit(saved):
-    assert "At 18 s:" in output_of("simulate", saved(CONTEST), "--why", "y", "--until", "0.3min")
+    assert "At 18 s:" in output_of("simulate", saved(PREEMPTION), "--why", "y", "--until", "0.3min")
 
 
 def test_serve_shows_the_state_at_until(saved):
-    words = [*MOORAGE, "simulate", saved(CONTEST), "--until", "35", "--serve", "--listen", "127.0.0.1:0"]
+    words = [*MOORAGE, "simulate", saved(PREEMPTION), "--until", "35", "--serve", "--listen", "127.0.0.1:0"]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = re.search(r"http://\S+", server.stderr.readline())[0].rstrip("/")

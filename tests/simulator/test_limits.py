@@ -6,7 +6,7 @@ from moorage.model.errors import MoorageError
 from moorage.model.events import Submit
 from moorage.simulator.input.detect import read_workload
 from moorage.simulator.input.traces.convert import MAX_ID_LENGTH
-from moorage.simulator.input.traces.sacct import MAX_LINES_PER_ROW, MAX_STRAY_BARS
+from moorage.simulator.input.traces.sacct import MAX_EXTRA_SEPARATORS, MAX_LINES_PER_ROW
 from moorage.simulator.input.traces.table import HEADER_WITHIN_LINES
 
 SACCT_HEADER = "JobID|JobName|Submit|Elapsed|NCPUS\n"
@@ -34,7 +34,7 @@ def test_a_header_must_come_early(read, table):
 
 
 @pytest.mark.parametrize(
-    ("mark", "most"), [("|", MAX_STRAY_BARS), ("\n", MAX_LINES_PER_ROW - 1)], ids=["bars", "lines"]
+    ("mark", "most"), [("|", MAX_EXTRA_SEPARATORS), ("\n", MAX_LINES_PER_ROW - 1)], ids=["bars", "lines"]
 )
 def test_free_text_in_a_sacct_row(read, mark, most):
     def with_marks(count):

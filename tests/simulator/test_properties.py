@@ -9,7 +9,7 @@ from moorage.model.decisions import Finished, Lost, Place, Preempt
 from moorage.model.events import RemoveNode
 from moorage.simulator import simulate
 from moorage.simulator.input.traces import cells
-from moorage.simulator.input.traces.trace import Unusable
+from moorage.simulator.input.traces.trace import BadRow
 from tests.simulator.workloads import config, job, node, queues
 
 JOBS = st.lists(
@@ -45,14 +45,14 @@ def test_every_task_runs_its_duration_once_and_the_summary_agrees_with_the_log(r
             assert ran == row["duration"] if isinstance(decision, Finished) else ran <= row["duration"]
             finished[decision.job] += isinstance(decision, Finished)
     assert finished == {id: row["count"] for id, row in jobs.items()}
-    span = result.summary.end - result.summary.begin
+    duration = result.summary.end - result.summary.begin
     for path, queue in result.summary.queues.items():
-        assert (queue.starts, queue.use.get("vcore", 0) * span) == (starts[path], approx(core_seconds[path]))
+        assert (queue.starts, queue.use.get("vcore", 0) * duration) == (starts[path], approx(core_seconds[path]))
 
 
 @settings(max_examples=1000)
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=12).map("".join), st.booleans())
 def test_any_cell_gives_a_sound_value_or_a_cause(text, decimal_comma):
     for read in (cells.whole, cells.cores, cells.size, cells.duration, cells.instant):
-        with suppress(Unusable, cells.Ambiguous):
+        with suppress(BadRow, cells.AmbiguousCell):
             assert 0 <= read(text, decimal_comma) < 2**63 * 1000

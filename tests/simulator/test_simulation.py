@@ -23,7 +23,7 @@ def runs(result):
 
 
 SCENARIOS = {
-    "an end frees its room within the instant": (
+    "an end frees its capacity within the instant": (
         [node(), job("x", duration=5), job("y", at=5, duration=1)],
         ["0 start x-0", "5 end x-0", "5 start y-0", "6 end y-0"],
     ),

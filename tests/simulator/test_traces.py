@@ -98,7 +98,7 @@ REFUSED = {
     "bytes or more": (CSV.replace("4Gi", "4"), "line 2.*no unit"),
     "day numbers": ("submit,duration,cpus\n45719.33333,5,1\n", "day numbers"),
     "dates among seconds": (CSV.replace("2025-03-13 08:01:00", "60"), "decades apart"),
-    "twin columns": (CSV.replace("queue", "CPUs"), "line 1: two columns"),
+    "duplicate columns": (CSV.replace("queue", "CPUs"), "line 1: two columns"),
     "open quote": (CSV.replace("team-a", '"team-a'), "line 2: a quote"),
     "huge cell": (CSV.replace("team-b", "b" * 200_000), "line 3: field larger"),
     "too wide": ("id,cpus" + ",x" * 1000 + "\n", "line 1: .* at most 1,000 columns"),
@@ -274,7 +274,7 @@ def test_nodes_from_a_list_from_sizes_and_from_hwloc(saved):
         ("name,cpus,gpus\na,n/a,8\nb,4,\n", "line 2: other nodes state their `cpus`"),
     ],
 )
-def test_a_doubtful_cluster_is_refused(saved, nodes, message):
+def test_an_invalid_cluster_is_refused(saved, nodes, message):
     with pytest.raises(MoorageError, match=message):
         read_nodes([str(saved(nodes)) if "\n" in nodes else nodes])
 
@@ -304,7 +304,7 @@ def test_bars_in_several_sacct_fields_shift_nothing():
     assert {(job.user, job.tasks[0].duration, job.tasks[0].time_limit) for job in jobs} == {("user001", 56, 86_400)}
 
 
-def test_helios_counts_in_microseconds_and_its_limits_give_nothing_away():
+def test_helios_counts_in_microseconds_and_its_time_limits_are_ignored():
     job = jobs_of(read_workload(public_data("data/tenants/helios_venus_2vc_sept.csv")))["765563"]
     assert (job.at, job.tasks[0].time_limit, parts(job)) == (5835, None, [(16, {GPU: "8"})])
 

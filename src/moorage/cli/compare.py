@@ -3,12 +3,20 @@
 import click
 
 from moorage.cli.output import plain, print_json
-from moorage.cli.replaying import INPUT, policy_in, prepare, print_queues, print_remarks, progress_of, replay_options
-from moorage.simulator.from_recording import ready_for
+from moorage.cli.replay_common import (
+    INPUT,
+    check_outputs,
+    print_queues,
+    print_remarks,
+    progress_bar,
+    read_policy,
+    replay_options,
+)
+from moorage.simulator.from_recording import with_recorded_durations
 from moorage.simulator.input.detect import read_workload
 from moorage.simulator.output.report.history import History
 from moorage.simulator.output.summary import summarise
-from moorage.simulator.output.text import headline, remarks_on
+from moorage.simulator.output.text import headline, remarks
 from moorage.simulator.simulation import Simulation
 
 
@@ -30,16 +38,16 @@ def compare(
 
     It takes whatever `moorage simulate` takes. Where the results differ, a cell reads `A -> B`.
     """
-    prepare([workload, first, second, *nodes], report)
+    check_outputs([workload, first, second, *nodes], report)
     names = [f"A ({first})", f"B ({second})"]
-    policies = [policy_in(first), policy_in(second)]
-    played = ready_for(read_workload(workload, nodes), policies[0])
+    policies = [read_policy(first), read_policy(second)]
+    loaded = with_recorded_durations(read_workload(workload, nodes), policies[0])
     summaries, histories = [], []
     for name, policy in zip(names, policies, strict=True):
-        simulation = Simulation(played, policy)
+        simulation = Simulation(loaded, policy)
         if report:
             histories.append(History(simulation))
-        with progress_of(simulation, name):
+        with progress_bar(simulation, name):
             simulation.run(until)
         summaries.append(summarise(simulation))
     named = list(zip(names, summaries, strict=True))
@@ -48,7 +56,7 @@ def compare(
     else:
         click.echo("\n".join(plain(f"{name}: {headline(summary)}") for name, summary in named))
         print_queues(summaries)
-        print_remarks(remarks_on(summaries))
+        print_remarks(remarks(summaries))
     if report:
         from moorage.simulator.output.report.page import Run, write_report
 

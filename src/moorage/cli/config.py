@@ -31,7 +31,7 @@ def config() -> None:
 
 @config.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--json", "as_json", is_flag=True, help="Print the verdict and the problems as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result and the problems as JSON.")
 def check(file: Path, as_json: bool) -> None:
     """List every problem in FILE, and exit 1 if it cannot be used."""
     try:
@@ -47,7 +47,7 @@ def check(file: Path, as_json: bool) -> None:
             queue = f"queue {problem.queue}: " if problem.queue else ""
             click.echo(f"{plain(str(file))}:{problem.line}: {severity}: {plain(queue + problem.message)}")
         counts = {"error": errors, "warning": len(problems) - errors}
-        tally = "".join(f", {counted(count, word)}" for word, count in counts.items() if count)
-        click.echo(f"{plain(str(file))}: {'not valid' if errors else 'valid'}{tally}")
+        summary = "".join(f", {counted(count, word)}" for word, count in counts.items() if count)
+        click.echo(f"{plain(str(file))}: {'not valid' if errors else 'valid'}{summary}")
     if errors:
         raise SystemExit(1)

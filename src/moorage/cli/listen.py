@@ -32,7 +32,7 @@ def listen_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option(
         "--token-file",
         type=click.Path(dir_okay=False),
-        help="Answer only those who show the token in this file, which is made if it is missing.",
+        help="Require the token in this file, which is created if it is missing.",
     )
     @click.option("--require-token", is_flag=True, help="Ask for a token on loopback too.")
     @click.option("--insecure-no-auth", is_flag=True, help="Show everything to anyone who can reach the address.")

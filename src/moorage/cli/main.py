@@ -56,7 +56,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except KeyboardInterrupt:
-            ctx.exit(130)  # As a shell reports it. click's own 1 would pass for the status of a failed job.
+            ctx.exit(130)  # As a shell reports it. click's own 1 would look like the status of a failed job.
         except (MoorageError, OSError) as error:
             from moorage.cli.output import plain
 

@@ -1,4 +1,4 @@
-"""`moorage config preview`, and the words for a dry run."""
+"""`moorage config preview`, and the text of a dry run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,56 +38,56 @@ def preview(file: Path, hours: float, as_json: bool, server: str | None) -> None
 
     text = read_config(file)
     load_policy(text, str(file))
-    outlook = (Remote(server) if server else Client(start_server=False)).preview(text, hours * 3600)
+    result = (Remote(server) if server else Client(start_server=False)).preview(text, hours * 3600)
     if as_json:
-        print_json(outlook)
+        print_json(result)
     else:
-        _print_preview(outlook)
+        _print_preview(result)
 
 
-def _print_preview(outlook: ConfigPreview) -> None:
-    for title, starts in ("Would start", outlook.starts), ("Would start later than planned, or never", outlook.delays):
+def _print_preview(result: ConfigPreview) -> None:
+    for title, starts in ("Would start", result.starts), ("Would start later than planned, or never", result.delays):
         if starts:
             click.echo(f"{title}:")
             print_table(
                 ["WHEN", "JOB", "QUEUE", ">TASKS", "NODES"],
-                ([_when(s.at - outlook.at), s.job, s.queue, s.tasks, _few(s.nodes)] for s in starts),
+                ([_when(s.at - result.at), s.job, s.queue, s.tasks, _few(s.nodes)] for s in starts),
             )
             click.echo()
-    if outlook.evictions:
+    if result.evictions:
         click.echo("Would be evicted:")
         print_table(
             ["WHEN", "JOB", "TASK", "NODE", "CAUSE", "FOR"],
             (
-                [_when(e.at - outlook.at), e.job, e.task, e.node, e.cause, e.for_job or e.queue or ""]
-                for e in outlook.evictions
+                [_when(e.at - result.at), e.job, e.task, e.node, e.cause, e.for_job or e.queue or ""]
+                for e in result.evictions
             ),
         )
         click.echo()
-    if outlook.added_queues:
-        click.echo(plain(f"Would add {_few(outlook.added_queues)}."))
-    if outlook.removed_queues:
-        click.echo(plain(f"Would close {_few(outlook.removed_queues)} to new jobs."))
-    if outlook.omitted:
-        click.echo(f"{outlook.omitted:,} later entries are left out.")
-    if not (outlook.starts or outlook.delays or outlook.evictions):
+    if result.added_queues:
+        click.echo(plain(f"Would add {_few(result.added_queues)}."))
+    if result.removed_queues:
+        click.echo(plain(f"Would close {_few(result.removed_queues)} to new jobs."))
+    if result.omitted:
+        click.echo(f"{result.omitted:,} later entries are left out.")
+    if not (result.starts or result.delays or result.evictions):
         click.echo("No job would start at another time, and none would be evicted.")
-    click.echo(f"Looked {describe_span(outlook.until - outlook.at)} ahead. Nothing was changed.")
+    click.echo(f"Looked {describe_span(result.until - result.at)} ahead. Nothing was changed.")
 
 
-def describe_dry_run(trial: DryRun) -> list[str]:
+def describe_dry_run(dry_run: DryRun) -> list[str]:
     """Lines that are safe to print."""
-    explanation = trial.explanation
+    explanation = dry_run.explanation
     if explanation and explanation.state == "rejected":
         return [plain(f"Would be rejected: {explanation.message}")]
-    if trial.start:
-        lines = [f"Would start {_when(trial.start.at - trial.at)} {_where(trial.start)}."]
+    if dry_run.start:
+        lines = [f"Would start {_when(dry_run.start.at - dry_run.at)} {_where(dry_run.start)}."]
     else:
         lines = ["Would wait; no known time limit says for how long."]
     if explanation:
         lines += [describe_wait(wait) for wait in explanation.waits]
-    if trial.evictions:
-        lines.append(f"It would evict {_few(tuple(dict.fromkeys(victim.job for victim in trial.evictions)))}.")
+    if dry_run.evictions:
+        lines.append(f"It would evict {_few(tuple(dict.fromkeys(victim.job for victim in dry_run.evictions)))}.")
     return [plain(line) for line in lines]
 
 

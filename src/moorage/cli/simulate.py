@@ -10,27 +10,27 @@ from msgspec.structs import replace
 
 from moorage.cli.listen import listen_options
 from moorage.cli.output import plain, print_json
-from moorage.cli.replaying import (
+from moorage.cli.replay_common import (
     INPUT,
     OUTPUT,
-    policy_in,
-    prepare,
+    check_outputs,
     print_queues,
     print_remarks,
-    progress_of,
+    progress_bar,
+    read_policy,
     replay_options,
 )
 from moorage.model.text.wording import counted
 from moorage.server.http.settings import Listen, Site
-from moorage.simulator.from_recording import ready_for
+from moorage.simulator.from_recording import with_recorded_durations
 from moorage.simulator.input.detect import read_workload
 from moorage.simulator.output.decision_log import DecisionLog
 from moorage.simulator.output.summary import Summary, summarise
-from moorage.simulator.output.text import clock, headline, remarks_on
+from moorage.simulator.output.text import format_time, headline, remarks
 from moorage.simulator.simulation import Simulation
 
-MOST_HAPPENINGS = 24
-Sequel = Callable[[Summary], None]
+MAX_HISTORY_LINES = 24
+AfterRun = Callable[[Summary], None]
 """What an option does once the run is over. Setting one up imports what it needs, so a plain run pays for none."""
 
 
@@ -62,61 +62,63 @@ def simulate(
     source = click.get_current_context().get_parameter_source("address")
     if not serve and source is click.core.ParameterSource.COMMANDLINE:
         raise click.UsageError("--listen needs --serve.")
-    prepare([workload, config, *nodes], report, decisions)
-    policy = policy_in(config) if config else None
-    simulation = Simulation(ready_for(read_workload(workload, nodes), policy), policy)
-    sequels = [_telling(simulation, why, as_json) if why else print_json if as_json else _print_summary]
+    check_outputs([workload, config, *nodes], report, decisions)
+    policy = read_policy(config) if config else None
+    simulation = Simulation(with_recorded_durations(read_workload(workload, nodes), policy), policy)
+    after_run = [_prepare_why(simulation, why, as_json) if why else print_json if as_json else _print_summary]
     if report:
-        sequels.append(_reporting(simulation, report))
+        after_run.append(_prepare_report(simulation, report))
     if serve:
-        sequels.append(_serving(simulation, listen))
+        after_run.append(_prepare_server(simulation, listen))
     with ExitStack() as stack:
         if decisions:
             log = DecisionLog(stack.enter_context(open(decisions, "wb")))
             stack.callback(log.flush)
             simulation.log = log.write
-        stack.enter_context(progress_of(simulation, os.path.basename(workload)))
+        stack.enter_context(progress_bar(simulation, os.path.basename(workload)))
         simulation.run(until)
-    gc.freeze()  # The books stay as they are from here on, so the collector need not walk them.
+    gc.freeze()  # The engine's state no longer changes, so the garbage collector can skip it.
     summary = summarise(simulation)
-    for sequel in sequels:
-        sequel(summary)
+    for action in after_run:
+        action(summary)
 
 
 def _print_summary(summary: Summary) -> None:
     click.echo(plain(f"{summary.source}: {headline(summary)}"))
     print_queues([summary])
-    print_remarks(remarks_on([summary]))
+    print_remarks(remarks([summary]))
 
 
-def _telling(simulation: Simulation, job: str, as_json: bool) -> Sequel:
+def _prepare_why(simulation: Simulation, job: str, as_json: bool) -> AfterRun:
     from moorage.model.text.sentences import narrate
-    from moorage.simulator.output.job_history import Witness
+    from moorage.simulator.output.job_history import JobWatcher
 
-    witness = Witness(simulation, job)
-    simulation.listeners.append(witness.on_decisions)
+    watcher = JobWatcher(simulation, job)
+    simulation.listeners.append(watcher.on_decisions)
 
-    def tell(_: Summary) -> None:
-        story = witness.story()
+    def print_history(_: Summary) -> None:
+        job_history = watcher.job_history()
         if as_json:
-            print_json(story)
+            print_json(job_history)
             return
-        lines, width = [], len(max((clock(happening.at) for happening in story.history), key=len))
-        for happening in story.history:
-            tasks = f" ({counted(happening.tasks, 'task')})" if happening.tasks else ""
-            nodes = ", ".join(happening.nodes) + (" and more" if happening.on_more_nodes else "")
-            lines.append(f"{clock(happening.at):>{width}}  {happening.what}{nodes and ' on '}{nodes}{tasks}")
-        if len(lines) > MOST_HAPPENINGS:
-            half = MOST_HAPPENINGS // 2
+        lines, width = [], len(max((format_time(entry.at) for entry in job_history.history), key=len))
+        for entry in job_history.history:
+            tasks = f" ({counted(entry.tasks, 'task')})" if entry.tasks else ""
+            nodes = ", ".join(entry.nodes) + (" and more" if entry.on_more_nodes else "")
+            lines.append(f"{format_time(entry.at):>{width}}  {entry.what}{nodes and ' on '}{nodes}{tasks}")
+        if len(lines) > MAX_HISTORY_LINES:
+            half = MAX_HISTORY_LINES // 2
             lines[half:-half] = [f"... {len(lines) - 2 * half:,} more, which --json lists"]
         click.echo("\n".join(map(plain, lines)))
-        if (explanation := story.explanation) and (explanation.waiting or explanation.running):
-            print_remarks([f"At {clock(explanation.at)}:", *narrate(replace(explanation, evictions=()), clock)])
+        if (explanation := job_history.explanation) and (explanation.waiting or explanation.running):
+            print_remarks(
+                [f"At {format_time(explanation.at)}:", *narrate(replace(explanation, evictions=()), format_time)]
+            )
 
-    return tell
+    return print_history
 
 
-def _reporting(simulation: Simulation, path: str) -> Sequel:
+def _prepare_report(simulation: Simulation, path: str) -> AfterRun:
     from moorage.simulator.output.report.history import History
     from moorage.simulator.output.report.page import Run, write_report
 
@@ -124,7 +126,7 @@ def _reporting(simulation: Simulation, path: str) -> Sequel:
     return lambda summary: write_report(path, [Run("", summary, history)])
 
 
-def _serving(simulation: Simulation, listen: Listen) -> Sequel:
+def _prepare_server(simulation: Simulation, listen: Listen) -> AfterRun:
     import asyncio
 
     from moorage.runtime.loop import Runtime, stop_signal
@@ -140,7 +142,7 @@ def _serving(simulation: Simulation, listen: Listen) -> Sequel:
         stopped = stop_signal()
         # Nothing runs this runtime, so the state stays as it is.
         async with serving(Runtime(engine, lambda: engine.now), listen, Site(kind="simulation"), observer) as url:
-            click.echo(f"Serving the state at {clock(engine.now)} on {url} (Ctrl-C ends it)", err=True)
+            click.echo(f"Serving the state at {format_time(engine.now)} on {url} (Ctrl-C ends it)", err=True)
             await stopped.wait()
 
     return lambda _: asyncio.run(serve())

@@ -14,10 +14,10 @@ from moorage.model.resources import Resources
 from moorage.model.text.wording import counted
 from moorage.model.topology import Device, NumaNode, is_gpu
 
-Branch = tuple[str, list["Branch"]]
+TreeNode = tuple[str, list["TreeNode"]]
 
 _LEGEND = "NVn: n NVLinks   PCI: one PCIe root   NODE: one NUMA node   SYS: farther, or unknown"
-_MOST_COLUMNS = 24
+_MAX_COLUMNS = 24
 
 
 @click.command()
@@ -47,21 +47,21 @@ def topology(source: Path | None, as_json: bool) -> None:
         click.echo(f"\nConfinement: {describe()}")
 
 
-def _draw(branches: list[Branch], indent: str = "") -> Iterator[str]:
+def _draw(branches: list[TreeNode], indent: str = "") -> Iterator[str]:
     for position, (text, children) in enumerate(branches, 1):
         last = position == len(branches)
         yield f"{indent}{'└─' if last else '├─'} {plain(text)}"
         yield from _draw(children, indent + ("   " if last else "│  "))
 
 
-def _branches(hardware: Hardware) -> list[Branch]:
+def _branches(hardware: Hardware) -> list[TreeNode]:
     labels = _labels(hardware)
 
-    def devices_on(id: int | None) -> list[Branch]:
+    def devices_on(id: int | None) -> list[TreeNode]:
         here = (device for device in hardware.devices if min(device.numa, default=None) == id)
         return [(_describe_device(device, labels[device.id]), []) for device in here]
 
-    branches: list[Branch] = []
+    branches: list[TreeNode] = []
     nodes = sorted(hardware.numa, key=lambda node: (node.socket is None, node.socket))
     for socket, members in groupby(nodes, key=lambda node: node.socket):
         inside = [(_describe_node(node), devices_on(node.id)) for node in members]
@@ -106,7 +106,7 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 def _print_links(hardware: Hardware) -> None:
     gpus = [device for device in hardware.devices if is_gpu(device.resource)]
-    if 1 < len(gpus) <= _MOST_COLUMNS:
+    if 1 < len(gpus) <= _MAX_COLUMNS:
         labels = _labels(hardware)
         click.echo()
         rows = ([labels[gpu.id], *(_path(gpu, other) for other in gpus)] for gpu in gpus)

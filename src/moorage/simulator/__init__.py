@@ -9,9 +9,9 @@ from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
 from moorage.model.events import Event
-from moorage.simulator.from_recording import ready_for
+from moorage.simulator.from_recording import with_recorded_durations
 from moorage.simulator.input.detect import read_workload, with_nodes
-from moorage.simulator.input.workload import workload_of
+from moorage.simulator.input.workload import workload_from_events
 from moorage.simulator.output.summary import Summary, summarise
 from moorage.simulator.simulation import Simulation
 
@@ -22,7 +22,7 @@ class Result(Struct, frozen=True):
     summary: Summary
     decisions: list[Decision]
     engine: Engine
-    """As the run left it, ready to `explain` a job."""
+    """The engine at the end of the run, for `explain`."""
 
 
 def simulate(
@@ -33,10 +33,10 @@ def simulate(
 ) -> Result:
     """Replay a file or events. The other arguments are those of `moorage simulate`. Raises MoorageError."""
     if isinstance(workload, str | PathLike):
-        played = read_workload(workload, nodes)
+        loaded = read_workload(workload, nodes)
     else:
-        played = with_nodes(workload_of(list(workload)), nodes)
-    simulation = Simulation(ready_for(played, config), config)
+        loaded = with_nodes(workload_from_events(list(workload)), nodes)
+    simulation = Simulation(with_recorded_durations(loaded, config), config)
     decisions: list[Decision] = []
     simulation.log = decisions.extend
     simulation.run(until)

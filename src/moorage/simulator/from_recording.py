@@ -1,4 +1,4 @@
-"""A recording as a workload, so that it can run under another configuration.
+"""Converts a recording to a workload, so that it can run under another configuration.
 
 A recording says when each task ended, which is true only of the schedule that it had. Under another, what stays true is
 how long each task ran.
@@ -18,19 +18,19 @@ TaskKey = tuple[str, str]
 _NOTE = "Each task of the recording runs for as long as it did; one whose end was not recorded runs for ever."
 
 
-def ready_for(workload: Workload, policy: Policy | None) -> Workload:
+def with_recorded_durations(workload: Workload, policy: Policy | None) -> Workload:
     """The workload itself, unless it is a recording that is to run under a configuration other than its own."""
     if policy is None or not workload.is_recording:
         return workload
     replay = Simulation(workload)
-    runs = _Runs(replay)
+    runs = _RecordedRuns(replay)
     replay.listeners.append(runs.on_decisions)
     replay.run()
     events = [runs.with_durations(event) for event in runs.kept]
     return replace(workload, events=events, is_recording=False, notes=(*workload.notes, _NOTE))
 
 
-class _Runs:
+class _RecordedRuns:
     def __init__(self, replay: Simulation) -> None:
         self.kept: list[Event] = []
         """The events that do not follow from the schedule, with a group for each task."""

@@ -1,7 +1,7 @@
-"""The driver that plays a workload to an engine in simulated time.
+"""The driver that applies a workload to an engine in simulated time.
 
-Within one instant, due ends come first, the workload's events second, and scheduling last, for as long as it gets
-anywhere. A victim stops at once. A recording already holds all that its world did, so to that it adds nothing.
+Within one instant, tasks that are due end first, then the workload's events are applied, then scheduling runs until it
+makes no progress. A victim stops at once. A recording already contains its ends and slices, so none is added to it.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,11 +29,11 @@ class Simulation:
         self.engine = Engine(first_policy)
         self.ledger = Ledger(self.engine)
         self.listeners: list[Callable[[Event, Sequence[Decision]], None]] = []
-        """They hear what a live runtime's listeners hear: each event and slice, with the decisions that it caused."""
+        """Called as in a live runtime: with each event or slice, and the decisions that it caused."""
         self.log: Callable[[Sequence[Decision]], object] | None = None
-        """It hears the decisions alone, which costs less."""
+        """Called with the decisions alone, which costs less than a listener."""
         self.before_instant: Callable[[float], None] | None = None
-        """It is told each instant before anything happens in it."""
+        """Called with each instant before anything happens in it."""
         self.begin = next((event.at for event in self._events if type(event) is Submit), 0.0)
         self.end = 0.0
         """The last instant at which anything happened, or that at which the run was stopped."""
@@ -45,24 +45,24 @@ class Simulation:
     def run(self, until: float | None = None) -> None:
         """Go on to the end of the instant `until`, or until nothing can change any more."""
         last = inf if until is None else until
-        is_over = self._replay(last) if self.workload.is_recording else self._play(last)
+        is_over = self._replay(last) if self.workload.is_recording else self._simulate(last)
         if until is not None and (not is_over or self.ledger.running):
             self.end = until
         if until is not None and not self.workload.is_recording:
-            self._enter(until)
-            self._schedule(until)  # Nothing is due, but waits and explanations are now told as of `until`.
+            self._begin_instant(until)
+            self._schedule(until)  # Nothing is due, but waits and explanations are now reported as of `until`.
 
-    def _enter(self, now: float) -> None:
+    def _begin_instant(self, now: float) -> None:
         if self.before_instant:
             self.before_instant(now)
 
     def _replay(self, last: float) -> bool:
         while self.applied < len(self._events) and (now := self._next_event()) <= last:
-            self._enter(now)
+            self._begin_instant(now)
             self._apply_events(now)
         return self.applied == len(self._events)
 
-    def _play(self, last: float) -> bool:
+    def _simulate(self, last: float) -> bool:
         engine, ledger = self.engine, self.ledger
         wakeup = engine.next_wakeup()
         while True:
@@ -70,7 +70,7 @@ class Simulation:
             now = max(engine.now, min(next_event, next_end, inf if wakeup is None else wakeup))
             if now > last or now == inf:
                 return now == inf
-            self._enter(now)
+            self._begin_instant(now)
             if next_end <= now:
                 self._apply_ends(ledger.ending(now))
             if next_event <= now:
@@ -103,21 +103,21 @@ class Simulation:
         return sum((partition.capacity for partition in self.engine.partitions.values()), NOTHING)
 
     def _apply_ends(self, ends: list[End | Finish]) -> None:
-        """An end starts nothing, so the ledger can hear of them all at once."""
+        """An end starts nothing, so the ledger can process all of them at once."""
         finished: list[Decision] = []
         for end in ends:
             decisions = self.engine.apply(end)
             for listener in self.listeners:
                 listener(end, decisions)
             finished += decisions
-        self._act_on(finished)
+        self._handle_decisions(finished)
 
     def _apply(self, event: Event) -> None:
         decisions = self.engine.apply(event)
         for listener in self.listeners:
             listener(event, decisions)
         if decisions:
-            self._act_on(decisions)
+            self._handle_decisions(decisions)
 
     def _schedule(self, now: float) -> None:
         decisions = self.engine.schedule(now, _BUDGET)
@@ -126,9 +126,9 @@ class Simulation:
             for listener in self.listeners:
                 listener(event, decisions)
         if decisions:
-            self._act_on(decisions)
+            self._handle_decisions(decisions)
 
-    def _act_on(self, decisions: Sequence[Decision]) -> None:
+    def _handle_decisions(self, decisions: Sequence[Decision]) -> None:
         self.end = self.engine.now
         if self.log:
             self.log(decisions)

@@ -1,6 +1,6 @@
 """Small pieces of English that the commands, the pages and the reports share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from moorage.model.quantity import MEMORY, UNIT, VCORE, round_quantity
 from moorage.model.topology import is_gpu
@@ -28,6 +28,12 @@ def describe_amount(amount: int, resource: str) -> str:
     if resource == VCORE or is_gpu(resource):
         return f"{number} {plural('CPU' if resource == VCORE else 'GPU', amount / UNIT)}"
     return f"{number} of memory" if resource == MEMORY else f"{number} {resource}"
+
+
+def describe_amounts(thousandths: Mapping[str, int]) -> str:
+    return ", ".join(
+        [describe_amount(amount, name) for name in main_first(thousandths) if (amount := thousandths[name])]
+    )
 
 
 def main_first(resources: Iterable[str]) -> list[str]:

@@ -8,22 +8,22 @@ from os import PathLike, fspath
 from msgspec.structs import replace
 
 from moorage.model.errors import MoorageError
-from moorage.simulator.input.files import read_bytes, text_of
+from moorage.simulator.input.files import decode_text, read_bytes
 from moorage.simulator.input.workload import Workload, parse_workload
 
 
 def read_workload(path: str | PathLike[str], nodes: Sequence[str] = ()) -> Workload:
     """`nodes` are descriptions as `--nodes` takes them: a trace's cluster, or an addition to a workload's."""
-    return workload_in(read_bytes(fspath(path)), fspath(path), nodes)
+    return parse_file(read_bytes(fspath(path)), fspath(path), nodes)
 
 
-def workload_in(content: bytes, path: str, nodes: Sequence[str] = ()) -> Workload:
+def parse_file(content: bytes, path: str, nodes: Sequence[str] = ()) -> Workload:
     content = content.removeprefix(codecs.BOM_UTF8)
     if not content or content.isspace():
         raise MoorageError(f"{path} is empty")
     if re.match(rb"\s*\{", content):
         return with_nodes(parse_workload(content, path), nodes)
-    text = text_of(content, path)
+    text = decode_text(content, path)
     if re.match(r"\s*\[\s*\{", text):
         raise MoorageError(f"{path}, line 1: this is a JSON array; write each event on its own line, without commas")
     if re.search(r'^\{\s*"(at|type)"', text[:1000], re.MULTILINE):

@@ -1,4 +1,4 @@
-"""Getting at the bytes of a workload or a trace."""
+"""Reads the bytes and the text of a workload or a trace."""
 
 from io import BufferedIOBase
 
@@ -32,13 +32,13 @@ def _unpack(file: BufferedIOBase, content: bytearray, path: str) -> None:
     try:
         _read(gzip.GzipFile(fileobj=file), content, path)
     except (EOFError, zlib.error, OSError) as error:
-        fault = "is cut off" if isinstance(error, EOFError) else f"is damaged ({error})"
+        problem = "is cut off" if isinstance(error, EOFError) else f"is damaged ({error})"
         line = content.count(b"\n") + 1
-        raise MoorageError(f"{path}, line {line}: the gzip data {fault}; copy the file again") from None
+        raise MoorageError(f"{path}, line {line}: the gzip data {problem}; copy the file again") from None
 
 
-def text_of(content: bytes, path: str) -> str:
-    """With plain line ends, from the encodings in which editors and spreadsheets save tables."""
+def decode_text(content: bytes, path: str) -> str:
+    """Decodes the encodings in which editors and spreadsheets save tables, and normalises line ends."""
     from charset_normalizer import from_bytes
 
     match = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()

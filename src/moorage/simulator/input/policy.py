@@ -12,7 +12,7 @@ from moorage.model.resources import Resources
 from moorage.simulator.input.workload import Workload
 
 
-def built_in(guarantees: Mapping[str, Resources]) -> str:
+def default_config(guarantees: Mapping[str, Resources]) -> str:
     """The configuration of a workload that has none, with these queues declared."""
     queues = [{"name": name, "resources": {"guaranteed": size.quantities()}} for name, size in guarantees.items()]
     partition = {
@@ -27,13 +27,13 @@ def built_in(guarantees: Mapping[str, Resources]) -> str:
 
 
 def configure(workload: Workload, policy: Policy | None) -> tuple[Policy | None, list[Event]]:
-    """The policy to start with, and the events to play to it. `policy` replaces all of the workload's own."""
+    """The policy to start with, and the events to apply. `policy` replaces all of the workload's own."""
     events = workload.events
     if policy:
         return policy, _with_groups([event for event in events if type(event) is not Configure], policy)
     first = next((event for event in events if type(event) is Configure), None)
     if first is None:
-        return None if workload.is_recording else load_policy(built_in({})), events
+        return None if workload.is_recording else load_policy(default_config({})), events
     policy = load_policy(first.yaml, f"the first configuration in {workload.source}")
     if not workload.is_recording:
         events = _with_groups(events, policy)

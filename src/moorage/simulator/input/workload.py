@@ -11,7 +11,7 @@ from moorage.model.errors import MoorageError
 from moorage.model.events import Event, Slice
 
 _FIRST_LINE = re.compile(rb"\s*[^\n]*")
-_FAULTS = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+_DECODE_ERRORS = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 
 class Skipped(Struct):
@@ -20,12 +20,12 @@ class Skipped(Struct):
     cause: str
     rows: int = 0
     lines: list[int] = []
-    """The first few of them."""
+    """The line numbers of the first few rows."""
 
 
 class Workload(Struct, frozen=True):
     events: list[Event]
-    """In the order in which they happen."""
+    """Sorted by time."""
     source: str = "the workload"
     is_recording: bool = False
     notes: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class Workload(Struct, frozen=True):
     skipped: tuple[Skipped, ...] = ()
 
 
-def workload_of(events: list[Event], source: str = "the workload") -> Workload:
+def workload_from_events(events: list[Event], source: str = "the workload") -> Workload:
     if Slice in set(map(type, events)):
         return Workload(events, source, is_recording=True)
     return Workload(sorted(events, key=attrgetter("at")), source)
@@ -49,10 +49,10 @@ def parse_workload(content: bytes, source: str) -> Workload:
     assert first
     try:
         header = msgspec.json.decode(first[0], type=_Header)
-    except _FAULTS:
+    except _DECODE_ERRORS:
         header = _Header()  # Decoding it as an event says what is wrong with it.
     if header.type != "recording":
-        return workload_of(_decode(content, 0, source), source)
+        return workload_from_events(_decode(content, 0, source), source)
     if not 1 <= header.version <= RECORDING_VERSION:
         raise MoorageError(
             f"{source} is a recording of version {header.version}, and this Moorage reads up to version "
@@ -66,8 +66,8 @@ def parse_workload(content: bytes, source: str) -> Workload:
 def _decode(content: bytes, start: int, source: str) -> list[Event]:
     try:
         return event_decoder.decode_lines(memoryview(content)[start:])
-    except _FAULTS as error:
-        whole_fault = str(error)
+    except _DECODE_ERRORS as error:
+        file_error = str(error)
     # Only a second, slower reading can name the line.
     lines = content[start:].split(b"\n")
     first_number = content.count(b"\n", 0, start) + 1
@@ -75,10 +75,10 @@ def _decode(content: bytes, start: int, source: str) -> list[Event]:
         try:
             if line.strip():
                 event_decoder.decode(line)
-        except _FAULTS as error:
-            fault = _describe(error, is_last=not any(map(bytes.strip, lines[index + 1 :])))
-            raise MoorageError(f"{source}, line {first_number + index}: {fault}") from None
-    raise MoorageError(f"{source}: {whole_fault}")
+        except _DECODE_ERRORS as error:
+            problem = _describe(error, is_last=not any(map(bytes.strip, lines[index + 1 :])))
+            raise MoorageError(f"{source}, line {first_number + index}: {problem}") from None
+    raise MoorageError(f"{source}: {file_error}")
 
 
 def _describe(error: Exception, is_last: bool) -> str:

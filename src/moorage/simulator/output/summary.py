@@ -1,4 +1,4 @@
-"""A run in numbers."""
+"""The statistics of a run."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -46,7 +46,7 @@ class Rejections(Struct, frozen=True):
     example: str
 
 
-class Unstarted(Struct, frozen=True):
+class WaitingJob(Struct, frozen=True):
     job: str
     waited: float
     cause: Cause | None
@@ -61,14 +61,14 @@ class Summary(Struct, frozen=True):
     """The mean size of the cluster, in whole units."""
     total: QueueSummary
     queues: dict[str, QueueSummary]
-    longest_waiting: Unstarted | None
+    longest_waiting: WaitingJob | None
     rejections: list[Rejections]
     refusals: list[RejectConfig | RejectNode]
     notes: tuple[str, ...]
     skipped: tuple[Skipped, ...]
 
 
-class _Tally:
+class _QueueTotals:
     """An account as it would be if the running tasks stopped now."""
 
     def __init__(self) -> None:
@@ -76,30 +76,30 @@ class _Tally:
         self.waiters_by_wait: defaultdict[float, int] = defaultdict(int)
         self.use: defaultdict[str, float] = defaultdict(float)
 
-    def add_counts(self, other: "Account | _Tally") -> None:
+    def add_counts(self, other: "Account | _QueueTotals") -> None:
         self.jobs += other.jobs
         self.starts += other.starts
         self.evictions += other.evictions
         self.dropped += other.dropped
 
-    def add_account(self, account: Account, span: float) -> None:
+    def add_account(self, account: Account, duration: float) -> None:
         self.add_counts(account)
         for wait, waiters in zip(account.waits, account.waiters, strict=True):
             self.waiters_by_wait[wait] += waiters
-        if span:
+        if duration:
             for resources, seconds in account.seconds.items():
-                _add_weighted(self.use, resources, seconds / span)
+                _add_weighted(self.use, resources, seconds / duration)
 
-    def add_running(self, batch: Batch, end: float, span: float) -> None:
+    def add_running(self, batch: Batch, end: float, duration: float) -> None:
         running = batch.running
         self.waiters_by_wait[batch.wait] += batch.waiters
         self.starts += batch.starts
         self.running += running
         _add_weighted(
-            self.use, batch.resources, (batch.seconds + running * (end - batch.at)) / span if span else running
+            self.use, batch.resources, (batch.seconds + running * (end - batch.at)) / duration if duration else running
         )
 
-    def add_tally(self, other: "_Tally") -> None:
+    def add_totals(self, other: "_QueueTotals") -> None:
         self.add_counts(other)
         self.running += other.running
         self.waiting += other.waiting
@@ -117,19 +117,19 @@ class _Tally:
 def summarise(simulation: Simulation) -> Summary:
     ledger, workload = simulation.ledger, simulation.workload
     begin, end = min(simulation.begin, simulation.end), simulation.end
-    tallies = {account: _Tally() for account in ledger.accounts.values()}
-    for account, tally in tallies.items():
-        tally.add_account(account, end - begin)
+    totals_by_account = {account: _QueueTotals() for account in ledger.accounts.values()}
+    for account, totals in totals_by_account.items():
+        totals.add_account(account, end - begin)
     for batch in ledger.running:
-        tallies[batch.account].add_running(batch, end, end - begin)
+        totals_by_account[batch.account].add_running(batch, end, end - begin)
     waiting = list(ledger.waiting())
     for _, queue, since in waiting:
-        tallies[ledger.accounts[queue]].waiting += len(since)
+        totals_by_account[ledger.accounts[queue]].waiting += len(since)
     capacity = _mean_capacity(simulation.capacities, begin, end)
-    total, queues = _Tally(), {}
+    total, queues = _QueueTotals(), {}
     for path, account in sorted(ledger.accounts.items()):
-        total.add_tally(tallies[account])
-        queues[path] = tallies[account].summary(capacity)
+        total.add_totals(totals_by_account[account])
+        queues[path] = totals_by_account[account].summary(capacity)
     return Summary(
         source=workload.source,
         begin=begin,
@@ -170,11 +170,11 @@ def _waits(waiters_by_wait: dict[float, int]) -> Waits | None:
     return Waits(sum(map(mul, waits, starts)) / ranks[-1], p50, p95, waits[-1])
 
 
-def _longest_waiting(simulation: Simulation, waiting: list[tuple[str, str, list[float]]], running: int) -> Unstarted:
+def _longest_waiting(simulation: Simulation, waiting: list[tuple[str, str, list[float]]], running: int) -> WaitingJob:
     job, _, since = min(waiting, key=lambda entry: min(entry[2]))
     explanation = None if running else simulation.engine.explain(job)
     cause = explanation.waits[0].cause if explanation and explanation.waits else None
-    return Unstarted(job, simulation.end - min(since), cause)
+    return WaitingJob(job, simulation.end - min(since), cause)
 
 
 def _rejections(simulation: Simulation) -> list[Rejections]:

@@ -1,4 +1,4 @@
-"""A summary in words and cells, for the terminal and for the report alike."""
+"""A summary as text and table cells, shared by the terminal and the report."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -7,12 +7,12 @@ from moorage.model.decisions import RejectConfig
 from moorage.model.quantity import UNIT
 from moorage.model.text.durations import SECONDS_IN
 from moorage.model.text.sentences import describe
-from moorage.model.text.wording import counted, describe_amount, main_first, plural
+from moorage.model.text.wording import counted, describe_amounts, plural
 from moorage.simulator.output.summary import QueueSummary, Summary
 
 ALL_QUEUES = "all"
 CHANGE = " -> "
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 def time_unit(seconds: float) -> str:
@@ -21,33 +21,27 @@ def time_unit(seconds: float) -> str:
 
 
 @lru_cache(maxsize=256)
-def span(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     unit = time_unit(seconds)
     amount = seconds / SECONDS_IN[unit]
     return f"{round(amount, 1 if amount < 100 else 0):,g} {unit}"
 
 
-def clock(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     """An instant, as `--until` takes it."""
     return f"{round(seconds, 2):.14g} s"
 
 
-def amounts(units: Mapping[str, float]) -> str:
+def format_amounts(units: Mapping[str, float]) -> str:
     rounded = {
         name: round(round(amount, 0 if amount >= 100 else 1 if amount >= 1 else 2) * UNIT)
         for name, amount in units.items()
     }
-    return listed(rounded) or "-"
-
-
-def listed(thousandths: Mapping[str, int]) -> str:
-    return ", ".join(
-        [describe_amount(amount, name) for name in main_first(thousandths) if (amount := thousandths[name])]
-    )
+    return describe_amounts(rounded) or "-"
 
 
 def _wait(statistic: str) -> Callable[[QueueSummary], str]:
-    return lambda queue: span(getattr(queue.waits, statistic)) if queue.waits else "-"
+    return lambda queue: format_duration(getattr(queue.waits, statistic)) if queue.waits else "-"
 
 
 def _count(field: str) -> Callable[[QueueSummary], str]:
@@ -66,7 +60,7 @@ _COLUMNS: dict[str, Callable[[QueueSummary], str]] = {
     "Running": _count("running"),
     "Waiting": _count("waiting"),
     "Share": lambda queue: f"{queue.share:.1%}",
-    "Mean use": lambda queue: amounts(queue.use),
+    "Mean use": lambda queue: format_amounts(queue.use),
 }
 _SHOWN_IF_ANY = ("Evicted", "Dropped", "Running", "Waiting")
 _NOT_COMPARED = ("Starts", "Median", "Mean use")
@@ -96,12 +90,12 @@ def _change(*values: str) -> str:
 
 
 def headline(summary: Summary) -> str:
-    time = f"over {span(summary.end - summary.begin)}" if summary.end > summary.begin else "at one instant"
-    cluster = amounts(summary.capacity) if summary.capacity else "no nodes"
+    time = f"over {format_duration(summary.end - summary.begin)}" if summary.end > summary.begin else "at one instant"
+    cluster = format_amounts(summary.capacity) if summary.capacity else "no nodes"
     return f"{counted(summary.total.jobs, 'job')} {time}, on {cluster}"
 
 
-def remarks_on(summaries: Sequence[Summary]) -> list[str]:
+def remarks(summaries: Sequence[Summary]) -> list[str]:
     """Where two runs are compared, a remark on one of them starts with its letter."""
     marks = ("A: ", "B: ") if len(summaries) > 1 else ("",)
     of_runs = (
@@ -124,17 +118,19 @@ def _run_remarks(summary: Summary) -> list[str]:
     """What the scheduler refused, and what it never started."""
     remarks = [
         f"Rejected {counted(rejections.jobs, 'job')}, such as {rejections.example}: {rejections.reason}"
-        for rejections in summary.rejections[:_MOST_LISTED]
+        for rejections in summary.rejections[:_MAX_LISTED]
     ]
-    if others := sum(rejections.jobs for rejections in summary.rejections[_MOST_LISTED:]):
+    if others := sum(rejections.jobs for rejections in summary.rejections[_MAX_LISTED:]):
         remarks.append(f"Rejected {others:,} more for other reasons, which --json lists.")
-    for refusal in summary.refusals[:_MOST_LISTED]:
+    for refusal in summary.refusals[:_MAX_LISTED]:
         what = "a configuration" if isinstance(refusal, RejectConfig) else f"node {refusal.node}"
-        remarks.append(f"Refused {what} at {clock(refusal.at)}: {' '.join(refusal.reason.split())}")
-    if len(summary.refusals) > _MOST_LISTED:
-        remarks.append(f"Refused {len(summary.refusals) - _MOST_LISTED:,} more, which --json lists.")
+        remarks.append(f"Refused {what} at {format_time(refusal.at)}: {' '.join(refusal.reason.split())}")
+    if len(summary.refusals) > _MAX_LISTED:
+        remarks.append(f"Refused {len(summary.refusals) - _MAX_LISTED:,} more, which --json lists.")
     if longest := summary.longest_waiting:
         remarks.append(f"Still waiting, and so not counted in the waits: {counted(summary.total.waiting, 'task')}.")
-        why = describe(longest.cause, clock) if longest.cause else "`moorage simulate --why JOB` gives the reason."
-        remarks.append(f"Job {longest.job} has waited longest, for {span(longest.waited)}. {why}")
+        why = (
+            describe(longest.cause, format_time) if longest.cause else "`moorage simulate --why JOB` gives the reason."
+        )
+        remarks.append(f"Job {longest.job} has waited longest, for {format_duration(longest.waited)}. {why}")
     return remarks

@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from moorage.model.errors import quoted
 from moorage.model.quantity import UNIT
 from moorage.model.text.durations import read_span
-from moorage.simulator.input.traces.trace import Unusable
+from moorage.simulator.input.traces.trace import BadRow
 
-LONGEST = 1e11
-"""Seconds. It keeps a submission plus a run within what an event may hold."""
-LARGEST = 1e15
-MOST_BYTES = 1 << 60
+MAX_SECONDS = 1e11
+"""Keeps a submit time plus a run time within the range of an event's time."""
+MAX_NUMBER = 1e15
+MAX_SIZE_BYTES = 1 << 60
 MIB = 1 << 20
 _GROUP_MARKS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _FULL_WIDTH_MARKS = str.maketrans("\uff0e\uff0c", ".,")
@@ -26,22 +26,22 @@ _DAY_NUMBER = re.compile(r"[345]\d{4}([.,]\d+)?")
 _NO_LIMIT = ("unlimited", "infinite", "partition_limit", "invalid")
 
 
-class Ambiguous(Exception):
-    """A cell can be read in two ways, so that nothing in its file can be trusted."""
+class AmbiguousCell(Exception):
+    """A cell can be read in two ways, so the whole file is refused."""
 
 
 def number(text: str, decimal_comma: bool = False) -> float:
-    """`decimal_comma` says that the file may come from where 1.234 is a thousand and more."""
+    """`decimal_comma` says that the file may use a locale in which 1.234 means 1234."""
     if len(text) > 100:
-        raise Unusable("is not a number")
+        raise BadRow("is not a number")
     if not text.isdigit():
         text = _without_marks(text, decimal_comma)
     try:
         value = float(text)
     except ValueError:
-        raise Unusable("is not a number") from None
-    if not 0 <= value <= LARGEST:
-        raise Unusable("is negative" if value < 0 else "is too large" if value > 0 else "is not a number")
+        raise BadRow("is not a number") from None
+    if not 0 <= value <= MAX_NUMBER:
+        raise BadRow("is negative" if value < 0 else "is too large" if value > 0 else "is not a number")
     return value
 
 
@@ -50,7 +50,7 @@ def _without_marks(text: str, decimal_comma: bool) -> str:
     if "," not in text and not decimal_comma:
         return text
     if _GROUPED_ONCE.fullmatch(text):
-        raise Ambiguous(f"`{text}` may be a fraction or thousands; save numbers without a thousands separator")
+        raise AmbiguousCell(f"`{text}` may be a fraction or thousands; save numbers without a thousands separator")
     if _COMMA_GROUPS.fullmatch(text) and not text.startswith("0"):
         return text.replace(",", "")
     return text.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
@@ -59,7 +59,7 @@ def _without_marks(text: str, decimal_comma: bool) -> str:
 def whole(text: str, decimal_comma: bool = False) -> int:
     value = number(text, decimal_comma)
     if not value.is_integer():
-        raise Unusable("is not a whole number")
+        raise BadRow("is not a whole number")
     return int(value)
 
 
@@ -75,11 +75,11 @@ def size(text: str, decimal_comma: bool = False, bare_unit: int | None = None) -
     else:
         amount = number(text, decimal_comma) * (bare_unit or 1)
         if bare_unit is None and 0 < amount < MIB:
-            raise Ambiguous(
+            raise AmbiguousCell(
                 f"`{text}` has no unit; write it like `{text}Gi`, or call the column memory_gb or memory_mb"
             )
-    if amount > MOST_BYTES:
-        raise Unusable("is too large")
+    if amount > MAX_SIZE_BYTES:
+        raise BadRow("is too large")
     return round(amount) * UNIT
 
 
@@ -88,12 +88,12 @@ def duration(text: str, decimal_comma: bool = False, bare_unit: float = 1) -> fl
     seconds = None if text.isdigit() else read_span(text)
     if seconds is None:
         if re.fullmatch(r"\d+:\d\d", text[:100]):
-            raise Ambiguous(f"{quoted(text)} may be hours or minutes; write hours:minutes:seconds")
+            raise AmbiguousCell(f"{quoted(text)} may be hours or minutes; write hours:minutes:seconds")
         if ":" in text:
-            raise Unusable("is not a duration")
+            raise BadRow("is not a duration")
         seconds = number(text, decimal_comma) * bare_unit
-    if seconds > LONGEST:
-        raise Unusable("is too large")
+    if seconds > MAX_SECONDS:
+        raise BadRow("is too large")
     return seconds
 
 
@@ -122,10 +122,10 @@ def instant(text: str, decimal_comma: bool = False, bare_unit: float = 1, day_fi
     """A number of seconds as it stands, or the Unix time of a date. A date without a zone is taken as UTC."""
     try:
         seconds = _date(text, day_first) if _ISO_DATE.fullmatch(text) else number(text, decimal_comma) * bare_unit
-    except Unusable:
+    except BadRow:
         seconds = duration(text) if ":" in text and read_span(text) is not None else _date(text[:100], day_first)
-    if not 0 <= seconds <= LONGEST:
-        raise Unusable("is not a time in seconds or a date since 1970")
+    if not 0 <= seconds <= MAX_SECONDS:
+        raise BadRow("is not a time in seconds or a date since 1970")
     return seconds
 
 
@@ -142,16 +142,16 @@ def _spelled_date(text: str, day_first: bool | None) -> datetime:
 
     numeric = _DAY_AND_MONTH.match(text)
     if numeric and day_first is None and int(numeric[1]) != int(numeric[3]):
-        raise Ambiguous(f"`{text}` may have its day or its month first; write dates like 2024-01-31 14:00:00")
+        raise AmbiguousCell(f"`{text}` may have its day or its month first; write dates like 2024-01-31 14:00:00")
     try:
         # What lacks a year comes out in year 1, and is refused as too early.
-        moment = parser.parse(text, default=datetime.min, dayfirst=bool(numeric and day_first), tzinfos=_shift_only)
+        moment = parser.parse(text, default=datetime.min, dayfirst=bool(numeric and day_first), tzinfos=_offset_only)
         moment.utcoffset()
     except (ValueError, ArithmeticError):
-        raise Unusable("is not a time in seconds or a date") from None
+        raise BadRow("is not a time in seconds or a date") from None
     return moment
 
 
-def _shift_only(_: str | None, seconds: int | None) -> int | None:
-    """A zone's name is not unique, so only a shift such as +0100 counts."""
+def _offset_only(_: str | None, seconds: int | None) -> int | None:
+    """A zone's name is not unique, so only an offset such as +0100 counts."""
     return seconds

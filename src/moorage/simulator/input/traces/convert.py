@@ -1,4 +1,4 @@
-"""From a trace to the events of a workload."""
+"""Converts a trace to the events of a workload."""
 
 import re
 from bisect import bisect_left
@@ -17,13 +17,12 @@ from moorage.model.errors import MoorageError
 from moorage.model.events import MAX_TASKS_PER_EVENT, Configure, Event, SetNode, Submit, TaskGroup
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
-from moorage.model.text.wording import counted
-from moorage.simulator.input.policy import built_in
+from moorage.model.text.wording import counted, describe_amounts
+from moorage.simulator.input.policy import default_config
 from moorage.simulator.input.traces.cells import MIB
 from moorage.simulator.input.traces.nodes import MAX_NODES, MODEL_LABEL, OWNER_LABEL, capacity_of, plain_node
 from moorage.simulator.input.traces.trace import Trace, TraceJob
 from moorage.simulator.input.workload import Workload
-from moorage.simulator.output.text import listed
 
 COVERED_TIME = 0.9
 MAX_ID_LENGTH = 200
@@ -38,7 +37,7 @@ def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
         causes = "".join(f"\nline {rows.lines[0]} ({rows.rows:,} in all): {rows.cause}" for rows in skipped[:5])
         raise MoorageError(f"{trace.source} holds no job that can be replayed{causes}")
     trace.jobs.sort(key=attrgetter("submit"))
-    _start_the_clock(trace)
+    _shift_to_zero(trace)
     _make_ids_unique(trace)
     if overruns := sum(job.duration > job.time_limit for job in trace.jobs if job.duration and job.time_limit):
         trace.notes.append(f"Jobs that outran their time limit end at it here: {overruns:,}.")
@@ -48,7 +47,7 @@ def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
     else:
         machine = trace.machine or _largest_task(trace.jobs)
         nodes = _default_cluster(trace, machine)
-    _drop_what_no_node_states(trace, machine, nodes)
+    _drop_unavailable_requests(trace, machine, nodes)
     jobs = [_submission(job, machine, len(nodes)) for job in trace.jobs]
     if any(job.tasks[0].constraints for job in jobs):
         nodes = [replace(node, labels=(node.labels or {}) | {_HOST_LABEL: node.id}) for node in nodes]
@@ -56,7 +55,7 @@ def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
     return Workload(events, trace.source, notes=tuple(trace.notes), skipped=skipped)
 
 
-def _start_the_clock(trace: Trace) -> None:
+def _shift_to_zero(trace: Trace) -> None:
     first, last = trace.jobs[0].submit, trace.jobs[-1].submit
     if last - first > 5 * _UNIX_TIME_FROM:
         raise MoorageError(
@@ -97,19 +96,22 @@ def _largest_task(jobs: list[TraceJob]) -> Resources:
 
 
 def _default_cluster(trace: Trace, machine: Resources) -> list[SetNode]:
-    if trace.is_one_machine:
-        trace.notes.append(f"The cluster is one pool of {listed(machine)}, as in the log; --nodes changes it.")
+    if trace.is_single_pool:
+        trace.notes.append(
+            f"The cluster is one pool of {describe_amounts(machine)}, as in the log; --nodes changes it."
+        )
         return [SetNode(at=0, id="pool", capacity=machine)]
-    widest = max(_width(job, machine) * (job.copies if job.nodes != 1 else 1) for job in trace.jobs)
-    count = min(MAX_NODES, max(widest, ceil(round(_usual_demand(trace.jobs, machine), 6))))
+    widest = max(_node_count(job, machine) * (job.copies if job.nodes != 1 else 1) for job in trace.jobs)
+    count = min(MAX_NODES, max(widest, ceil(round(_typical_node_demand(trace.jobs, machine), 6))))
     trace.notes.append(
-        f"The trace names no cluster, so it runs on {counted(count, 'node')} of {listed(machine)}: enough for its "
-        f"largest job, and for all its demand {COVERED_TIME:.0%} of the time. Give the real one with --nodes."
+        f"The trace names no cluster, so it runs on {counted(count, 'node')} of {describe_amounts(machine)}: "
+        f"enough for its largest job, and for all its demand {COVERED_TIME:.0%} of the time. Give the real one with "
+        "--nodes."
     )
     return [plain_node(f"node{number}", machine, {}, trace.source) for number in range(1, count + 1)]
 
 
-def _usual_demand(jobs: list[TraceJob], machine: Resources) -> float:
+def _typical_node_demand(jobs: list[TraceJob], machine: Resources) -> float:
     """The number of nodes that would be enough most of the time, if every job started at once."""
     cpus, memory, gpus = (machine.get(name, inf) for name in _AMOUNTS)
     end = max(job.submit + (job.duration or 0) for job in jobs) + 1
@@ -123,7 +125,7 @@ def _usual_demand(jobs: list[TraceJob], machine: Resources) -> float:
     return float(levels[bisect_left(covered, COVERED_TIME * covered[-1])][0])
 
 
-def _drop_what_no_node_states(trace: Trace, machine: Resources, nodes: list[SetNode]) -> None:
+def _drop_unavailable_requests(trace: Trace, machine: Resources, nodes: list[SetNode]) -> None:
     for name in (VCORE, MEMORY):
         field = _AMOUNTS[name]
         if name not in machine and any(getattr(job, field) for job in trace.jobs):
@@ -150,10 +152,10 @@ def _guarantees(trace: Trace, nodes: list[SetNode]) -> list[Configure]:
         f"The node list gives guarantees to {counted(len(owned), 'queue')}, unless a configuration is given: each "
         "lends what it leaves idle, and takes it back by preemption."
     )
-    return [Configure(at=0, yaml=built_in(owned))]
+    return [Configure(at=0, yaml=default_config(owned))]
 
 
-def _width(job: TraceJob, machine: Resources) -> int:
+def _node_count(job: TraceJob, machine: Resources) -> int:
     """Over how many nodes the job is spread."""
     if job.nodes:
         return job.nodes
@@ -161,11 +163,11 @@ def _width(job: TraceJob, machine: Resources) -> int:
     return min(needed, MAX_TASKS_PER_EVENT // job.copies)
 
 
-def _apart(job: TraceJob, machine: Resources, node_count: int) -> Constraints | None:
-    """A node for each task. The rule slows a run, so it is left out where no node could hold two anyway."""
+def _anti_affinity(job: TraceJob, machine: Resources, node_count: int) -> Constraints | None:
+    """Puts each task on its own node. The rule slows a run, so it is left out where no node could hold two anyway."""
     if not job.nodes or job.nodes == 1 or job.nodes * job.copies > node_count:
         return None
-    smallest = _members(job.cpus, job.memory, job.gpus, job.nodes)[-1][0]
+    smallest = _split_evenly(job.cpus, job.memory, job.gpus, job.nodes)[-1][0]
     if any(2 * amount > machine.get(name, 0) for name, amount in smallest.items()):
         return None
     members = Peers((Requirement("job", values=frozenset({job.id})),), _HOST_LABEL)
@@ -173,14 +175,14 @@ def _apart(job: TraceJob, machine: Resources, node_count: int) -> Constraints | 
 
 
 def _submission(job: TraceJob, machine: Resources, node_count: int) -> Submit:
-    width = _width(job, machine)
+    width = _node_count(job, machine)
     selector = {MODEL_LABEL: list(job.gpu_models)} if job.gpu_models else None
     tasks = [
         TaskGroup(resources, count * job.copies, job.priority, job.duration, job.time_limit, selector=selector)
-        for resources, count in _members(job.cpus, job.memory, job.gpus, width)
+        for resources, count in _split_evenly(job.cpus, job.memory, job.gpus, width)
     ]
-    if apart := _apart(job, machine, node_count):
-        tasks = [replace(group, constraints=apart) for group in tasks]
+    if anti_affinity := _anti_affinity(job, machine, node_count):
+        tasks = [replace(group, constraints=anti_affinity) for group in tasks]
     queue, tags = _queue(job.queue)
     return Submit(
         at=job.submit,
@@ -195,7 +197,7 @@ def _submission(job: TraceJob, machine: Resources, node_count: int) -> Submit:
 
 
 @lru_cache(maxsize=4096)
-def _members(cpus: int, memory: int, gpus: int, width: int) -> tuple[tuple[Resources, int], ...]:
+def _split_evenly(cpus: int, memory: int, gpus: int, width: int) -> tuple[tuple[Resources, int], ...]:
     """Even parts with their counts. Whole CPUs and GPUs stay whole, so the first members may get one more."""
     splits = {}
     for name, amount in ((VCORE, cpus), (MEMORY, memory), (GPU, gpus)):
@@ -215,7 +217,7 @@ def _queue(written: str) -> tuple[str | None, dict[str, str]]:
     """The queue and the tags that lead to it, by a `provided` rule or by YuniKorn's default rule."""
     if not written:
         return None, {}
-    name = re.sub(r"[^a-zA-Z0-9_:#/@.-]", _spell_out, normalize("NFKC", written))
+    name = re.sub(r"[^a-zA-Z0-9_:#/@.-]", _escape, normalize("NFKC", written))
     name = name if name.lower().startswith("root.") else name.replace(".", "_")[:64]
     return name, {"namespace": name}
 
@@ -223,10 +225,10 @@ def _queue(written: str) -> tuple[str | None, dict[str, str]]:
 @lru_cache(maxsize=4096)
 def _account_name(written: str, prefix: str) -> str:
     """A name that ACLs and limits can hold."""
-    name = re.sub(r"[^a-zA-Z0-9_.@-]", _spell_out, normalize("NFKC", written[:MAX_ID_LENGTH]))
+    name = re.sub(r"[^a-zA-Z0-9_.@-]", _escape, normalize("NFKC", written[:MAX_ID_LENGTH]))
     return name if re.match(r"[a-zA-Z_]|$", name) else prefix + name
 
 
-def _spell_out(character: re.Match[str]) -> str:
+def _escape(character: re.Match[str]) -> str:
     """Names that differ only outside ASCII must stay apart."""
     return "_" if character[0].isascii() else f"_{ord(character[0]):x}_"

@@ -1,4 +1,4 @@
-"""Telling the trace formats apart."""
+"""Detects the format of a trace."""
 
 from collections.abc import Sequence
 

@@ -10,7 +10,7 @@ from moorage.model.events import MAX_TASKS_PER_EVENT
 from moorage.model.quantity import UNIT
 from moorage.simulator.input.traces import cells
 from moorage.simulator.input.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, is_total, text
-from moorage.simulator.input.traces.trace import EIGHT_GPUS, Trace, TraceJob, Unusable
+from moorage.simulator.input.traces.trace import EIGHT_GPUS, BadRow, Trace, TraceJob
 
 _UNITS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "min": 60, "minutes": 60, "h": 3600, "hours": 3600}
 _INSTANTS = ("submit", "start", "end")
@@ -29,7 +29,7 @@ def _timed(field: str, reader: Any, headings: str) -> Columns:
 def _priority(cell: str, decimal_comma: bool) -> int:
     magnitude = cells.whole(cell.removeprefix("-"), decimal_comma)
     if magnitude >= 2**31:
-        raise Unusable("is too large")
+        raise BadRow("is too large")
     return -magnitude if cell.startswith("-") else magnitude
 
 
@@ -67,8 +67,8 @@ def read_job_table(table: Table) -> Trace:
             fields.pop("start", None)
     if "submit" not in fields and "start" in fields:
         fields["submit"] = fields["start"]
-    _settle_dates(table)
-    _allow_for_public_traces(table, trace)
+    _detect_date_order(table)
+    _adapt_to_public_traces(table, trace)
     trace.notes += _assumptions(table)
     gaps: dict[str, list[int]] = defaultdict(list)
     rows, later_rows = tee(table.rows())
@@ -76,10 +76,10 @@ def read_job_table(table: Table) -> Trace:
     for line, row in rows:
         try:
             if next(later_rows, None) is None and is_total(row):
-                raise Unusable("the row is a total")
+                raise BadRow("the row is a total")
             values = table.read(line, row)
             trace.jobs.append(_job(values, table, trace))
-        except Unusable as cause:
+        except BadRow as cause:
             trace.skip(line, cause)
             continue
         for field in _UNSTATED:
@@ -92,7 +92,7 @@ def read_job_table(table: Table) -> Trace:
     return trace
 
 
-def _settle_dates(table: Table) -> None:
+def _detect_date_order(table: Table) -> None:
     timed = {field: table.fields[field] for field in _INSTANTS if field in table.fields}
     texts = [row[place].strip() for _, row in table.rows() for place, _ in timed.values()]
     if cells.are_day_numbers(texts) and not any(table.keys[place].endswith("s") for place, _ in timed.values()):
@@ -105,7 +105,7 @@ def _settle_dates(table: Table) -> None:
         table.fields[field] = place, partial(reader, day_first=day_first)  # type: ignore[call-arg]
 
 
-def _allow_for_public_traces(table: Table, trace: Trace) -> None:
+def _adapt_to_public_traces(table: Table, trace: Trace) -> None:
     if {"numchips", "walltimelimits", "submittime"} <= set(table.keys):
         table.fields["submit"] = table.keys.index("submittime"), partial(cells.instant, bare_unit=1e-6)
         trace.machine = EIGHT_GPUS
@@ -129,12 +129,12 @@ def _assumptions(table: Table) -> list[str]:
 
 def _job(values: dict[str, Any], table: Table, trace: Trace) -> TraceJob:
     if "submit" in table.fields and "submit" not in values:
-        raise Unusable("there is no submit time")
+        raise BadRow("there is no submit time")
     start, end, gpu_milli = (values.pop(field, None) for field in ("start", "end", "gpu_milli"))
     if "end" in table.fields:
         values["duration"] = _between(start if "start" in table.fields else values.get("submit", 0.0), end)
     if "duration" in table.fields and "duration" not in values:
-        raise Unusable("there is no run time")
+        raise BadRow("there is no run time")
     # A job larger than the machine that the format implies must have spanned several.
     nodes = values.pop("nodes", None) or (None if trace.machine else 1)
     job = TraceJob(**{"id": str(len(trace.jobs) + 1), "submit": 0.0, "duration": None, **values}, nodes=nodes)
@@ -143,17 +143,17 @@ def _job(values: dict[str, Any], table: Table, trace: Trace) -> TraceJob:
     if not table.fields.keys() & {"cpus", "memory", "gpus"}:
         job.cpus = (nodes or 1) * UNIT
     if not (job.cpus or job.memory or job.gpus) or not job.copies:
-        raise Unusable("the job asks for nothing")
+        raise BadRow("the job asks for nothing")
     if "cpus" in table.fields and "cpus" not in values:
         job.cpus = (nodes or 1) * UNIT
     if job.copies * (nodes or 1) > MAX_TASKS_PER_EVENT:
-        raise Unusable(f"the job has more than {MAX_TASKS_PER_EVENT:,} tasks")
+        raise BadRow(f"the job has more than {MAX_TASKS_PER_EVENT:,} tasks")
     return job
 
 
 def _between(start: float | None, end: float | None) -> float:
     if start is None or end is None:
-        raise Unusable("the job never started" if start is None else "the job has no end time")
+        raise BadRow("the job never started" if start is None else "the job has no end time")
     if end < start:
-        raise Unusable("the job ends before it starts")
+        raise BadRow("the job ends before it starts")
     return end - start

@@ -14,10 +14,10 @@ from moorage.model.events import SetNode
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.topology import Device
-from moorage.simulator.input.files import read_bytes, text_of
+from moorage.simulator.input.files import decode_text, read_bytes
 from moorage.simulator.input.traces import cells
 from moorage.simulator.input.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, is_total, key, text
-from moorage.simulator.input.traces.trace import EIGHT_GPUS, Unusable
+from moorage.simulator.input.traces.trace import EIGHT_GPUS, BadRow
 
 MAX_NODES = 200_000
 MAX_GPUS_PER_NODE = 1024
@@ -66,21 +66,21 @@ def _types(description: str) -> Iterator[tuple[str, SetNode, int | None]]:
     if not Path(what).exists():
         if "=" not in what:
             raise MoorageError(f"{place}: there is no such file; {_USAGE}")
-        yield place, _written_out(what, place), 1 if count is None else count
+        yield place, _parse_sizes(what, place), 1 if count is None else count
         return
     path = Path(what)
-    content = text_of(read_bytes(what), what)
+    content = decode_text(read_bytes(what), what)
     if content.lstrip().startswith("<"):
         from moorage.devices.hwloc import read_hwloc
 
         yield place, read_hwloc(path).node_event(path.stem, 0), 1 if count is None else count
     elif count is None:
-        yield from _listed(content, str(path))
+        yield from _parse_node_list(content, str(path))
     else:
         raise MoorageError(f"{place}: a list of nodes takes no count; give it a `count` column")
 
 
-def _written_out(sizes: str, place: str) -> SetNode:
+def _parse_sizes(sizes: str, place: str) -> SetNode:
     values = {}
     for part in sizes.split(","):
         name, _, value = map(str.strip, part.partition("="))
@@ -89,12 +89,12 @@ def _written_out(sizes: str, place: str) -> SetNode:
             raise MoorageError(f"{place}: {quoted(part)} is not one each of cpus=, memory=, gpus=, model= and name=")
         try:
             values[field] = reader(value, False)
-        except (Unusable, cells.Ambiguous) as fault:
-            raise MoorageError(f"{place}: {name}: {fault}") from None
+        except (BadRow, cells.AmbiguousCell) as error:
+            raise MoorageError(f"{place}: {name}: {error}") from None
     return _node(values, {}, place)
 
 
-def _listed(content: str, source: str) -> Iterator[tuple[str, SetNode, int | None]]:
+def _parse_node_list(content: str, source: str) -> Iterator[tuple[str, SetNode, int | None]]:
     table = Table.find(content, source, NODE_COLUMNS)
     if table is None:
         raise MoorageError(f"{source}: found no header of a node list, such as `name,count,cpus,memory,gpus`")
@@ -112,8 +112,8 @@ def _listed(content: str, source: str) -> Iterator[tuple[str, SetNode, int | Non
         place = f"{source}, line {line}"
         try:
             values = table.read(line, row)
-        except Unusable as fault:
-            raise MoorageError(f"{place}: {fault}") from None
+        except BadRow as error:
+            raise MoorageError(f"{place}: {error}") from None
         if "count" in table.fields and "count" not in values and row[table.fields["count"][0]].strip():
             raise MoorageError(f"{place}: the count is not a number")
         stated.update(values)

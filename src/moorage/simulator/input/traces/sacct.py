@@ -13,10 +13,10 @@ from moorage.model.events import MAX_TASKS_PER_EVENT
 from moorage.model.quantity import UNIT
 from moorage.simulator.input.traces import cells
 from moorage.simulator.input.traces.table import HEADER_WITHIN_LINES
-from moorage.simulator.input.traces.trace import Trace, TraceJob, Unusable, cut_off
+from moorage.simulator.input.traces.trace import BadRow, Trace, TraceJob, truncated_error
 
 MAX_LINES_PER_ROW = 1000
-MAX_STRAY_BARS = 1000
+MAX_EXTRA_SEPARATORS = 1000
 COMMAND = "sacct -aXP -S 2024-01-01 -o JobID,User,Group,Account,Submit,Start,End,Elapsed,Timelimit,AllocTRES,ReqTRES"
 
 _FREE_TEXT = frozenset(
@@ -70,7 +70,7 @@ def read_sacct(content: str, header: int, source: str) -> Trace:
     for line, row in _Rows(lines, header, trace):
         try:
             trace.jobs.append(_job(row))
-        except Unusable as cause:
+        except BadRow as cause:
             trace.skip(line, cause)
     return trace
 
@@ -90,7 +90,7 @@ class _Rows:
             if row:
                 yield start + 1, row
             else:
-                self._pass_over(start, end)
+                self._skip_lines(start, end)
             start = end
 
     def _row_from(self, start: int) -> tuple[dict[str, str] | None, int]:
@@ -104,7 +104,7 @@ class _Rows:
             end += 1
         return row, end
 
-    def _pass_over(self, start: int, end: int) -> None:
+    def _skip_lines(self, start: int, end: int) -> None:
         for index in range(start, end):
             line = self._lines[index]
             fields = line.count("|") + 1
@@ -112,13 +112,13 @@ class _Rows:
             if not line.strip() or continues_last_column:
                 continue
             if index == len(self._lines) - 1 and fields < len(self._columns):
-                raise cut_off(self._trace.source, index + 1)
+                raise truncated_error(self._trace.source, index + 1)
             is_header = _columns(line) == self._columns
             self._trace.skip(index + 1, "the header is repeated" if is_header else "the fields do not match the header")
 
     def _match(self, fields: list[str]) -> dict[str, str] | None:
         spare = len(fields) - len(self._columns)
-        if not 0 <= spare <= MAX_STRAY_BARS:
+        if not 0 <= spare <= MAX_EXTRA_SEPARATORS:
             return None
         row: dict[str, str] = {}
         place, follows_free_text = 0, False
@@ -150,7 +150,7 @@ def _job(row: dict[str, str]) -> TraceJob:
 
     job_id = first("jobid", "jobidraw")
     if "." in job_id:
-        raise Unusable("the row is a step, which runs inside its job")
+        raise BadRow("the row is a step, which runs inside its job")
     try:
         seconds = _run_time(first("elapsedraw"), first("elapsed"), first("start"), first("end"))
         tres = dict(part.partition("=")[::2] for part in first("alloctres", "reqtres").split(","))
@@ -170,14 +170,18 @@ def _job(row: dict[str, str]) -> TraceJob:
             gpus=(_count(tres.get("gres/gpu", "")) or sum(typed_gpus)) * UNIT,
             nodes=nodes,
         )
-    except (Unusable, cells.Ambiguous) as fault:
-        raise Unusable(f"a field {fault if isinstance(fault, Unusable) else 'is ambiguous'}") from None
+    except (BadRow, cells.AmbiguousCell) as error:
+        raise BadRow(f"a field {error if isinstance(error, BadRow) else 'is ambiguous'}") from None
     if not seconds:
-        raise Unusable("the job did not run")
+        raise BadRow("the job did not run")
     if not cpus:
-        raise Unusable("the job has no CPUs")
-    if nodes > MAX_TASKS_PER_EVENT or max(job.cpus, job.gpus) > cells.LARGEST or job.memory > cells.MOST_BYTES * UNIT:
-        raise Unusable("a field is too large")
+        raise BadRow("the job has no CPUs")
+    if (
+        nodes > MAX_TASKS_PER_EVENT
+        or max(job.cpus, job.gpus) > cells.MAX_NUMBER
+        or job.memory > cells.MAX_SIZE_BYTES * UNIT
+    ):
+        raise BadRow("a field is too large")
     return job
 
 

@@ -4,8 +4,8 @@ import re
 
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.resources import Resources
-from moorage.simulator.input.traces.cells import LONGEST
-from moorage.simulator.input.traces.trace import Trace, TraceJob, Unusable, cut_off
+from moorage.simulator.input.traces.cells import MAX_SECONDS
+from moorage.simulator.input.traces.trace import BadRow, Trace, TraceJob, truncated_error
 
 FIELDS = 18
 _ROW = re.compile(r"^[ \t]*(?:-?[\d.]+[ \t]+){17}-?[\d.]+[ \t]*$", re.MULTILINE)
@@ -31,34 +31,34 @@ def read_swf(content: str, source: str) -> Trace:
                 queues[queue[1]] = queue[2]
         elif fields := line.split():
             if len(fields) < FIELDS and number == len(lines):
-                raise cut_off(source, number)
+                raise truncated_error(source, number)
             try:
                 trace.jobs.append(_job(fields, queues))
-            except Unusable as cause:
+            except BadRow as cause:
                 trace.skip(number, cause)
     widest = max((job.cpus for job in trace.jobs), default=0)
     trace.machine = Resources({VCORE: sizes.get("maxprocs", 0) * UNIT or max(sizes.get("maxnodes", 0) * UNIT, widest)})
-    trace.is_one_machine = True
+    trace.is_single_pool = True
     return trace
 
 
 def _job(fields: list[str], queues: dict[str, str]) -> TraceJob:
     if len(fields) < FIELDS:
-        raise Unusable(f"there are fewer than {FIELDS} fields")
+        raise BadRow(f"there are fewer than {FIELDS} fields")
     try:
         submit, run, limit = float(fields[1]), float(fields[3]), float(fields[8])
         given, asked = float(fields[4]), float(fields[7])
     except ValueError:
-        raise Unusable("a field is not a number") from None
+        raise BadRow("a field is not a number") from None
     processors = asked if asked > 0 else given
     if submit < 0:
-        raise Unusable("the submit time is unknown")
+        raise BadRow("the submit time is unknown")
     if run <= 0:
-        raise Unusable("the job did not run, or its run time is unknown")
+        raise BadRow("the job did not run, or its run time is unknown")
     if processors < 1:
-        raise Unusable("the number of processors is unknown")
-    if not (submit + run + abs(limit) < LONGEST and processors < 1e9):
-        raise Unusable("a number is too large")
+        raise BadRow("the number of processors is unknown")
+    if not (submit + run + abs(limit) < MAX_SECONDS and processors < 1e9):
+        raise BadRow("a number is too large")
     user, group, queue = fields[11], fields[12], fields[14]
     return TraceJob(
         fields[0],

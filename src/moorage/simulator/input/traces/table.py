@@ -1,4 +1,4 @@
-"""Tables with a header line, whatever separates their cells and whatever stands above them."""
+"""Delimited tables with a header line, with any common separator and any title lines."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from typing import Any
 from moorage.model.errors import MoorageError
 from moorage.model.quantity import UNIT
 from moorage.simulator.input.traces import cells
-from moorage.simulator.input.traces.trace import Unusable, cut_off
+from moorage.simulator.input.traces.trace import BadRow, truncated_error
 
 HEADER_WITHIN_LINES = 100
 MAX_COLUMNS = 1000
@@ -107,7 +107,7 @@ class Table:
                 if len(row) < width and line - start > 1:
                     raise MoorageError(f"{self.source}, line {start}: a quote is opened and never closed")
                 if len(row) < width and start == last_line:
-                    raise cut_off(self.source, start)
+                    raise truncated_error(self.source, start)
                 yield start, row + [""] * (width - len(row))
         except csv.Error as error:
             raise MoorageError(f"{self.source}, line {line}: {error}; is a quote left open?") from None
@@ -115,7 +115,7 @@ class Table:
     def read(self, line: int, row: list[str]) -> dict[str, Any]:
         """The fields whose cells are not empty. Raises Unusable."""
         if len(row) > len(self.headings) and "".join(row[len(self.headings) :]).strip():
-            raise Unusable("there are more cells than headings")
+            raise BadRow("there are more cells than headings")
         values, decimal_comma = {}, self._separator == ";"
         for field, (place, reader) in self.fields.items():
             cell = row[place].strip()
@@ -123,10 +123,10 @@ class Table:
                 continue
             try:
                 values[field] = reader(cell, decimal_comma)
-            except Unusable as fault:
-                raise Unusable(f"`{self.headings[place]}` {fault}") from None
-            except cells.Ambiguous as doubt:
-                raise MoorageError(f"{self.source}, line {line}, column `{self.headings[place]}`: {doubt}") from None
+            except BadRow as error:
+                raise BadRow(f"`{self.headings[place]}` {error}") from None
+            except cells.AmbiguousCell as error:
+                raise MoorageError(f"{self.source}, line {line}, column `{self.headings[place]}`: {error}") from None
         return values
 
 

@@ -12,7 +12,7 @@ EXAMPLE_LINES = 3
 EIGHT_GPUS = Resources({GPU: 8 * UNIT})
 
 
-class Unusable(Exception):
+class BadRow(Exception):
     """A row cannot be used. The message names the cause and not the value, so that rows can be counted by it."""
 
 
@@ -44,7 +44,7 @@ class Trace:
         self.skipped: dict[str, Skipped] = {}
         self.machine: Resources | None = None
         """The size of a node, where the format implies one."""
-        self.is_one_machine = False
+        self.is_single_pool = False
 
     def skip(self, line: int, cause: object) -> None:
         skipped = self.skipped.setdefault(str(cause), Skipped(str(cause)))
@@ -53,7 +53,7 @@ class Trace:
             skipped.lines.append(line)
 
 
-def cut_off(source: str, line: int) -> MoorageError:
+def truncated_error(source: str, line: int) -> MoorageError:
     return MoorageError(
         f"{source}, line {line}: the file ends in the middle of a row; copy it again, or delete the row"
     )

@@ -1,4 +1,4 @@
-"""A run as it went, for plotting."""
+"""Time series of a run, for plotting."""
 
 from array import array
 from collections import defaultdict
@@ -47,9 +47,9 @@ class History:
         self._running: dict[tuple[str, str], tuple[str, Resources, str, Resources]] = {}
         self._nodes: defaultdict[tuple[str, str], _NodeUse] = defaultdict(_NodeUse)
         self._last_gang: tuple[Gang | None, float] = None, 0
-        simulation.listeners.append(self._hear)
+        simulation.listeners.append(self._on_decisions)
 
-    def _hear(self, event: Event, decisions: Sequence[Decision]) -> None:
+    def _on_decisions(self, event: Event, decisions: Sequence[Decision]) -> None:
         for decision in decisions:
             if isinstance(decision, Place | Finished | Lost | Preempt):
                 if held := self._running.pop((decision.job, decision.task), None):

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from moorage.simulator.output.report.plots import Plotter, Run
 from moorage.simulator.output.summary import Summary
-from moorage.simulator.output.text import ALL_QUEUES, CHANGE, headline, queue_table, remarks_on, span
+from moorage.simulator.output.text import ALL_QUEUES, CHANGE, format_duration, headline, queue_table, remarks
 
 __all__ = ["Run", "write_report"]
 
@@ -28,7 +28,7 @@ def write_report(path: str, runs: Sequence[Run]) -> None:
         rows=rows,
         all_queues=ALL_QUEUES,
         change=CHANGE,
-        remarks=remarks_on(summaries),
+        remarks=remarks(summaries),
     )
     Path(path).write_text(page, encoding="utf-8", errors="replace")
 
@@ -36,9 +36,9 @@ def write_report(path: str, runs: Sequence[Run]) -> None:
 def _figures(summary: Summary) -> dict[str, str]:
     total = summary.total
     return {
-        "Mean wait": span(total.waits.mean) if total.waits else "-",
-        "95% start within": span(total.waits.p95) if total.waits else "-",
+        "Mean wait": format_duration(total.waits.mean) if total.waits else "-",
+        "95% start within": format_duration(total.waits.p95) if total.waits else "-",
         "Cluster in use": f"{total.share:.0%}",
         "Evictions": f"{total.evictions:,}",
-        "Length of the run": span(summary.end - summary.begin),
+        "Length of the run": format_duration(summary.end - summary.begin),
     }

@@ -18,12 +18,12 @@ from moorage.model.text.durations import SECONDS_IN
 from moorage.model.text.wording import main_first
 from moorage.simulator.output.report.history import History, Steps
 from moorage.simulator.output.summary import Summary
-from moorage.simulator.output.text import span, time_unit
+from moorage.simulator.output.text import format_duration, time_unit
 
 Floats = NDArray[np.float64]
 INTERVALS = 300
 EVICTION_BARS = 60
-MOST_RESOURCES = 4
+MAX_RESOURCES = 4
 OTHERS = "other queues"
 PALETTE = ("#3b82c4", "#e8903a", "#3aa981", "#d1566a", "#8e72c7", "#c9ae2f", "#4bb6cf", "#c276b0")
 # Greys that read on both a light and a dark page.
@@ -85,7 +85,7 @@ class Plotter:
 
     def plots(self) -> list[Plot]:
         used = {resource for run in self._runs for _, resource in run.history.use}
-        resources = main_first(used)[:MOST_RESOURCES]
+        resources = main_first(used)[:MAX_RESOURCES]
         with rc_context(_STYLE):  # type: ignore[arg-type]
             return [
                 *map(self._use, resources),
@@ -148,7 +148,7 @@ class Plotter:
             axes.set(xlim=(0, limits[-1]), ylim=(0, 1.03), xlabel="wait")
             axes.yaxis.set_major_formatter(PercentFormatter(1))
 
-        caption = f"The part of each queue's starts that came within a given wait. The longest was {span(longest)}."
+        caption = f"The share of each queue's starts within a given wait. The longest was {format_duration(longest)}."
         return Plot("Waits", caption, self._svg(draw, "of starts", over_time=False), self.colours)
 
     def _evictions(self) -> Plot:
@@ -176,9 +176,8 @@ class Plotter:
         causes = sorted({eviction.cause for run in self._runs for eviction in run.history.evictions})
         if not causes:
             return Plot("Evictions", "No task was evicted.")
-        caption = (
-            f"By the victim's queue, in steps of {span(self._length / EVICTION_BARS)}. Causes: {', '.join(causes)}."
-        )
+        step = format_duration(self._length / EVICTION_BARS)
+        caption = f"By the victim's queue, in steps of {step}. Causes: {', '.join(causes)}."
         return Plot("Evictions", caption, self._svg(draw, "tasks"), self.colours)
 
     def _fragmentation(self, resource: str) -> Plot:

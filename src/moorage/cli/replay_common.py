@@ -55,8 +55,8 @@ def replay_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def prepare(inputs: Iterable[str | None], report: str | None, decisions: str | None = None) -> None:
-    """Refuse now what would otherwise fail, or do harm, after a long run."""
+def check_outputs(inputs: Iterable[str | None], report: str | None, decisions: str | None = None) -> None:
+    """Refuse, before a long run, outputs that cannot be written or that would overwrite an input."""
     # A run makes millions of objects that live long and hold few cycles, so collecting often would only cost time.
     gc.set_threshold(2_000_000, 5, 5)
     if report:
@@ -68,14 +68,14 @@ def prepare(inputs: Iterable[str | None], report: str | None, decisions: str | N
     for output in (path for path in (report, decisions) if path is not None):
         if output in ("", "-"):
             raise MoorageError(f"an output needs a file name, and `{output}` is not one; write /dev/stdout to print it")
-        if not os.path.isdir(folder := os.path.dirname(output) or os.curdir):
-            raise MoorageError(f"cannot write {output}: there is no folder {folder}")
+        if not os.path.isdir(directory := os.path.dirname(output) or os.curdir):
+            raise MoorageError(f"cannot write {output}: there is no directory {directory}")
         if (real := os.path.realpath(output)) in taken:
             raise MoorageError(f"{output} is given twice and would be overwritten; choose another name for the output")
         taken.append(real)
 
 
-def policy_in(path: str) -> Policy:
+def read_policy(path: str) -> Policy:
     return load_policy(read_config(path), path)
 
 
@@ -92,12 +92,12 @@ def print_remarks(remarks: Sequence[str]) -> None:
 
 
 @contextmanager
-def progress_of(simulation: Simulation, title: str) -> Iterator[None]:
+def progress_bar(simulation: Simulation, title: str) -> Iterator[None]:
     """On a terminal, show a bar once the run has proved long. It counts events applied and tasks started."""
     begun, starts = time.monotonic(), 0
     show: Callable[[int], None] | None = None
 
-    def hear(_: Event, decisions: Sequence[Decision]) -> None:
+    def on_decisions(_: Event, decisions: Sequence[Decision]) -> None:
         nonlocal begun, starts, show
         if decisions:
             starts += list(map(type, decisions)).count(Place)
@@ -108,7 +108,7 @@ def progress_of(simulation: Simulation, title: str) -> Iterator[None]:
 
     with ExitStack() as bars:
         if sys.stderr.isatty():
-            simulation.listeners.append(hear)
+            simulation.listeners.append(on_decisions)
         yield
 
 
