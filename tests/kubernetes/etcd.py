@@ -4,17 +4,23 @@ Through the API, finalizers and the deletion of a namespace would take seconds f
 """
 
 import base64
-import itertools
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import urllib3
 
 # What the control plane keeps for itself, and may still be writing when the snapshot is taken.
-APPARATUS = re.compile(
+SYSTEM_KEYS = re.compile(
     rb"/registry/(apiregistration|clusterroles/(system:|admin$|edit$|view$)|endpointslices|flowschemas|masterleases"
     rb"|prioritylevel|ranges|servicecidrs|services/endpoints|services/specs/default/kubernetes$|ipaddresses/127.96.0.1$"
     rb"|(leases|secrets|serviceaccounts)/kube-|configmaps/(kube-|default/kube-root))"
 )
+EVENTS = b"/registry/events/"
+# Controllers make these for an owner, so each kind is deleted after the kinds that may own it.
+DEPENDENT_KINDS = [b"jobs", b"replicasets", b"pods", b"persistentvolumeclaims", b"resourceclaims"]
+MAX_PASSES = 20
+CONNECTIONS = 8
 
 
 def encode(key):
@@ -24,12 +30,19 @@ def encode(key):
 class Snapshot:
     def __init__(self, url):
         self.url = url
-        self.saved = {key: entry for key, entry in self._read().items() if not APPARATUS.match(key)}
+        self._pool = urllib3.PoolManager(maxsize=CONNECTIONS)
+        self.saved = {key: entry for key, entry in self._read().items() if not SYSTEM_KEYS.match(key)}
 
     def restore(self):
         # A controller may make a pod for an owner that has just gone, so look again until nothing is left.
-        while self._remove_additions():
-            pass
+        for passes in range(MAX_PASSES):
+            additions = [key for key in self._read(keys_only=True) if not (key in self.saved or SYSTEM_KEYS.match(key))]
+            if not additions:
+                break
+            self._delete(additions)
+            time.sleep(passes * 0.05)  # The controllers' caches need time to see the deletions.
+        else:
+            raise RuntimeError(f"after {MAX_PASSES} passes, objects are still being made: {additions[:5]}")
         present = self._read(keys_only=True)
         for key, entry in self.saved.items():
             if present.get(key, {}).get("mod_revision") != entry["mod_revision"]:
@@ -39,20 +52,26 @@ class Snapshot:
         """Forget history, so that a watch from an old version gets 410 once the API server has restarted."""
         self._call("compaction", revision=self._call("range", key=encode(b"/"))["header"]["revision"])
 
-    def _remove_additions(self):
-        runs = itertools.groupby(
-            self._read(keys_only=True), lambda key: key in self.saved or bool(APPARATUS.match(key))
-        )
-        additions = [list(keys) for kept, keys in runs if not kept]
-        for keys in additions:
-            self._call("deleterange", key=encode(keys[0]), range_end=encode(keys[-1] + b"\0"))
-        return bool(additions)
+    def _delete(self, keys):
+        """One key for each request, so that each deletion has a revision of its own.
+
+        The deletions of a range share one revision. A watch that the API server drops among them resumes after that
+        revision and never sees the rest, so a controller would go on making claims for pods that are gone.
+        """
+        self._call("deleterange", key=encode(EVENTS), range_end=encode(EVENTS + b"\xff"))  # Nothing watches Events.
+        by_kind = {kind: [] for kind in [None, *DEPENDENT_KINDS]}
+        for key in keys:
+            if not key.startswith(EVENTS):
+                by_kind.get(key.split(b"/")[2], by_kind[None]).append(key)
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            for batch in by_kind.values():
+                list(pool.map(lambda key: self._call("deleterange", key=encode(key)), batch))
 
     def _read(self, **options):
         reply = self._call("range", key=encode(b"/registry/"), range_end=encode(b"/registry0"), **options)
         return {base64.b64decode(entry["key"]): entry for entry in reply["kvs"]}
 
     def _call(self, operation, **request):
-        response = urllib3.request("POST", f"{self.url}/v3/kv/{operation}", json=request, timeout=60)
+        response = self._pool.request("POST", f"{self.url}/v3/kv/{operation}", json=request, timeout=60)
         assert response.status == 200, response.data
         return response.json()

@@ -62,8 +62,9 @@ def test_a_slow_directory_leaves_the_loop_a_thread_for_its_credentials():
         users.resolver = GroupResolver(lambda user: asked.set() or (released.wait() and ("staff",)))
         looking = asyncio.create_task(users.resolve_all())
         try:
-            while not asked.is_set():
-                await asyncio.sleep(0.01)
+            async with asyncio.timeout(60):
+                while not asked.is_set():
+                    await asyncio.sleep(0.01)
             await asyncio.wait_for(asyncio.to_thread(released.set), 60)
         finally:
             released.set()

@@ -44,7 +44,7 @@ def test_spark_drivers_do_not_fill_the_cluster(lab, api):
     apps = {f"app{n}" for n in range(20)}
     create_all(api, "pods", map(driver, apps))
     scheduler = lab.start_scheduler()
-    while apps:
+    for _ in range(5):
         eventually(lambda: len(api.placements()) == 4)
         running = {name.removesuffix("-driver") for name in api.placements()}
         eventually(lambda: node_use(scheduler) == {"n1": 12_000})
@@ -54,6 +54,7 @@ def test_spark_drivers_do_not_fill_the_cluster(lab, api):
         for name in api.placements():
             api.delete("pods", name, gracePeriodSeconds=0)
         apps -= running
+    assert not apps
     eventually(lambda: not used(scheduler))
 
 

@@ -1,7 +1,11 @@
+import json
+
 import pytest
 
 from tests.kubernetes.builders import node, pod
 from tests.kubernetes.lab import eventually
+from tests.kubernetes.scenes import create_all
+from tests.kubernetes.storage import claim
 
 pytestmark = pytest.mark.without_webhook
 
@@ -24,3 +28,16 @@ def test_a_job_runs_to_completion_and_a_reset_leaves_nothing(lab, api, kubelet):
     assert not any(api.list(resource) for resource in ("pods", "nodes", "jobs"))
     assert not api.get("namespaces", "team-a")
     assert "touched" not in api.get("namespaces", "default")["metadata"]["labels"]
+
+
+def test_a_watch_that_resumes_during_a_reset_misses_no_deletion(lab, api):
+    scratch = {"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": claim("")["spec"]}}}
+    create_all(api, "pods", [pod(f"pod-{number}", volumes=[scratch]) for number in range(30)])
+    eventually(lambda: len(api.list("persistentvolumeclaims")) == 30)
+    version = api.call("GET", "/api/v1/pods")["metadata"]["resourceVersion"]
+
+    lab.reset()
+
+    with api.open("GET", "/api/v1/pods", watch="true", resourceVersion=version, timeoutSeconds=1) as lines:
+        deleted = [change["object"] for change in map(json.loads, lines) if change["type"] == "DELETED"]
+    assert len({each["metadata"]["resourceVersion"] for each in deleted}) == 30

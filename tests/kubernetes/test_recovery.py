@@ -215,13 +215,15 @@ def test_a_leader_that_cannot_renew_stops_before_the_standby_starts(lab, api, re
     standby = ready(lab.start_scheduler())
     assert "standing by" in standby.log()
     cut_off, made, last_standing_by = True, 0, 0.0
-    while True:
+    for _ in range(300):
         now = time.time()
         if api.get("leases", "moorage", NAMESPACE)["spec"]["leaseTransitions"]:
             break
         api.create("pods", pod(f"p{made}", cpu="10m"))
         made, last_standing_by = made + 1, now
         time.sleep(0.2)
+    else:
+        raise AssertionError("the standby did not take over")
     eventually(lambda: len(api.placements()) == made)
     assert 0 < last_bind < last_standing_by
     eventually(lambda: node_use(standby) == {"n1": made * 10})
