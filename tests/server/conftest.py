@@ -1,6 +1,6 @@
 import pytest
 
-from tests.server.harness import TWO_TEAMS, Server, config, gpu_node, job
+from tests.server.support.harness import TWO_TEAMS, Server, config, gpu_node, job
 
 
 @pytest.fixture

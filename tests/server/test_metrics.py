@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 from prometheus_client.parser import text_string_to_metric_families
 
 from moorage.server import metrics
-from tests.server.harness import GPU, config, gpu_node, job
+from tests.server.support.harness import GPU, config, gpu_node, job
 from tests.support import PROJECT
 from tests.tools import tool
 
@@ -18,7 +18,7 @@ QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["
 
 
 def scrape(server):
-    families = text_string_to_metric_families(server.ask("/metrics").body.decode())
+    families = text_string_to_metric_families(server.request("/metrics").body.decode())
     return {(s.name, *(value for _, value in sorted(s.labels.items()))): s.value for f in families for s in f.samples}
 
 
@@ -49,7 +49,7 @@ def test_series_go_with_their_dynamic_queues(empty):
     empty.apply(*({"type": "cancel", "job": f"space{n}"} for n in range(30)))
     empty.apply(at=60)
     assert scrape(empty).keys() == before
-    assert len(empty.observer.tallies.queues) == 1
+    assert len(empty.observer.counters.queues) == 1
 
 
 def test_configured_queues_come_first_within_the_limit(empty, monkeypatch):

@@ -17,7 +17,7 @@ from moorage.model.errors import MoorageError
 from moorage.runtime.loop import Runtime, stop_signal
 from moorage.runtime.recording import Recorder
 from moorage.server.app import serving
-from moorage.server.http.settings import Listen, Site
+from moorage.server.http.settings import DriverInfo, Listen
 
 
 def serve_kubernetes(listen: Listen, record: Path | None = None, leader_elect: bool = True) -> None:
@@ -39,7 +39,7 @@ async def _serve(listen: Listen, record: Path | None, leader_elect: bool) -> Non
             runtime.listeners.append(stack.enter_context(contextlib.closing(Recorder(record, runtime.engine))))
         cluster = Cluster(client)
         driver = Driver(cluster, runtime, leader_elect)
-        site = Site(
+        info = DriverInfo(
             cluster_id=lambda: cluster.settings.cluster_id,
             kind="kubernetes",
             authorise=partial(judge_token, client),
@@ -47,5 +47,5 @@ async def _serve(listen: Listen, record: Path | None, leader_elect: bool) -> Non
             extra=lambda: {key: value for key, value in cluster.settings.raw.items() if not key.endswith(".yaml")},
             task_tags=driver.task_tags,
         )
-        click.echo(f"Serving {await stack.enter_async_context(serving(runtime, listen, site))}")
+        click.echo(f"Serving {await stack.enter_async_context(serving(runtime, listen, info))}")
         await driver.run(stop)

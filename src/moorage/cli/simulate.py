@@ -21,7 +21,7 @@ from moorage.cli.replay_common import (
     replay_options,
 )
 from moorage.model.text.wording import counted
-from moorage.server.http.settings import Listen, Site
+from moorage.server.http.settings import DriverInfo, Listen
 from moorage.simulator.from_recording import with_recorded_durations
 from moorage.simulator.input.detect import read_workload
 from moorage.simulator.output.decision_log import DecisionLog
@@ -131,7 +131,7 @@ def _prepare_server(simulation: Simulation, listen: Listen) -> AfterRun:
 
     from moorage.runtime.loop import Runtime, stop_signal
     from moorage.server.app import serving
-    from moorage.server.telemetry.collector import Observer
+    from moorage.server.telemetry.observer import Observer
 
     engine = simulation.engine
     observer = Observer(engine)
@@ -141,7 +141,7 @@ def _prepare_server(simulation: Simulation, listen: Listen) -> AfterRun:
     async def serve() -> None:
         stopped = stop_signal()
         # Nothing runs this runtime, so the state stays as it is.
-        async with serving(Runtime(engine, lambda: engine.now), listen, Site(kind="simulation"), observer) as url:
+        async with serving(Runtime(engine, lambda: engine.now), listen, DriverInfo(kind="simulation"), observer) as url:
             click.echo(f"Serving the state at {format_time(engine.now)} on {url} (Ctrl-C ends it)", err=True)
             await stopped.wait()
 

@@ -16,12 +16,12 @@ from moorage.model.errors import MoorageError
 from moorage.runtime.forked import Busy
 from moorage.runtime.loop import Runtime
 from moorage.server.api import routes
-from moorage.server.api.queries import DESK, Desk
-from moorage.server.http.auth import METRICS_PATHS, Guard
-from moorage.server.http.responses import JSON, MAX_BODY_BYTES, Problem, Refusal
-from moorage.server.http.settings import DEFAULT_PORT, Listen, Site
-from moorage.server.pages import site as pages
-from moorage.server.telemetry.collector import Observer
+from moorage.server.api.queries import QUERY_SERVICE, QueryService
+from moorage.server.http.auth import METRICS_PATHS, Authenticator
+from moorage.server.http.responses import JSON, MAX_BODY_BYTES, HttpError, Problem
+from moorage.server.http.settings import DEFAULT_PORT, DriverInfo, Listen
+from moorage.server.pages import routes as pages
+from moorage.server.telemetry.observer import Observer
 from moorage.server.yunikorn import routes as yunikorn
 
 MAX_OPEN_REQUESTS = 256
@@ -29,8 +29,8 @@ IDLE_SECONDS = 75
 """A connection is closed if no whole request begins on it for this long."""
 
 _PROBES = ("/healthz", "/readyz")
-_FOR_PROGRAMS = ("/ws/", "/api/", "/debug/", "/metrics")
-_SAFETY_HEADERS = {
+_API_PREFIXES = ("/ws/", "/api/", "/debug/", "/metrics")
+_SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
@@ -41,18 +41,18 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serving(
-    runtime: Runtime, listen: Listen, site: Site | None = None, observer: Observer | None = None
+    runtime: Runtime, listen: Listen, driver: DriverInfo | None = None, observer: Observer | None = None
 ) -> AsyncIterator[str]:
-    """Serve for the length of the block, and yield the address to give to people.
+    """Serve until the block exits, and yield the server's URL.
 
-    Enter it before the runtime hears events, or else bring an observer that has heard them.
+    Enter it before the runtime applies events, or pass an observer that has received them all.
     """
-    site = site or Site()
-    guard = Guard(listen, site)
+    driver = driver or DriverInfo()
+    authenticator = Authenticator(listen, driver)
     observer = observer or Observer(runtime.engine, runtime.outcomes)
-    application = web.Application(middlewares=[_gate(guard)], client_max_size=MAX_BODY_BYTES)
-    application[DESK] = Desk(runtime, site, observer)
-    application.on_response_prepare.append(_add_safety_headers)
+    application = web.Application(middlewares=[_middleware(authenticator)], client_max_size=MAX_BODY_BYTES)
+    application[QUERY_SERVICE] = QueryService(runtime, driver, observer)
+    application.on_response_prepare.append(_add_security_headers)
     application.add_routes([web.get(probe, _probe) for probe in _PROBES])
     application.add_routes([web.get(path, _scrape) for path in METRICS_PATHS])
     for route in *routes.routes(), *yunikorn.routes(), *pages.routes():
@@ -68,7 +68,7 @@ async def serving(
         sampling = asyncio.create_task(observer.follow(runtime.now))
         try:
             await web.SockSite(runner, listener).start()
-            yield _address(listener)
+            yield _url(listener)
         finally:
             sampling.cancel()
             runtime.listeners.remove(observer)
@@ -86,14 +86,14 @@ def _bind(listen: Listen) -> socket.socket:
         raise MoorageError(f"cannot listen on {listen.host}:{port}: {error.strerror}") from None
 
 
-def _address(listener: socket.socket) -> str:
+def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 async def _probe(request: web.Request) -> web.Response:
-    if request.path == "/readyz" and not request.app[DESK].site.ready():
+    if request.path == "/readyz" and not request.app[QUERY_SERVICE].driver.ready():
         return web.Response(status=503, text="not ready\n")
     return web.Response(text="ok\n")
 
@@ -105,47 +105,47 @@ async def _scrape(request: web.Request) -> web.StreamResponse:
     return response
 
 
-async def _add_safety_headers(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(_SAFETY_HEADERS)
+async def _add_security_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_SECURITY_HEADERS)
     response.headers.setdefault("Cache-Control", "no-store")
 
 
-def _gate(guard: Guard) -> Middleware:
+def _middleware(authenticator: Authenticator) -> Middleware:
     open_requests = 0
 
     @web.middleware
-    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         nonlocal open_requests
         if request.path in _PROBES:
             return await handler(request)
         open_requests += 1
         try:
             if open_requests > MAX_OPEN_REQUESTS:
-                raise Refusal(503, f"{MAX_OPEN_REQUESTS} requests are open already; try again in a moment")
-            await guard.admit(request)
+                raise HttpError(503, f"{MAX_OPEN_REQUESTS} requests are open already; try again in a moment")
+            await authenticator.check(request)
             return await handler(request)
         except web.HTTPNotFound:
             if request.path.startswith("/ws/"):
                 return web.Response(status=404, text="404 page not found\n")
-            return await _refuse(request, 404, "There is nothing at this address")
-        except Refusal as refusal:
-            return await _refuse(request, refusal.status, str(refusal))
+            return await _error_response(request, 404, "There is nothing at this address")
+        except HttpError as error:
+            return await _error_response(request, error.status, str(error))
         except MoorageError as error:
-            return await _refuse(request, 429 if isinstance(error, Busy) else 400, str(error))
+            return await _error_response(request, 429 if isinstance(error, Busy) else 400, str(error))
         except ConnectionError:
-            log.debug("%s left before its answer was complete", request.remote)
+            log.debug("%s disconnected before the response was complete", request.remote)
             return web.Response(status=408)
         finally:
             open_requests -= 1
 
-    return gate
+    return middleware
 
 
-async def _refuse(request: web.Request, status: int, message: str) -> web.Response:
-    if request.path.startswith(_FOR_PROGRAMS):
+async def _error_response(request: web.Request, status: int, message: str) -> web.Response:
+    if request.path.startswith(_API_PREFIXES):
         response = web.Response(body=encoder.encode(Problem(status, message, message)), headers={"Content-Type": JSON})
     else:
-        response = await pages.refusal_page(status, message)
+        response = await pages.error_page(status, message)
     response.set_status(status)
     if status == 401:
         for scheme in "Bearer", "Basic":

@@ -24,10 +24,10 @@ from moorage.engine.views.nodes import used_by_tasks
 from moorage.engine.views.queues import Waiting, leaving_by_queue
 from moorage.model.decisions import EvictionCause
 from moorage.model.quantity import UNIT, VCORE
-from moorage.server.api.queries import DESK
+from moorage.server.api.queries import QUERY_SERVICE
 from moorage.server.http.responses import send
-from moorage.server.telemetry.counters import Distribution, Tallies
-from moorage.server.yunikorn.forms import BUCKETS, bucket
+from moorage.server.telemetry.counters import Counters, Histogram
+from moorage.server.yunikorn.formats import BUCKETS, bucket
 
 MAX_QUEUES = 1000
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,17 +39,17 @@ Labels = tuple[str, ...]
 
 
 async def scrape(request: web.Request) -> web.StreamResponse:
-    desk = request.app[DESK]
-    reading = _Reading(desk.engine, desk.observer.tallies)
-    await desk.pacer.run(reading.take())
-    # Thousands of series take too long to write on the loop, and the reading no longer touches the engine.
-    text = await asyncio.to_thread(generate_latest, reading)
-    return await send(request, desk.pacer.over([text]), _TEXT)
+    service = request.app[QUERY_SERVICE]
+    snapshot = _Snapshot(service.engine, service.observer.counters)
+    await service.pacer.run(snapshot.take())
+    # Thousands of series take too long to write on the loop, and the snapshot no longer touches the engine.
+    text = await asyncio.to_thread(generate_latest, snapshot)
+    return await send(request, service.pacer.over([text]), _TEXT)
 
 
-class _Reading(Collector):
-    def __init__(self, engine: Engine, tallies: Tallies) -> None:
-        self._engine, self._tallies = engine, tallies
+class _Snapshot(Collector):
+    def __init__(self, engine: Engine, counters: Counters) -> None:
+        self._engine, self._counters = engine, counters
         self._jobs = Counter[str]()
         self._nodes = Counter[str]()
         self._node_use: defaultdict[str, Counter[int]] = defaultdict(Counter)
@@ -70,7 +70,7 @@ class _Reading(Collector):
             yield
             yield from self._read_nodes(partition)
             yield from self._read_queues(partition)
-        self._counted = list(_counted(self._tallies, self._jobs, self._nodes))
+        self._counted = list(_counted(self._counters, self._jobs, self._nodes))
 
     def _read_nodes(self, partition: Partition) -> Iterator[None]:
         nodes = partition.fleet.by_name()
@@ -106,11 +106,11 @@ class _Reading(Collector):
                     self._queue_amounts[path, name, state] += amount if name == VCORE else amount / UNIT
             if view.leaf:
                 states = Counter(map(attrgetter("state"), queue.residents.values()))
-                ends = self._tallies.queues.get(queue, Counter())
+                ends = self._counters.queues.get(queue, Counter())
                 self._queue_jobs.update({(path, state): states[state] for state in _LIVE_STATES})
                 self._queue_ends.update({(path, state): ends[state] for state in ("completed", "failed")})
                 if queue.managed:
-                    self._queue_tasks[_word(path)].update(allocated=ends["allocated"], released=ends["released"])
+                    self._queue_tasks[_metric_name(path)].update(allocated=ends["allocated"], released=ends["released"])
             yield
 
     def collect(self) -> Iterator[Metric]:
@@ -122,7 +122,7 @@ class _Reading(Collector):
         )
         for word, tasks in self._queue_tasks.items():
             yield _gauge(f"yunikorn_{word}_queue_container", "Tasks started and ended.", ("state",), _single(tasks))
-        for word, counts in {_word(name): counts for name, counts in self._node_use.items()}.items():
+        for word, counts in {_metric_name(name): counts for name, counts in self._node_use.items()}.items():
             by_range = {(label,): counts[tenth] for tenth, label in enumerate(_RANGES)}
             yield _gauge(f"{_SCHEDULER}_{word}_node_usage_total", "Nodes by use.", ("range",), by_range)
         yield _gauge("moorage_queue_waiting_tasks", "Tasks in line.", ("queue",), self._queue_waiting)
@@ -136,29 +136,29 @@ class _Reading(Collector):
         yield from ProcessCollector(registry=None).collect()
 
 
-def _counted(tallies: Tallies, live_jobs: Counter[str], nodes: Counter[str]) -> Iterator[Metric]:
-    jobs = tallies.jobs
+def _counted(counters: Counters, live_jobs: Counter[str], nodes: Counter[str]) -> Iterator[Metric]:
+    jobs = counters.jobs
     submissions = {"new": jobs["new"], "accepted": jobs["new"], "rejected": jobs["rejected"]}
     yield _counter(f"{_SCHEDULER}_application_submission", "Jobs submitted.", "result", submissions)
     states = _chosen(live_jobs + jobs, "running", "completing", "completed", "failed")
     yield _gauge(f"{_SCHEDULER}_application_total", "Live jobs, and all that have ended.", ("state",), _single(states))
-    tasks = _chosen(tallies.tasks, "allocated", "released", "error")
+    tasks = _chosen(counters.tasks, "allocated", "released", "error")
     yield _counter(f"{_SCHEDULER}_container_allocation_attempt", "Tasks started, ended and lost.", "state", tasks)
-    nodes_by_state = _chosen(nodes + tallies.nodes, "active", "draining", "failed", "decommissioned")
+    nodes_by_state = _chosen(nodes + counters.nodes, "active", "draining", "failed", "decommissioned")
     yield _gauge(
         f"{_SCHEDULER}_node", "Nodes. Those that are draining are active too.", ("state",), _single(nodes_by_state)
     )
-    for name, meaning, distribution in (
-        ("scheduling_latency", "a slice of scheduling", tallies.slices),
-        ("scheduling_cycle", "a slice of scheduling", tallies.slices),
-        ("trynode_latency", "a slice, for each task that it started", tallies.starts),
-        ("trypreemption_latency", "a slice that evicted", tallies.preemptions),
+    for name, help_text, histogram in (
+        ("scheduling_latency", "a slice of scheduling", counters.slices),
+        ("scheduling_cycle", "a slice of scheduling", counters.slices),
+        ("trynode_latency", "a slice, for each task that it started", counters.starts),
+        ("trypreemption_latency", "a slice that evicted", counters.preemptions),
     ):
-        yield _histogram(f"{_SCHEDULER}_{name}_milliseconds", f"Seconds, despite the name, of {meaning}.", distribution)
-    yield _histogram("moorage_task_wait_seconds", "From a task's submission or eviction to its start.", tallies.waits)
-    causes = _chosen(tallies.evictions, *get_args(EvictionCause))
+        yield _histogram(f"{_SCHEDULER}_{name}_milliseconds", f"Seconds, despite the name, of {help_text}.", histogram)
+    yield _histogram("moorage_task_wait_seconds", "From a task's submission or eviction to its start.", counters.waits)
+    causes = _chosen(counters.evictions, *get_args(EvictionCause))
     yield _counter("moorage_evictions", "Tasks evicted.", "cause", causes)
-    aligned = {"true": tallies.aligned[True], "false": tallies.aligned[False]}
+    aligned = {"true": counters.aligned[True], "false": counters.aligned[False]}
     yield _counter("moorage_numa_placements", "Starts, by whether they span the fewest NUMA nodes.", "aligned", aligned)
 
 
@@ -170,25 +170,25 @@ def _single(values: Mapping[str, int]) -> dict[Labels, int]:
     return {(label,): value for label, value in values.items()}
 
 
-def _word(name: str) -> str:
+def _metric_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]", "_", name)
 
 
-def _gauge(name: str, meaning: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
-    family = GaugeMetricFamily(name, meaning, labels=labels)
+def _gauge(name: str, help_text: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(name, help_text, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)
     return family
 
 
-def _counter(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:
-    family = CounterMetricFamily(name, meaning, labels=[label])
+def _counter(name: str, help_text: str, label: str, values: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(name, help_text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family
 
 
-def _histogram(name: str, meaning: str, distribution: Distribution) -> Metric:
-    bounds = [*(f"{bound:g}" for bound in distribution.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(distribution.counts), strict=True))
-    return HistogramMetricFamily(name, meaning, buckets, distribution.total)
+def _histogram(name: str, help_text: str, histogram: Histogram) -> Metric:
+    bounds = [*(f"{bound:g}" for bound in histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(name, help_text, buckets, histogram.total)

@@ -19,10 +19,10 @@ from moorage.server.api.job_view import JobReport
 from moorage.server.http.settings import is_loopback
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 90
+TIMEOUT_SECONDS = 90
 
 
-class _Refusal(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     message: str
 
 
@@ -41,40 +41,42 @@ class Remote:
         return self._pages("queues", Page[QueueView], sys.maxsize, {}).items
 
     def explanation(self, job: str) -> Explanation:
-        return self._ask(f"jobs/{quote(job, safe='')}/explanation", Explanation)
+        return self._request(f"jobs/{quote(job, safe='')}/explanation", Explanation)
 
     def preview(self, yaml: str, horizon: float) -> ConfigPreview:
-        return self._ask("previews/config", ConfigPreview, yaml.encode(), horizon=horizon)
+        return self._request("previews/config", ConfigPreview, yaml.encode(), horizon=horizon)
 
     def _pages(self, path: str, kind: type[Page[T]], limit: int, filters: Mapping[str, object]) -> Page[T]:
         items: list[T] = []
         while True:
-            page = self._ask(path, kind, offset=len(items), limit=min(max(limit - len(items), 1), MAX_PAGE), **filters)
+            page = self._request(
+                path, kind, offset=len(items), limit=min(max(limit - len(items), 1), MAX_PAGE), **filters
+            )
             items += page.items
             if not page.items or len(items) >= min(limit, page.total):
                 return Page(items[:limit], page.total, 0)
 
-    def _ask(self, path: str, kind: type[T], body: bytes | None = None, /, **query: object) -> T:
-        words = urlencode({name: value for name, value in query.items() if value is not None})
+    def _request(self, path: str, kind: type[T], body: bytes | None = None, /, **query: object) -> T:
+        encoded = urlencode({name: value for name, value in query.items() if value is not None})
         try:
-            request = Request(f"{self.url}/api/v1/{path}?{words}", body)
+            request = Request(f"{self.url}/api/v1/{path}?{encoded}", body)
             if token := os.environ.get("MOORAGE_TOKEN", "").strip():
                 # A redirect must not carry the token to another server.
                 request.add_unredirected_header("Authorization", f"Bearer {token}")
             proxies = ProxyHandler({} if is_loopback(urlsplit(self.url).hostname or "") else None)
-            with build_opener(proxies).open(request, timeout=PATIENCE_SECONDS) as reply:
+            with build_opener(proxies).open(request, timeout=TIMEOUT_SECONDS) as reply:
                 return decoder(kind).decode(reply.read())
         except HTTPError as error:
-            raise MoorageError(self._refusal(error)) from None
+            raise MoorageError(self._error_message(error)) from None
         except msgspec.DecodeError as error:
             raise MoorageError(f"{self.url} does not answer like a Moorage server: {error}") from None
         except (OSError, ValueError, HTTPException) as error:
             raise MoorageError(f"cannot reach {self.url}: {getattr(error, 'reason', error)}") from None
 
-    def _refusal(self, error: HTTPError) -> str:
+    def _error_message(self, error: HTTPError) -> str:
         if error.code == 401:
-            return f"{self.url} wants a valid token; put it in $MOORAGE_TOKEN"
+            return f"{self.url} needs a valid token; put it in $MOORAGE_TOKEN"
         try:
-            return decoder(_Refusal).decode(error.read()).message
+            return decoder(_ErrorBody).decode(error.read()).message
         except msgspec.DecodeError:
             return f"{self.url} answered {error.code} {error.reason}"

@@ -1,4 +1,4 @@
-"""A job as HTTP shows it: the engine's view, and the end that its driver saw."""
+"""A job as HTTP shows it: the engine's view, and the outcome that its driver reported."""
 
 from msgspec.structs import asdict
 
@@ -13,9 +13,9 @@ class JobReport(JobView, frozen=True):
     exit_status: int | None = None
 
 
-def report(view: JobView, endings: Outcomes) -> JobReport:
+def report(view: JobView, outcomes: Outcomes) -> JobReport:
     fields = asdict(view)
-    if ending := endings.of(view.id):
-        fields |= {"state": endings.true_state(view.id, view.state), "message": ending.message()}
-        return JobReport(**fields, outcome=ending.outcome, exit_status=ending.exit_status)
+    if result := outcomes.of(view.id):
+        fields |= {"state": outcomes.true_state(view.id, view.state), "message": result.message()}
+        return JobReport(**fields, outcome=result.outcome, exit_status=result.exit_status)
     return JobReport(**fields)

@@ -12,24 +12,24 @@ from moorage.runtime.whatif import CONFIG_HORIZON
 _YEAR = 365 * 86_400
 
 Text = Annotated[str, Meta(max_length=8192)]
-Span = Annotated[float, Meta(ge=0, le=_YEAR)]
+Duration = Annotated[float, Meta(ge=0, le=_YEAR)]
 
 
-class Question(Struct, frozen=True, kw_only=True):
+class Params(Struct, frozen=True, kw_only=True):
     pass
 
 
-class Paging(Question, frozen=True, kw_only=True):
+class Paging(Params, frozen=True, kw_only=True):
     offset: Annotated[int, Meta(ge=0, le=2**31)] = 0
     limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = 50
 
 
-class AboutQueues(Paging, frozen=True, kw_only=True):
+class QueueParams(Paging, frozen=True, kw_only=True):
     partition: Text | None = None
     under: Annotated[Text, Meta(description="This queue and those below it.")] = "root"
 
 
-class AboutJobs(Paging, frozen=True, kw_only=True):
+class JobParams(Paging, frozen=True, kw_only=True):
     partition: Text | None = None
     queue: Annotated[Text, Meta(description="In this queue or below it.")] | None = None
     user: Text | None = None
@@ -40,24 +40,24 @@ class AboutJobs(Paging, frozen=True, kw_only=True):
     ] = ""
 
 
-class AboutTasks(Paging, frozen=True, kw_only=True):
+class TaskParams(Paging, frozen=True, kw_only=True):
     state: TaskState | None = None
 
 
-class AboutNodes(Paging, frozen=True, kw_only=True):
+class NodeParams(Paging, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=250)] = 50
     partition: Text | None = None
     search: Annotated[Text, Meta(description="Part of the id, in any case, or a label as `name=value`.")] = ""
 
 
-class AboutEvictions(Paging, frozen=True, kw_only=True):
-    job: Annotated[Text, Meta(description="Suffered by this job, or made for it.")] | None = None
+class EvictionParams(Paging, frozen=True, kw_only=True):
+    job: Annotated[Text, Meta(description="Evictions of this job's tasks, or made for this job.")] | None = None
 
 
-class AboutUsage(Question, frozen=True, kw_only=True):
+class TimelineParams(Params, frozen=True, kw_only=True):
     partition: Text | None = None
-    seconds: Annotated[Span, Meta(description="How far back; all that is kept if absent.")] | None = None
+    seconds: Annotated[Duration, Meta(description="How far back; all that is kept if absent.")] | None = None
 
 
-class AboutFuture(Question, frozen=True, kw_only=True):
-    horizon: Annotated[Span, Meta(description="How many seconds to look ahead.")] = CONFIG_HORIZON
+class PreviewParams(Params, frozen=True, kw_only=True):
+    horizon: Annotated[Duration, Meta(description="How many seconds to look ahead.")] = CONFIG_HORIZON

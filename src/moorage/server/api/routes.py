@@ -12,34 +12,34 @@ from msgspec import Struct
 from moorage.model.codec import decoder
 from moorage.model.resources import Amounts
 from moorage.model.views import Page
-from moorage.server.api.queries import DESK, Desk
-from moorage.server.http.responses import Problem, Refusal, read_body, read_query
+from moorage.server.api.queries import QUERY_SERVICE, QueryService
+from moorage.server.http.responses import HttpError, Problem, read_body, read_query
 
 PREFIX = "/api/v1"
 
 
 class Operation(Struct, frozen=True):
-    """A route that `answer` serves. Its docstring and the types of `question`, `body` and its result describe it."""
+    """A route that `handler` serves. Its docstring and the types of `query`, `body` and its result describe it."""
 
     method: str
     path: str
-    answer: Callable[..., Awaitable[object]]
+    handler: Callable[..., Awaitable[object]]
 
 
 OPERATIONS = (
-    Operation("GET", "/partitions", Desk.partitions),
-    Operation("GET", "/queues", Desk.queues),
-    Operation("GET", "/usage", Desk.usage),
-    Operation("GET", "/jobs", Desk.jobs),
-    Operation("GET", "/jobs/{job}", Desk.job),
-    Operation("GET", "/jobs/{job}/tasks", Desk.tasks_of_job),
-    Operation("GET", "/jobs/{job}/explanation", Desk.explanation),
-    Operation("GET", "/nodes", Desk.nodes),
-    Operation("GET", "/nodes/{node}", Desk.node),
-    Operation("GET", "/nodes/{node}/tasks", Desk.tasks_on_node),
-    Operation("GET", "/evictions", Desk.evictions),
-    Operation("POST", "/previews/config", Desk.preview_config),
-    Operation("POST", "/previews/job", Desk.preview_job),
+    Operation("GET", "/partitions", QueryService.partitions),
+    Operation("GET", "/queues", QueryService.queues),
+    Operation("GET", "/usage", QueryService.usage),
+    Operation("GET", "/jobs", QueryService.jobs),
+    Operation("GET", "/jobs/{job}", QueryService.job),
+    Operation("GET", "/jobs/{job}/tasks", QueryService.tasks_of_job),
+    Operation("GET", "/jobs/{job}/explanation", QueryService.explanation),
+    Operation("GET", "/nodes", QueryService.nodes),
+    Operation("GET", "/nodes/{node}", QueryService.node),
+    Operation("GET", "/nodes/{node}/tasks", QueryService.tasks_on_node),
+    Operation("GET", "/evictions", QueryService.evictions),
+    Operation("POST", "/previews/config", QueryService.preview_config),
+    Operation("POST", "/previews/job", QueryService.preview_job),
 )
 
 
@@ -51,31 +51,31 @@ def routes() -> Iterator[web.RouteDef]:
 
 @cache
 def _types(operation: Operation) -> dict[str, Any]:
-    return get_type_hints(operation.answer)
+    return get_type_hints(operation.handler)
 
 
 async def _serve(operation: Operation, request: web.Request) -> web.StreamResponse:
-    desk, types = request.app[DESK], _types(operation)
+    service, types = request.app[QUERY_SERVICE], _types(operation)
     arguments: dict[str, object] = dict(request.match_info)
-    if "question" in types:
-        arguments["question"] = read_query(request, types["question"])
+    if "query" in types:
+        arguments["query"] = read_query(request, types["query"])
     if "body" in types:
         arguments["body"] = _decode(await read_body(request), types["body"])
-    answer = await operation.answer(desk, **arguments)
-    if isinstance(answer, Page):
-        answer = {"total": answer.total, "offset": answer.offset, "items": iter(answer.items)}
-    return await desk.send_json(request, iter(answer) if isinstance(answer, list) else answer)
+    result = await operation.handler(service, **arguments)
+    if isinstance(result, Page):
+        result = {"total": result.total, "offset": result.offset, "items": iter(result.items)}
+    return await service.send_json(request, iter(result) if isinstance(result, list) else result)
 
 
 def _decode(body: bytes, kind: type) -> object:
     try:
         return body.decode() if kind is str else decoder(kind).decode(body)
     except (UnicodeDecodeError, msgspec.DecodeError, RecursionError) as error:
-        raise Refusal(400, f"Bad body: {error}") from None
+        raise HttpError(400, f"Bad body: {error}") from None
 
 
 async def _describe(request: web.Request) -> web.StreamResponse:
-    return await request.app[DESK].send_json(request, description())
+    return await request.app[QUERY_SERVICE].send_json(request, description())
 
 
 @cache
@@ -91,10 +91,10 @@ def description() -> dict[str, Any]:
 
     def describe(operation: Operation) -> dict[str, Any]:
         types = _types(operation)
-        in_query = components[types["question"].__name__]["properties"].items() if "question" in types else ()
+        in_query = components[types["query"].__name__]["properties"].items() if "query" in types else ()
         return {
-            "operationId": operation.answer.__name__,
-            "summary": operation.answer.__doc__,
+            "operationId": operation.handler.__name__,
+            "summary": operation.handler.__doc__,
             "parameters": [
                 *(
                     {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
@@ -104,8 +104,8 @@ def description() -> dict[str, Any]:
             ],
             **({"requestBody": {"content": content(types["body"])}} if "body" in types else {}),
             "responses": {
-                "200": {"description": "The answer.", "content": content(types["return"])},
-                "default": {"description": "A refusal.", "content": content(Problem)},
+                "200": {"description": "The result.", "content": content(types["return"])},
+                "default": {"description": "An error.", "content": content(Problem)},
             },
         }
 

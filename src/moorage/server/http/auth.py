@@ -1,4 +1,4 @@
-"""Who may ask: the checks of Host and local user for those without a token, and the token check for everybody else."""
+"""Authentication: checks of the Host header and the local user for requests without a token, and of tokens."""
 
 import asyncio
 import base64
@@ -14,55 +14,55 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from moorage.model.errors import MoorageError
-from moorage.server.http.responses import Refusal
-from moorage.server.http.settings import Authoriser, Listen, Site, Verdict, is_loopback
+from moorage.server.http.responses import HttpError
+from moorage.server.http.settings import Authoriser, AuthResult, DriverInfo, Listen, is_loopback
 
 METRICS_PATHS = ("/metrics", "/ws/v1/metrics")
 SHORTEST_TOKEN = 16
 REVIEWS_PER_SECOND = 20
-_VERDICT_SECONDS = {"allowed": 60, "forbidden": 5, "unknown": 5}
-_VERDICTS_KEPT = 1024
+_CACHE_SECONDS = {"allowed": 60, "forbidden": 5, "unknown": 5}
+_CACHE_SIZE = 1024
 
 
-class Guard:
-    def __init__(self, listen: Listen, site: Site) -> None:
+class Authenticator:
+    def __init__(self, listen: Listen, driver: DriverInfo) -> None:
         self._listen = listen
         self._authorise: Authoriser | None = None
         # Only `kubectl port-forward`, which the API server has authorised, reaches a pod's loopback from outside.
-        self._trusts_loopback = site.kind == "kubernetes" and not listen.token_required_locally
-        # Root's host is everybody's. Another user's jobs or trace are their own, though all users share loopback.
-        self._is_personal = site.kind == "simulation" or (site.kind == "host" and os.geteuid() != 0)
+        self._trusts_loopback = driver.kind == "kubernetes" and not listen.token_required_locally
+        # A server run by root serves all users. Any other is private to its user, although all users share loopback.
+        self._is_personal = driver.kind == "simulation" or (driver.kind == "host" and os.geteuid() != 0)
         if not listen.needs_token:
             return
         if listen.token_file:
-            self._authorise = _holder_of(_token_in(Path(listen.token_file)))
-        elif site.authorise:
-            self._authorise = _Reviews(site.authorise)
+            self._authorise = _token_authoriser(_load_token(Path(listen.token_file)))
+        elif driver.authorise:
+            self._authorise = _CachedAuthoriser(driver.authorise)
         else:
             raise MoorageError(
                 f"listening on {listen.host} needs a token: add --token-file FILE (it is made if it is missing), "
                 "or --insecure-no-auth to show all jobs and users to anyone who can connect"
             )
 
-    async def admit(self, request: web.Request) -> None:
-        """Raises Refusal."""
+    async def check(self, request: web.Request) -> None:
+        """Raises HttpError if the request is not allowed."""
         if request.method == "POST" and request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
-            raise Refusal(403, "Another site's page may not post here")
+            raise HttpError(403, "Another site's page may not post here")
         if self._listen.no_auth:
             return
         if self._authorise is None or (self._trusts_loopback and _arrived_on_loopback(request)):
             if not _names_loopback(request.headers.get("Host", "")):
-                # A page elsewhere can point its own name at this machine, and then read what it is answered.
-                raise Refusal(403, "Unknown Host; use localhost or 127.0.0.1, or start the server with a token")
+                # DNS rebinding: another site can point its name at this machine and then read the responses.
+                raise HttpError(403, "Unknown Host; use localhost or 127.0.0.1, or start the server with a token")
             if self._is_personal and request.path not in METRICS_PATHS and await _is_another_users(request):
-                raise Refusal(403, "This server shows its jobs only to the user who runs it, unless it has a token")
+                raise HttpError(403, "This server shows its jobs only to the user who runs it, unless it has a token")
             return
-        token = _token_of(request)
-        verdict = await self._authorise(token) if token else "unknown"
-        if verdict == "unknown":
-            raise Refusal(401, "A valid bearer token is needed. In a browser, give it as the password.")
-        if verdict == "forbidden":
-            raise Refusal(403, "The token is valid, but its owner may not read the scheduler's state")
+        token = _request_token(request)
+        result = await self._authorise(token) if token else "unknown"
+        if result == "unknown":
+            raise HttpError(401, "A valid bearer token is needed. In a browser, give it as the password.")
+        if result == "forbidden":
+            raise HttpError(403, "The token is valid, but its owner may not read the scheduler's state")
 
 
 def _arrived_on_loopback(request: web.Request) -> bool:
@@ -91,7 +91,7 @@ def _names_loopback(host: str) -> bool:
         return False
 
 
-def _token_of(request: web.Request) -> str:
+def _request_token(request: web.Request) -> str:
     """A browser cannot send a bearer token when it opens a page, but it can send a password."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":
@@ -104,7 +104,7 @@ def _token_of(request: web.Request) -> str:
     return token.strip() if token.isascii() else ""
 
 
-def _token_in(path: Path) -> str:
+def _load_token(path: Path) -> str:
     if not path.exists():
         path.touch(0o600, exist_ok=False)
         path.write_text(secrets.token_urlsafe(32) + "\n")
@@ -114,37 +114,37 @@ def _token_in(path: Path) -> str:
     return token
 
 
-def _holder_of(secret: str) -> Authoriser:
-    async def authorise(token: str) -> Verdict:
+def _token_authoriser(secret: str) -> Authoriser:
+    async def authorise(token: str) -> AuthResult:
         return "allowed" if hmac.compare_digest(token, secret) else "unknown"
 
     return authorise
 
 
-class _Reviews:
-    """Shields a costly authoriser, such as the Kubernetes API server, from repeated and from made-up tokens."""
+class _CachedAuthoriser:
+    """Caches and rate-limits a costly authoriser, such as the Kubernetes API server."""
 
     def __init__(self, authorise: Authoriser) -> None:
         self._authorise = authorise
-        self._verdicts: dict[bytes, tuple[Verdict, float]] = {}
+        self._results: dict[bytes, tuple[AuthResult, float]] = {}
         self._window_ends = 0.0
         self._reviews = 0
 
-    async def __call__(self, token: str) -> Verdict:
+    async def __call__(self, token: str) -> AuthResult:
         now, key = time.monotonic(), hashlib.sha256(token.encode()).digest()
-        verdict, expiry = self._verdicts.get(key, ("unknown", 0.0))
+        result, expiry = self._results.get(key, ("unknown", 0.0))
         if now < expiry:
-            return verdict
+            return result
         if now >= self._window_ends:
             self._window_ends, self._reviews = now + 1, 0
         self._reviews += 1
-        if self._reviews > REVIEWS_PER_SECOND and verdict != "allowed":
-            raise Refusal(429, "Too many new tokens at once; try again in a moment")
+        if self._reviews > REVIEWS_PER_SECOND and result != "allowed":
+            raise HttpError(429, "Too many new tokens at once; try again in a moment")
         try:
-            verdict = await self._authorise(token)
+            result = await self._authorise(token)
         except MoorageError:
-            raise Refusal(503, "Tokens cannot be checked at the moment") from None
-        self._verdicts[key] = verdict, now + _VERDICT_SECONDS[verdict]
-        if len(self._verdicts) > _VERDICTS_KEPT:
-            del self._verdicts[min(self._verdicts, key=lambda known: self._verdicts[known][1])]
-        return verdict
+            raise HttpError(503, "Tokens cannot be checked at the moment") from None
+        self._results[key] = result, now + _CACHE_SECONDS[result]
+        if len(self._results) > _CACHE_SIZE:
+            del self._results[min(self._results, key=lambda known: self._results[known][1])]
+        return result

@@ -1,4 +1,4 @@
-"""Refusals, and replies that are made in pieces so that scheduling goes on between them."""
+"""Errors, and responses that are sent in chunks so that scheduling continues between them."""
 
 import asyncio
 import time
@@ -13,21 +13,21 @@ from moorage.model.codec import encoder
 T = TypeVar("T")
 
 JSON = "application/json; charset=UTF-8"
-PIECE_SECONDS = 0.005
-PIECE_BYTES = 1 << 16
+CHUNK_SECONDS = 0.005
+CHUNK_BYTES = 1 << 16
 STALL_SECONDS = 30
 MAX_BODY_BYTES = 8 << 20
-_WORTH_COMPRESSING = 1400
+_MIN_GZIP_BYTES = 1400
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 class Problem(msgspec.Struct):
-    """The body of a refusal, in YuniKorn's form."""
+    """The body of an error response, in YuniKorn's format."""
 
     status_code: int
     message: str
@@ -49,32 +49,32 @@ class Pacer:
         """`items` must not read a collection that the engine may change meanwhile."""
         clock = time.perf_counter
         await self.take_turn()
-        deadline = clock() + PIECE_SECONDS
+        deadline = clock() + CHUNK_SECONDS
         for item in items:
             yield item
             if clock() > deadline:
                 await self.take_turn()
-                deadline = clock() + PIECE_SECONDS
+                deadline = clock() + CHUNK_SECONDS
 
     async def run(self, steps: Iterable[None]) -> None:
         async for _ in self.over(steps):
             pass
 
 
-def json_pieces(value: Any) -> Iterator[bytes]:
+def json_chunks(value: Any) -> Iterator[bytes]:
     """JSON in which an iterator, alone or as a value of a dict, is a list that is encoded item by item."""
     if hasattr(value, "__next__"):
         opening = b"["
         for item in value:
             yield opening
-            yield from json_pieces(item)
+            yield from json_chunks(item)
             opening = b","
         yield b"]" if opening == b"," else b"[]"
     elif type(value) is dict and (lazy := [name for name, part in value.items() if hasattr(part, "__next__")]):
         ready = encoder.encode({name: part for name, part in value.items() if name not in lazy})[:-1]
         for name in lazy:
             yield ready + (b"" if ready == b"{" else b",") + encoder.encode(name) + b":"
-            yield from json_pieces(value[name])
+            yield from json_chunks(value[name])
             ready = b""
         yield b"}"
     else:
@@ -82,22 +82,22 @@ def json_pieces(value: Any) -> Iterator[bytes]:
 
 
 async def send(
-    request: web.Request, pieces: AsyncIterator[bytes], content_type: str, headers: Mapping[str, str] = {}
+    request: web.Request, chunks: AsyncIterator[bytes], content_type: str, headers: Mapping[str, str] = {}
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": content_type, **headers})
     unsent = bytearray()
 
     async def flush() -> None:
         if not response.prepared:
-            if len(unsent) >= _WORTH_COMPRESSING and "gzip" in request.headers.get("Accept-Encoding", ""):
+            if len(unsent) >= _MIN_GZIP_BYTES and "gzip" in request.headers.get("Accept-Encoding", ""):
                 response.enable_compression(web.ContentCoding.gzip)
             await response.prepare(request)
         await write(request, response, bytes(unsent))
         unsent.clear()
 
-    async for piece in pieces:
-        unsent += piece
-        if len(unsent) >= PIECE_BYTES:
+    async for chunk in chunks:
+        unsent += chunk
+        if len(unsent) >= CHUNK_BYTES:
             await flush()
     await flush()
     return response
@@ -119,11 +119,11 @@ async def read_body(request: web.Request) -> bytes:
         async with asyncio.timeout(STALL_SECONDS):
             return await request.read()
     except web.HTTPRequestEntityTooLarge:
-        raise Refusal(413, f"A body may have at most {MAX_BODY_BYTES >> 20} MiB") from None
+        raise HttpError(413, f"A body may have at most {MAX_BODY_BYTES >> 20} MiB") from None
     except TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {STALL_SECONDS} s") from None
+        raise HttpError(408, f"The body did not arrive within {STALL_SECONDS} s") from None
     except web.RequestPayloadError:
-        raise Refusal(400, "The body is damaged") from None
+        raise HttpError(400, "The body is damaged") from None
 
 
 def read_query(request: web.Request, kind: type[T]) -> T:
@@ -131,4 +131,4 @@ def read_query(request: web.Request, kind: type[T]) -> T:
     try:
         return msgspec.convert({name: value for name, value in request.query.items() if value}, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise Refusal(400, f"Bad parameter: {error}") from None
+        raise HttpError(400, f"Bad parameter: {error}") from None

@@ -1,4 +1,4 @@
-"""Where the server listens, who may ask it, and what a driver tells it. Importing this is cheap."""
+"""The server's listen address, access settings and driver details. Importing this is cheap."""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -8,13 +8,13 @@ from msgspec import Struct
 
 DEFAULT_PORT = 9080
 
-Verdict = Literal["allowed", "forbidden", "unknown"]
-Authoriser = Callable[[str], Awaitable[Verdict]]
-"""Judges a bearer token. It raises MoorageError if it cannot tell."""
+AuthResult = Literal["allowed", "forbidden", "unknown"]
+Authoriser = Callable[[str], Awaitable[AuthResult]]
+"""Checks a bearer token. It raises MoorageError if the check itself fails."""
 
 
 class Listen(Struct, frozen=True):
-    """The operator's choices."""
+    """The listen address and access options from the command line."""
 
     host: str = "127.0.0.1"
     port: int | None = None
@@ -32,8 +32,8 @@ class Listen(Struct, frozen=True):
         return self.require_token or self.token_file is not None
 
 
-class Site(Struct, frozen=True):
-    """What only the driver knows."""
+class DriverInfo(Struct, frozen=True):
+    """Details that the driver supplies to the server."""
 
     cluster_id: Callable[[], str] = lambda: os.uname().nodename
     kind: Literal["host", "kubernetes", "simulation"] = "host"

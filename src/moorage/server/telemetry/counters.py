@@ -1,4 +1,4 @@
-"""What the metrics count as it happens. Counting is plain arithmetic, because it is done for every decision."""
+"""The counters behind the metrics. They are plain integers, because every decision updates them."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -10,7 +10,7 @@ _WAIT_BOUNDS = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86_400, 7 * 86_400)
 _LATENCY_BOUNDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, 100, 1000)
 
 
-class Distribution:
+class Histogram:
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
@@ -21,7 +21,7 @@ class Distribution:
         self.total += value
 
 
-class Tallies:
+class Counters:
     def __init__(self) -> None:
         self.jobs = Counter[str]()
         """By the state that they reached."""
@@ -30,8 +30,8 @@ class Tallies:
         self.aligned = Counter[bool]()
         self.nodes = Counter[str]()
         self.queues: dict[Queue, Counter[str]] = {}
-        """What became of the jobs and tasks of each queue that still exists."""
-        self.waits = Distribution(_WAIT_BOUNDS)
-        self.slices = Distribution(_LATENCY_BOUNDS)
-        self.starts = Distribution(_LATENCY_BOUNDS)
-        self.preemptions = Distribution(_LATENCY_BOUNDS)
+        """Job and task counts for each queue that still exists."""
+        self.waits = Histogram(_WAIT_BOUNDS)
+        self.slices = Histogram(_LATENCY_BOUNDS)
+        self.starts = Histogram(_LATENCY_BOUNDS)
+        self.preemptions = Histogram(_LATENCY_BOUNDS)

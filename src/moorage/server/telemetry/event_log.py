@@ -1,4 +1,4 @@
-"""The latest things that happened, numbered, as YuniKorn's event routes serve them."""
+"""A numbered ring buffer of recent events, as YuniKorn's event routes serve them."""
 
 import asyncio
 from collections import deque
@@ -11,7 +11,7 @@ from moorage.model.resources import NOTHING, Resources
 
 MAX_ENTRIES = 100_000
 
-Happening = Literal[
+EventKind = Literal[
     "job-added",
     "job-accepted",
     "job-running",
@@ -21,7 +21,7 @@ Happening = Literal[
     "job-rejected",
     "job-removed",
     "job-notice",
-    "task-asked",
+    "task-requested",
     "task-withdrawn",
     "task-timed-out",
     "task-started",
@@ -32,7 +32,7 @@ Happening = Literal[
     "node-resized",
     "node-schedulable",
     "node-removed",
-    "node-booked",
+    "node-allocated",
     "node-released",
     "queue-added",
     "queue-removed",
@@ -40,24 +40,24 @@ Happening = Literal[
     "dynamic-queue-removed",
     "queue-joined",
     "queue-left",
-    "user-charged",
-    "user-credited",
+    "user-allocated",
+    "user-released",
 ]
 
 
 class Entry(Struct, frozen=True, gc=False):
     at: float
-    what: Happening
+    kind: EventKind
     subject: str
     reference: str = ""
     resources: Resources = NOTHING
     message: str = ""
 
 
-class Journal:
+class EventLog:
     def __init__(self) -> None:
         self._entries: deque[Entry] = deque(maxlen=MAX_ENTRIES)
-        self._grown = asyncio.Event()
+        self._appended = asyncio.Event()
         self.end = 0
         """The number of the next entry."""
 
@@ -68,7 +68,7 @@ class Journal:
     def add(self, *entries: Entry) -> None:
         self._entries.extend(entries)
         self.end += len(entries)
-        self._grown.set()
+        self._appended.set()
 
     def read(self, first: int, count: int) -> list[Entry]:
         """Nothing, if the entry `first` is no longer kept."""
@@ -77,8 +77,8 @@ class Journal:
         newer = self.end - first
         return list(islice(reversed(self._entries), max(0, newer - count), newer))[::-1]
 
-    async def reach(self, number: int) -> None:
+    async def wait_for(self, number: int) -> None:
         """Wait until there is an entry of that number."""
         while self.end <= number:
-            self._grown.clear()
-            await self._grown.wait()
+            self._appended.clear()
+            await self._appended.wait()

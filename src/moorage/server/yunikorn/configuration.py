@@ -9,7 +9,7 @@ from moorage.config.placement import RECOVERY_QUEUE, Names, Rule, is_absolute
 from moorage.config.problems import Report
 from moorage.config.section import Section
 from moorage.model.codec import encoder
-from moorage.server.yunikorn.forms import Fields, present
+from moorage.server.yunikorn.formats import Fields, present
 
 _SECRET = re.compile(r"passw|secret|token|credential|private|api.?key", re.IGNORECASE)
 
@@ -104,15 +104,15 @@ def _limits(section: Section, fields: _Fields) -> list[Fields]:
 
 
 def _rule(section: Section, fields: _Fields) -> Fields:
-    screen = section.section("filter")
+    rule_filter = section.section("filter")
     return fields(
         Name=section.text("name"),
         Create=section.flag("create"),
         Parent="parent" in section and _rule(section.section("parent"), fields),
         Value=section.text("value"),
     ) | fields.sections(
-        Filter=fields.sections(Type=screen.text("type"))
-        | fields(Users=screen.texts("users"), Groups=screen.texts("groups"))
+        Filter=fields.sections(Type=rule_filter.text("type"))
+        | fields(Users=rule_filter.texts("users"), Groups=rule_filter.texts("groups"))
     )
 
 
@@ -130,13 +130,13 @@ def _active_rule(rule: Rule) -> Fields:
         parameters["tagName"] = rule.value
     elif rule.name == "fixed":
         parameters |= {"queue": rule.value, "qualified": str(is_absolute(rule.value)).lower()}
-    screen = rule.filter and {
+    rule_filter = rule.filter and {
         "type": "allow" if rule.filter.allow else "deny",
         **_names("user", rule.filter.users),
         **_names("group", rule.filter.groups),
     }
     return present(
-        name=rule.name, parameters=parameters, filter=screen, parentRule=rule.parent and _active_rule(rule.parent)
+        name=rule.name, parameters=parameters, filter=rule_filter, parentRule=rule.parent and _active_rule(rule.parent)
     )
 
 

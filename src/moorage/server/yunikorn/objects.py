@@ -16,8 +16,16 @@ from moorage.engine.views.jobs import UNSTARTED, all_jobs
 from moorage.engine.views.nodes import reservers, used_by_others, used_by_tasks
 from moorage.engine.views.queues import Waiting, booked_tasks, leaving_by_queue
 from moorage.model.text.sentences import describe
-from moorage.server.api.queries import Desk
-from moorage.server.yunikorn.forms import LOWEST_PRIORITY, Fields, go_duration, nanoseconds, percentages, present, units
+from moorage.server.api.queries import QueryService
+from moorage.server.yunikorn.formats import (
+    LOWEST_PRIORITY,
+    Fields,
+    go_duration,
+    nanoseconds,
+    percentages,
+    present,
+    units,
+)
 
 _NEVER_STARTED = -62135596800000  # The zero of Go's clock, in milliseconds.
 _SHOWN_TAGS = ("foreign", "kubernetes.io/meta/")
@@ -25,12 +33,12 @@ _request_units = lru_cache(maxsize=4096)(units)
 
 
 class Objects:
-    """The makers of one reply about one partition."""
+    """Builds the objects of one response about one partition."""
 
-    def __init__(self, desk: Desk, partition: Partition) -> None:
-        self._desk, self._partition = desk, partition
+    def __init__(self, service: QueryService, partition: Partition) -> None:
+        self._desk, self._partition = service, partition
         self._name = partition.policy.name
-        self._cluster = desk.site.cluster_id()
+        self._cluster = service.driver.cluster_id()
         self._unpack = lru_cache(maxsize=1024)(partition.lanes.unpack)
         self._logs: dict[Line, list[Fields]] = {}
 
@@ -126,12 +134,12 @@ class Objects:
         return LOWEST_PRIORITY if branch is None or branch.priority is None else branch.priority
 
     def _headroom(self, queue: Queue) -> dict[str, int]:
-        room: dict[str, int] = {}
+        headroom: dict[str, int] = {}
         for level in queue.lineage:
             used = self._unpack(level.used)
             for name, bound in (level.max if level.parent else self._partition.capacity).items():
-                room[name] = min(bound - used.get(name, 0), room.get(name, bound))
-        return room
+                headroom[name] = min(bound - used.get(name, 0), headroom.get(name, bound))
+        return headroom
 
     def application(self, job: Job | PastJob) -> Fields:
         view = self._desk.report(self._partition, job)
@@ -157,7 +165,7 @@ class Objects:
             rejectedMessage=view.state == "rejected" and view.message,
             usedResource=units(view.used),
             pendingResource=units(view.pending),
-            maxUsedResource=units(self._unpack(self._desk.observer.chronicler.peak(job.id))),
+            maxUsedResource=units(self._unpack(self._desk.observer.event_builder.peak(job.id))),
             hasReserved=job.id in self._reserved_for,
             reservations=self._reserved_for.get(job.id),
             placeholderData=isinstance(job, Job) and _placeholders(job),
@@ -182,7 +190,7 @@ class Objects:
             return []
         if (line := unit.strand.line) not in self._logs:
             cause = quota_obstacle(partition, unit, Trial(partition.fleet)) or slot_obstacle(unit, Counter())
-            message = describe(cause) if cause else "It waits for room on a node."
+            message = describe(cause) if cause else "It waits for free capacity on a node."
             self._logs[line] = [{"message": message, "lastOccurrence": nanoseconds(partition.now), "count": 1}]
         return self._logs[line]
 
@@ -207,7 +215,7 @@ class Objects:
             "priority": str(spec.priority),
             "requestTime": nanoseconds(task.since),
         }
-        tags = self._desk.site.task_tags(task.job.id, task.name)
+        tags = self._desk.driver.task_tags(task.job.id, task.name)
         if tags or spec.originator or spec.role or spec.hold:
             fields |= present(
                 allocationTags=tags, originator=spec.originator, taskGroupName=spec.role, placeholder=spec.hold
@@ -235,7 +243,7 @@ class Objects:
 
 
 def _placeholders(job: Job) -> list[Fields]:
-    """For each role that still has holds. Its other tasks have taken the place of one."""
+    """One entry for each role that still has placeholders. The role's other tasks have replaced theirs."""
     if not job.holds:
         return []
     members = Counter(task.spec.role for task in job.tasks.values())

@@ -9,7 +9,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import Job
 from moorage.engine.state.queues import Queue, chosen_group
 from moorage.engine.vectors import Vector
-from moorage.server.yunikorn.forms import Fields, present, units
+from moorage.server.yunikorn.formats import Fields, present, units
 
 
 class _Level(Struct):
@@ -19,7 +19,7 @@ class _Level(Struct):
 
 
 class Usage:
-    """One user's, or one group's."""
+    """The usage of one user or one group."""
 
     def __init__(self, partition: Partition, name: str, is_group: bool) -> None:
         self._partition, self._name, self._is_group = partition, name, is_group

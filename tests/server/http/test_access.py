@@ -18,20 +18,22 @@ from moorage.model.errors import MoorageError
 from moorage.server import app
 from moorage.server.api.client import Remote
 from moorage.server.http import auth, responses
-from moorage.server.http.settings import Listen, Site
-from tests.server.harness import Server
+from moorage.server.http.settings import DriverInfo, Listen
+from tests.server.support.harness import Server
 from tests.support import require
 
 STATE = ("/", "/jobs", "/static/moorage.css", "/metrics", "/api/v1/jobs", "/ws/v1/partitions", "/debug/fullstatedump")
 
 
-def status_from_guard(listen, site, own_address, **headers):
-    """Tests listen on loopback alone, so other addresses are tried on the guard itself."""
+def status_from_guard(listen, driver, own_address, **headers):
+    """Tests listen on loopback alone, so other addresses are tried on the authenticator itself."""
     transport = Mock(get_extra_info=lambda name, default=None: (own_address, 9080) if name == "sockname" else default)
     try:
-        asyncio.run(auth.Guard(listen, site).admit(make_mocked_request("GET", "/", headers, transport=transport)))
-    except responses.Refusal as refusal:
-        return refusal.status
+        asyncio.run(
+            auth.Authenticator(listen, driver).check(make_mocked_request("GET", "/", headers, transport=transport))
+        )
+    except responses.HttpError as error:
+        return error.status
     return 200
 
 
@@ -44,13 +46,13 @@ async def review(token):
 def test_by_default_it_is_on_loopback_checks_the_host_and_sends_no_cors_header(empty):
     assert empty.url.startswith("http://127.0.0.1:")
     for path in STATE:
-        reply = empty.ask(path, Origin="http://elsewhere.example")
+        reply = empty.request(path, Origin="http://elsewhere.example")
         assert reply.status == 200
         assert not [name for name in reply.headers if name.lower().startswith("access-control")]
-        assert empty.ask(path, Host="elsewhere.example:9080").status == 403
-    assert {empty.ask("/", Host=host).status for host in ("localhost:1234", "[::1]:9080", "LOCALHOST")} == {200}
-    assert {empty.ask("/", Host=host).status for host in ("localhost.example", "[", "")} == {403}
-    assert empty.ask("/healthz", Host="pod.example").status == 200
+        assert empty.request(path, Host="elsewhere.example:9080").status == 403
+    assert {empty.request("/", Host=host).status for host in ("localhost:1234", "[::1]:9080", "LOCALHOST")} == {200}
+    assert {empty.request("/", Host=host).status for host in ("localhost.example", "[", "")} == {403}
+    assert empty.request("/healthz", Host="pod.example").status == 200
 
 
 @pytest.mark.parametrize(("kind", "status"), [("simulation", 403), ("host", 200)])
@@ -69,34 +71,38 @@ def test_other_local_users_see_only_the_metrics_of_a_server_that_is_not_theirs(k
             connection.request("GET", path)
             return connection.getresponse().status
 
-    with Server(site=Site(kind=kind)) as server:
+    with Server(driver=DriverInfo(kind=kind)) as server:
         for path in STATE:
-            assert server.ask(path).status == 200
+            assert server.request(path).status == 200
             assert status_for_another_user(server, path) == (200 if path == "/metrics" else status)
 
 
 def test_another_sites_page_cannot_start_a_preview(empty):
-    assert empty.ask("/api/v1/previews/config", b"", Sec_Fetch_Site="cross-site").status == 403
+    assert empty.request("/api/v1/previews/config", b"", Sec_Fetch_Site="cross-site").status == 403
 
 
 @pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])
 def test_no_method_changes_anything(busy, method):
     for path in "/api/v1/jobs/sweep", "/ws/v1/config", "/jobs/sweep":
-        assert busy.ask(path, b"{}", method).status == 405
+        assert busy.request(path, b"{}", method).status == 405
 
 
 def test_a_token_file_is_made_and_guards_all_but_the_probes(tmp_path, monkeypatch):
     path, ready = tmp_path / "token", []
-    with Server(Listen(port=0, token_file=str(path)), Site(ready=lambda: bool(ready))) as server:
+    with Server(Listen(port=0, token_file=str(path)), DriverInfo(ready=lambda: bool(ready))) as server:
         token = path.read_text().strip()
         assert path.stat().st_mode & 0o777 == 0o600
         password = "Basic " + base64.b64encode(f"anyone:{token}".encode()).decode()
         for route in STATE:
-            assert {server.ask(route, Authorization=wrong).status for wrong in ("", "Bearer x", "Bearer é")} == {401}
-            assert {server.ask(route, Authorization=right).status for right in (f"Bearer {token}", password)} == {200}
-        assert [server.ask(probe).status for probe in ("/healthz", "/readyz")] == [200, 503]
+            assert {server.request(route, Authorization=wrong).status for wrong in ("", "Bearer x", "Bearer é")} == {
+                401
+            }
+            assert {server.request(route, Authorization=right).status for right in (f"Bearer {token}", password)} == {
+                200
+            }
+        assert [server.request(probe).status for probe in ("/healthz", "/readyz")] == [200, 503]
         ready.append(True)
-        assert server.ask("/readyz").status == 200
+        assert server.request("/readyz").status == 200
 
         with pytest.raises(MoorageError, match="MOORAGE_TOKEN"):
             Remote(server.url).queues()
@@ -108,34 +114,34 @@ def test_a_token_file_is_made_and_guards_all_but_the_probes(tmp_path, monkeypatc
 def test_a_token_file_may_be_saved_with_a_bom_and_crlf(tmp_path, encoding):
     (path := tmp_path / "token").write_text("0123456789abcdef \r\n\r\n", encoding)
     listen = Listen(token_file=str(path))
-    assert status_from_guard(listen, Site(), "127.0.0.1", Authorization="bearer 0123456789abcdef") == 200
+    assert status_from_guard(listen, DriverInfo(), "127.0.0.1", Authorization="bearer 0123456789abcdef") == 200
 
 
 @pytest.mark.parametrize("content", [b"", b"short", b"0123456789abcdef\nsecond", "0123456789abcdef".encode("utf-16")])
 def test_a_weak_or_unreadable_token_is_refused(tmp_path, content):
     (path := tmp_path / "token").write_bytes(content)
     with pytest.raises(MoorageError, match="one line of at least 16"):
-        auth.Guard(Listen(token_file=str(path)), Site())
+        auth.Authenticator(Listen(token_file=str(path)), DriverInfo())
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.7", "scheduler.example"])
 def test_another_address_needs_a_token_or_the_named_opt_out(host):
     with pytest.raises(MoorageError, match=r"--token-file.*--insecure-no-auth"):
-        auth.Guard(Listen(host), Site())
-    assert status_from_guard(Listen(host, no_auth=True), Site(), "192.0.2.7", Host="scheduler.example") == 200
+        auth.Authenticator(Listen(host), DriverInfo())
+    assert status_from_guard(Listen(host, no_auth=True), DriverInfo(), "192.0.2.7", Host="scheduler.example") == 200
 
 
 def test_in_a_pod_only_port_forwarding_needs_no_token():
-    listen, site = Listen("0.0.0.0"), Site(kind="kubernetes", authorise=review)
-    assert status_from_guard(listen, site, "127.0.0.1", Host="localhost:9080") == 200
-    assert status_from_guard(listen, site, "::ffff:127.0.0.1", Host="localhost:9080") == 200
-    assert status_from_guard(listen, site, "127.0.0.1", Host="elsewhere.example") == 403
-    assert status_from_guard(listen, site, "192.0.2.7", Host="localhost") == 401
-    assert status_from_guard(listen, site, "192.0.2.7", Authorization="Bearer reader") == 200
-    assert status_from_guard(listen, Site(authorise=review), "127.0.0.1", Host="localhost") == 401
+    listen, driver = Listen("0.0.0.0"), DriverInfo(kind="kubernetes", authorise=review)
+    assert status_from_guard(listen, driver, "127.0.0.1", Host="localhost:9080") == 200
+    assert status_from_guard(listen, driver, "::ffff:127.0.0.1", Host="localhost:9080") == 200
+    assert status_from_guard(listen, driver, "127.0.0.1", Host="elsewhere.example") == 403
+    assert status_from_guard(listen, driver, "192.0.2.7", Host="localhost") == 401
+    assert status_from_guard(listen, driver, "192.0.2.7", Authorization="Bearer reader") == 200
+    assert status_from_guard(listen, DriverInfo(authorise=review), "127.0.0.1", Host="localhost") == 401
 
 
-def test_reviews_are_remembered_and_rationed(monkeypatch):
+def test_reviews_are_cached_and_rate_limited(monkeypatch):
     reviewed = []
 
     async def counting(token):
@@ -143,10 +149,10 @@ def test_reviews_are_remembered_and_rationed(monkeypatch):
         return await review(token)
 
     monkeypatch.setattr(auth, "time", Mock(monotonic=lambda: 1000.0))
-    with Server(Listen(port=0, require_token=True), Site(kind="kubernetes", authorise=counting)) as server:
+    with Server(Listen(port=0, require_token=True), DriverInfo(kind="kubernetes", authorise=counting)) as server:
 
         def status(token):
-            return server.ask("/api/v1/partitions", Authorization=f"Bearer {token}").status
+            return server.request("/api/v1/partitions", Authorization=f"Bearer {token}").status
 
         assert list(map(status, ["reader", "reader", "stranger", "other", "outage"])) == [200, 200, 403, 401, 503]
         assert {status(f"made-up-{n}") for n in range(auth.REVIEWS_PER_SECOND)} == {401, 429}
@@ -157,8 +163,8 @@ def test_reviews_are_remembered_and_rationed(monkeypatch):
 
 
 def test_settings_that_look_secret_are_not_shown():
-    with Server(site=Site(extra=lambda: {"log.level": "INFO", "ldap.bindPassword": "hunter2"})) as server:
-        text = server.ask("/ws/v1/config").body
+    with Server(driver=DriverInfo(extra=lambda: {"log.level": "INFO", "ldap.bindPassword": "hunter2"})) as server:
+        text = server.request("/ws/v1/config").body
     assert b"log.level" in text
     assert b"hunter2" not in text
 
@@ -175,17 +181,17 @@ def test_an_address_that_is_not_text_is_no_server_error(empty, path, junk):
 
 
 def test_a_large_body_is_refused(empty):
-    assert empty.ask("/ws/v1/validate-conf", b"#" * (responses.MAX_BODY_BYTES + 1)).status == 413
+    assert empty.request("/ws/v1/validate-conf", b"#" * (responses.MAX_BODY_BYTES + 1)).status == 413
 
 
 def test_a_body_that_never_comes_is_given_up(empty, monkeypatch):
     monkeypatch.setattr(responses, "STALL_SECONDS", 0.05)
-    assert empty.ask("/ws/v1/validate-conf", b"", Content_Length="10").status == 408
+    assert empty.request("/ws/v1/validate-conf", b"", Content_Length="10").status == 408
 
 
 def test_a_small_body_that_unpacks_to_a_large_one_is_refused(empty):
     body = gzip.compress(b"#" * (4 * responses.MAX_BODY_BYTES))
-    assert empty.ask("/ws/v1/validate-conf", body, Content_Encoding="gzip").status == 413
+    assert empty.request("/ws/v1/validate-conf", body, Content_Encoding="gzip").status == 413
 
 
 @pytest.mark.parametrize("begun", [b"", b"GET /jobs HTTP/1.1\r\nHost: loc"])
@@ -201,7 +207,7 @@ def test_open_requests_are_limited_but_probes_are_not(empty, monkeypatch):
     stream = empty.connect()
     stream.request("GET", "/ws/v1/events/stream")
     assert stream.getresponse().status == 200
-    assert [empty.ask(path).status for path in ("/api/v1/jobs", "/healthz")] == [503, 200]
+    assert [empty.request(path).status for path in ("/api/v1/jobs", "/healthz")] == [503, 200]
 
 
 def test_only_the_default_port_gives_way(monkeypatch):
@@ -228,6 +234,6 @@ def test_only_the_default_port_gives_way(monkeypatch):
     ],
 )
 def test_listen_options(words, expected):
-    heard = []
-    result = CliRunner().invoke(click.command("serve")(listen_options(lambda listen: heard.append(listen))), words)
-    assert (heard, result.exit_code) == (([expected], 0) if expected else ([], 2))
+    applied = []
+    result = CliRunner().invoke(click.command("serve")(listen_options(lambda listen: applied.append(listen))), words)
+    assert (applied, result.exit_code) == (([expected], 0) if expected else ([], 2))

@@ -6,8 +6,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from moorage.server.http.settings import Site
-from tests.server.harness import Server
+from moorage.server.http.settings import DriverInfo
+from tests.server.support.harness import Server
 from tests.support import public_data
 
 # What names an item of a list, whose order is arbitrary.
@@ -37,7 +37,7 @@ def cases():
 @pytest.fixture(scope="module")
 def server(cases):
     lines = [json.loads(line) for line in (cases / "workload.jsonl").read_text().splitlines()]
-    with Server(site=Site(extra=lambda: {"log.level": "PANIC"})) as server:
+    with Server(driver=DriverInfo(extra=lambda: {"log.level": "PANIC"})) as server:
         for line in sorted([*lines, {"at": 4, "type": "finish", "job": "lint"}], key=lambda line: line["at"]):
             server.apply(line, at=line["at"])
         server.apply(at=66)
@@ -72,7 +72,7 @@ def test_every_recorded_route_has_the_status_fields_and_values(server, cases):
         path, _, note = title.partition(" ")
         if "stream" in path:
             continue
-        reply = server.ask(path) if note else server.ask(path, Accept="application/json")
+        reply = server.request(path) if note else server.request(path, Accept="application/json")
         assert (reply.status, reply.headers["Content-Type"]) == (case["status"], case["content_type"]), title
         recorded = (cases / case["file"]).read_text()
         if case["file"].endswith((".json", ".yaml")) and "/events/" not in path and "health" not in path:
@@ -82,12 +82,12 @@ def test_every_recorded_route_has_the_status_fields_and_values(server, cases):
 
 
 def test_the_checksum_is_yunikorns(server, cases):
-    ours = server.ask("/ws/v1/config", Accept="application/json").json()
+    ours = server.request("/ws/v1/config", Accept="application/json").json()
     assert ours["Checksum"] == json.loads((cases / "config.json").read_text())["Checksum"]
 
 
 def test_job_and_allocation_events_are_those_recorded(server, cases):
-    def told(batch):
+    def logged(batch):
         return {
             json.dumps(
                 {key: value for key, value in record.items() if key not in ("timestampNano", "message")}, sort_keys=True
@@ -97,7 +97,7 @@ def test_job_and_allocation_events_are_those_recorded(server, cases):
             if record["objectID"] not in ("~fence", "trespass")
         }
 
-    assert told(json.loads((cases / "events-batch.json").read_text())) <= told(server.get("/ws/v1/events/batch"))
+    assert logged(json.loads((cases / "events-batch.json").read_text())) <= logged(server.get("/ws/v1/events/batch"))
 
 
 def test_health_check_has_the_recorded_fields(server, cases):
@@ -116,6 +116,6 @@ def test_scheduler_and_queue_gauges_have_the_recorded_values(server, cases):
             if sample.name.endswith(("queue_resource", "node_usage_total", "application_total", "submission_total"))
         }
 
-    theirs, ours = series((cases / "metrics.txt").read_text()), series(server.ask("/ws/v1/metrics").body.decode())
+    theirs, ours = series((cases / "metrics.txt").read_text()), series(server.request("/ws/v1/metrics").body.decode())
     assert len(theirs) > 80
     assert {key: ours.get(key, 0) for key in theirs} == theirs

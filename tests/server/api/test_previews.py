@@ -11,7 +11,7 @@ from moorage.model.decisions import Place, Preempt
 from moorage.model.views import DryRun
 from moorage.runtime import forked
 from moorage.server.api.client import Remote
-from tests.server.harness import TWO_TEAMS, config, gpu_node, job
+from tests.server.support.harness import TWO_TEAMS, config, gpu_node, job
 from tests.support import moorage
 
 TEAM_A = "resources: {guaranteed: {nvidia.com/gpu: 2}, max: {nvidia.com/gpu: 4}}"
@@ -21,7 +21,7 @@ CUT = TWO_TEAMS.replace(
 
 
 def dry_run(server, line):
-    reply = server.ask("/api/v1/previews/job", json.dumps(line | {"at": 0}))
+    reply = server.request("/api/v1/previews/job", json.dumps(line | {"at": 0}))
     assert reply.status == 200, reply.body
     return decoder(DryRun).decode(reply.body)
 
@@ -67,7 +67,7 @@ def test_a_preview_is_bounded_in_length_and_in_work(empty, monkeypatch):
 
 def test_previews_at_once_are_limited(empty, monkeypatch):
     monkeypatch.setattr(forked, "MAX_COPIES", 0)
-    assert empty.ask("/api/v1/previews/config", TWO_TEAMS).status == 429
+    assert empty.request("/api/v1/previews/config", TWO_TEAMS).status == 429
 
 
 def test_the_command_prints_what_would_happen(busy, tmp_path):
@@ -118,4 +118,4 @@ def test_a_dry_run_says_when_it_cannot_tell_or_would_be_rejected(busy):
 
 @pytest.mark.parametrize("line", [job("sweep"), job("x", count=0), job("x", count=100_001), job("x", node="node1")])
 def test_a_dry_run_refuses_what_is_no_new_job(busy, line):
-    assert busy.ask("/api/v1/previews/job", json.dumps(line | {"at": 0})).status == 400
+    assert busy.request("/api/v1/previews/job", json.dumps(line | {"at": 0})).status == 400

@@ -7,10 +7,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from moorage.server.http.settings import Listen
-from tests.server.harness import TWO_TEAMS, Server, config, gpu_node, job
+from tests.server.support.harness import TWO_TEAMS, Server, config, gpu_node, job
 from tests.support import require
 
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 MARKUP = "<img src=x onerror=alert(1)>\"'&{{7*7}}\x1b[31m"
 
 
@@ -18,7 +18,7 @@ MARKUP = "<img src=x onerror=alert(1)>\"'&{{7*7}}\x1b[31m"
 def browser():
     chromium = shutil.which("chromium")
     require(chromium, "chromium")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
         yield playwright.chromium.launch(executable_path=chromium, args=quiet)
@@ -27,16 +27,16 @@ def browser():
 @pytest.fixture
 def page(browser):
     """A script that fails, or anything that is refused or loaded from outside, fails the test."""
-    faults = []
+    errors = []
     with browser.new_context() as context:
         page = context.new_page()
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("console", lambda message: "Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: "127.0.0.1" in request.url or faults.append(request.url))
+        page.set_default_timeout(TIMEOUT_MS)
+        page.on("pageerror", errors.append)
+        page.on("dialog", errors.append)
+        page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
+        page.on("request", lambda request: "127.0.0.1" in request.url or errors.append(request.url))
         yield page
-    assert faults == []
+    assert errors == []
 
 
 def test_from_the_queues_to_why_a_job_waits_and_who_holds_the_gpus(page, busy):
@@ -139,10 +139,10 @@ def test_a_browser_gives_the_token_as_a_password(browser, tmp_path):
 
 
 def test_an_unchanged_page_is_not_made_again(busy):
-    version = busy.ask("/").headers["ETag"]
-    assert busy.ask("/", If_None_Match=version).status == 304
+    version = busy.request("/").headers["ETag"]
+    assert busy.request("/", If_None_Match=version).status == 304
     busy.apply(job("more"))
-    assert busy.ask("/", If_None_Match=version).status == 200
+    assert busy.request("/", If_None_Match=version).status == 200
 
 
 def test_each_partition_has_its_own_tree(page, empty):
@@ -158,9 +158,9 @@ def test_many_queues_are_paged_and_drawn_as_the_largest_and_the_rest(empty):
     jobs = (job(f"job{n}", None, gpus=0.25) | {"tags": {"namespace": f"space{n}"}} for n in range(60))
     empty.apply(gpu_node("node1", gpus=16), *jobs)
     empty.apply(at=100)
-    text = empty.ask("/").body.decode()
+    text = empty.request("/").body.decode()
     assert "1 to 50 of 61" in text
     assert text.count("<title>root.space") == 9
     assert "Other queues<b>1.75</b>" in text
     for path in "/?offset=50", "/?offset=999", "/queues/root.space3?seconds=900&resource=vcore", "/?resource=none":
-        assert empty.ask(path).status == 200
+        assert empty.request(path).status == 200

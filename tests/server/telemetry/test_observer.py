@@ -12,9 +12,9 @@ from moorage.model.codec import event_from
 from moorage.model.resources import NOTHING, Resources
 from moorage.runtime.loop import Runtime
 from moorage.server.api.client import Remote
-from moorage.server.telemetry import collector, timeline
+from moorage.server.telemetry import observer, timeline
 from moorage.server.telemetry.timeline import Sample, Timeline
-from tests.server.harness import TWO_TEAMS, Server, config, gpu_node, job
+from tests.server.support.harness import TWO_TEAMS, Server, config, gpu_node, job
 from tests.support import MOORAGE
 
 
@@ -30,11 +30,11 @@ def test_a_long_timeline_is_thinned_but_keeps_its_span_and_its_plateaus():
 
 
 def test_a_live_engine_is_sampled_after_it_changes_and_not_while_it_is_idle(monkeypatch):
-    monkeypatch.setattr(collector, "SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(observer, "SAMPLE_SECONDS", 0)
 
     async def watch():
         runtime = Runtime(Engine())
-        watcher, samples = collector.Observer(runtime.engine), []
+        watcher, samples = observer.Observer(runtime.engine), []
         monkeypatch.setattr(Timeline, "add", lambda _, sample: samples.append(sample))
         runtime.listeners.append(watcher)
         following = asyncio.create_task(watcher.follow(runtime.now))
@@ -48,41 +48,44 @@ def test_a_live_engine_is_sampled_after_it_changes_and_not_while_it_is_idle(monk
 
 
 def test_under_random_events_every_route_answers_and_leaves_no_trace(empty):
-    chance, heard = random.Random(8), []
-    empty.runtime.listeners.append(lambda event, decisions: heard.append((event, decisions)))
+    rng, applied = random.Random(8), []
+    empty.runtime.listeners.append(lambda event, decisions: applied.append((event, decisions)))
     names = [f"job{n}" for n in range(6)]
 
     def submission():
-        line = job(chance.choice(names), chance.choice(["team-a", "team-b", "none"]), chance.choice([0.5, 1, 2, 9]))
-        line["tasks"][0] |= {"count": chance.randrange(4), "time_limit": chance.choice([None, 100])}
-        line["tasks"][0] |= chance.choice([{}, {}, {"node": "node1"}, {"hold": True, "role": "a"}, {"role": "a"}])
-        gang = chance.choice([False, True, {"timeout": 40, "style": "hard"}])
-        return line | {"gang": gang, "patience": chance.choice([None, 0, 50]), "tags": {"namespace": line["id"]}}
+        line = job(rng.choice(names), rng.choice(["team-a", "team-b", "none"]), rng.choice([0.5, 1, 2, 9]))
+        line["tasks"][0] |= {"count": rng.randrange(4), "time_limit": rng.choice([None, 100])}
+        line["tasks"][0] |= rng.choice([{}, {}, {"node": "node1"}, {"hold": True, "role": "a"}, {"role": "a"}])
+        gang = rng.choice([False, True, {"timeout": 40, "style": "hard"}])
+        return line | {"gang": gang, "patience": rng.choice([None, 0, 50]), "tags": {"namespace": line["id"]}}
 
     makers = [
         *[submission] * 4,
-        lambda: gpu_node(f"node{chance.randrange(3)}"),
-        lambda: {"type": "remove-node", "id": f"node{chance.randrange(6)}"},
-        lambda: {"type": "finish", "job": chance.choice(names), "count": 1},
-        lambda: {"type": "cancel", "job": chance.choice(names)},
-        lambda: config(chance.choice([TWO_TEAMS, TWO_TEAMS, ""])),
+        lambda: gpu_node(f"node{rng.randrange(3)}"),
+        lambda: {"type": "remove-node", "id": f"node{rng.randrange(6)}"},
+        lambda: {"type": "finish", "job": rng.choice(names), "count": 1},
+        lambda: {"type": "cancel", "job": rng.choice(names)},
+        lambda: config(rng.choice([TWO_TEAMS, TWO_TEAMS, ""])),
     ]
     for step in range(300):
-        empty.apply(chance.choice(makers)(), at=empty.now + chance.choice([0, 1, 20]))
+        empty.apply(rng.choice(makers)(), at=empty.now + rng.choice([0, 1, 20]))
         if step % 10 == 0:
             listed = [f"/jobs/{each['id']}" for each in empty.get("/api/v1/jobs")["items"]]
             for path in "/", "/jobs", "/nodes", "/evictions", "/metrics", "/debug/fullstatedump", *listed:
-                assert empty.ask(path).status == 200, (step, path)
+                assert empty.request(path).status == 200, (step, path)
     empty.apply(*({"type": "cancel", "job": name} for name in names))
     empty.apply(at=empty.now + 60)
 
     unwatched = Engine()
-    assert [(event, unwatched.apply(event)) for event, _ in heard] == heard
-    told = Counter(entry.what for entry in empty.observer.journal.read(0, 10**6))
-    assert told["job-added"] == told["job-removed"] > 10
-    assert told["task-started"] == told["task-ended"] + told["task-evicted"] + told["task-lost"] > 10
+    assert [(event, unwatched.apply(event)) for event, _ in applied] == applied
+    logged = Counter(entry.kind for entry in empty.observer.event_log.read(0, 10**6))
+    assert logged["job-added"] == logged["job-removed"] > 10
+    assert logged["task-started"] == logged["task-ended"] + logged["task-evicted"] + logged["task-lost"] > 10
     assert (
-        told["dynamic-queue-added"] + told["queue-added"] - told["dynamic-queue-removed"] - told["queue-removed"]
+        logged["dynamic-queue-added"]
+        + logged["queue-added"]
+        - logged["dynamic-queue-removed"]
+        - logged["queue-removed"]
         == (empty.get("/api/v1/queues")["total"])
     )
 
@@ -91,7 +94,7 @@ def test_idle_jobs_are_forgotten_with_their_partition(empty):
     empty.apply(config(TWO_TEAMS.replace("default", "other")), job("brief"), {"type": "cancel", "job": "brief"})
     empty.apply(config(TWO_TEAMS), job("next"), {"type": "cancel", "job": "next"})
     empty.apply(at=60)
-    removed = [entry.subject for entry in empty.observer.journal.read(0, 1000) if entry.what == "job-removed"]
+    removed = [entry.subject for entry in empty.observer.event_log.read(0, 1000) if entry.kind == "job-removed"]
     assert removed == ["brief", "next"]
 
 
@@ -110,12 +113,12 @@ def test_a_simulation_is_served_as_it_stood(tmp_path):
 
 
 def test_only_the_latest_evictions_and_the_highest_queues_are_remembered(monkeypatch):
-    monkeypatch.setattr(collector, "EVICTIONS_KEPT", 1)
+    monkeypatch.setattr(observer, "EVICTIONS_KEPT", 1)
     monkeypatch.setattr(timeline, "MAX_QUEUES", 2)
     with Server() as server:
         server.apply(config(TWO_TEAMS), gpu_node("node1"), job("sweep", count=4))
         server.apply(job("train", "root.team-b", gpus=2), at=10)
         server.apply(at=100)
-        assert server.observer.tallies.evictions.total() == 2
+        assert server.observer.counters.evictions.total() == 2
         assert server.get("/api/v1/evictions")["total"] == 1
         assert list(server.get("/api/v1/usage")[-1]["used"]) == ["root", "root.team-a"]

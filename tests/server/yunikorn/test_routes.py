@@ -7,7 +7,7 @@ import pytest
 from moorage.server.http import responses
 from moorage.server.telemetry import event_log
 from moorage.server.yunikorn import events
-from tests.server.harness import GPU, TWO_TEAMS, Server, config, job
+from tests.server.support.harness import GPU, TWO_TEAMS, Server, config, job
 
 DEFAULT = "/ws/v1/partition/default"
 
@@ -23,7 +23,7 @@ def test_a_batch_is_paged_by_event_number(busy):
     assert whole["HighestID"] - whole["LowestID"] + 1 == len(whole["EventRecords"])
     assert busy.get("/ws/v1/events/batch?start=5&count=3")["EventRecords"] == whole["EventRecords"][5:8]
     assert busy.get("/ws/v1/events/batch?start=99999")["EventRecords"] == []
-    assert busy.ask("/ws/v1/events/batch?start=-1").status == 400
+    assert busy.request("/ws/v1/events/batch?start=-1").status == 400
     assert sum(record.get("eventChangeDetail") == 501 for record in whole["EventRecords"]) == 2
 
 
@@ -51,7 +51,7 @@ def test_streams_are_limited_and_freed_on_leaving(empty, monkeypatch, limit):
         pass
 
 
-def test_a_stream_that_falls_out_of_the_journal_ends(monkeypatch):
+def test_a_stream_that_falls_out_of_the_event_log_ends(monkeypatch):
     monkeypatch.setattr(event_log, "MAX_ENTRIES", 50)
     with Server() as server:
         _, stream = open_stream(server)
@@ -86,14 +86,14 @@ def test_the_health_check_runs_the_invariant_checker(busy):
     ("body", "reason"), [(TWO_TEAMS.encode(), ""), (b"partitions: [{nmae: x}]", "line 1"), (b"\xff", "utf-8")]
 )
 def test_validation_answers_200_either_way(empty, body, reason):
-    reply = empty.ask("/ws/v1/validate-conf", body)
+    reply = empty.request("/ws/v1/validate-conf", body)
     assert (reply.status, reply.json()["allowed"]) == (200, not reason)
     assert reason in reply.json()["reason"]
 
 
 def test_the_configuration_that_is_shown_loads_again(busy):
-    shown = busy.ask("/ws/v1/config").body.partition(b"deadlock")[0]
-    assert busy.ask("/ws/v1/validate-conf", shown).json()["allowed"]
+    shown = busy.request("/ws/v1/config").body.partition(b"deadlock")[0]
+    assert busy.request("/ws/v1/validate-conf", shown).json()["allowed"]
 
 
 def test_an_allocation_has_its_real_time_and_delay(busy):
@@ -105,7 +105,7 @@ def test_an_allocation_has_its_real_time_and_delay(busy):
     ]
 
 
-def test_an_overbooked_node_counts_as_full(busy):
+def test_an_overcommitted_node_counts_as_full(busy):
     busy.apply(job("found", gpus=4, node="node1"))
     (partition,) = busy.get("/ws/v1/scheduler/node-utilizations")
     gpus = next(each for each in partition["utilizations"] if each["type"] == GPU)
@@ -113,7 +113,7 @@ def test_an_overbooked_node_counts_as_full(busy):
     assert busy.get(f"{DEFAULT}/node/node1")["available"][GPU] == -4
 
 
-def test_holds_are_placeholders(empty):
+def test_placeholders_are_listed(empty):
     holds = [{"resources": {"vcore": 1}, "count": 3, "role": "worker", "hold": True}]
     empty.apply(config(TWO_TEAMS), {"type": "node", "id": "node1", "capacity": {"vcore": 8}})
     empty.apply(job("gang") | {"gang": True, "tasks": holds})
@@ -134,7 +134,7 @@ def test_history_has_a_count_for_each_minute_of_the_last_day(busy):
 
 
 def test_the_debug_routes_are_where_the_redirects_point(busy):
-    dump, stack = (busy.ask(f"/ws/v1/{name}") for name in ("fullstatedump", "stack"))
+    dump, stack = (busy.request(f"/ws/v1/{name}") for name in ("fullstatedump", "stack"))
     assert dump.status == stack.status == 301
     assert len(busy.get(dump.headers["Location"])["applications"]) == 4
-    assert b"observer.py" in busy.ask(stack.headers["Location"]).body
+    assert b"observer.py" in busy.request(stack.headers["Location"]).body

@@ -16,7 +16,7 @@ from moorage.model.events import Requeue, Slice
 from moorage.runtime.loop import Runtime
 from moorage.server.app import serving
 from moorage.server.http.settings import Listen
-from moorage.server.telemetry.collector import Observer
+from moorage.server.telemetry.observer import Observer
 
 GPU = "nvidia.com/gpu"
 ANY_PORT = Listen(port=0)
@@ -65,7 +65,7 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, listen=ANY_PORT, site=None):
+    def __init__(self, listen=ANY_PORT, driver=None):
         self.now = 0.0
         self.engine = Engine()
         self.observer = Observer(self.engine)
@@ -75,7 +75,9 @@ class Server:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         try:
-            self.url = self._await(self._stack.enter_async_context(serving(self.runtime, listen, site, self.observer)))
+            self.url = self._await(
+                self._stack.enter_async_context(serving(self.runtime, listen, driver, self.observer))
+            )
         except MoorageError:
             self.__exit__()
             raise
@@ -115,7 +117,7 @@ class Server:
     def connect(self):
         return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=60)
 
-    def ask(self, path, body=None, method=None, **headers):
+    def request(self, path, body=None, method=None, **headers):
         connection = self.connect()
         try:
             named = {name.replace("_", "-"): value for name, value in headers.items()}
@@ -126,6 +128,6 @@ class Server:
             connection.close()
 
     def get(self, path):
-        reply = self.ask(path)
+        reply = self.request(path)
         assert reply.status == 200, reply.body
         return reply.json()

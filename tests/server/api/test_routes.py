@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from moorage.runtime import whatif
 from moorage.server.api.client import Remote
-from moorage.server.http.responses import json_pieces
-from tests.server.harness import GPU, job
+from moorage.server.http.responses import json_chunks
+from tests.server.support.harness import GPU, job
 from tests.support import moorage
 
 
@@ -47,7 +47,7 @@ def test_jobs_are_filtered_and_paged(busy, query, expected):
 
 def test_a_job_is_found_by_the_name_its_user_gave_it(busy):
     busy.apply(job("7") | {"tags": {"name": "ablation", "note": "hunter2"}})
-    reply = busy.ask("/api/v1/jobs?search=ablat")
+    reply = busy.request("/api/v1/jobs?search=ablat")
     assert ids(reply.json()) == ["7"]
     assert b"hunter2" not in reply.body
 
@@ -104,7 +104,7 @@ def test_any_id_has_an_address(busy, name):
     busy.apply(job(name))
     assert Remote(busy.url).explanation(name).job == name
     assert busy.get(f"/ws/v1/partition/default/application/{quote(name, safe='')}")["applicationID"] == name
-    assert busy.ask(f"/jobs/{quote(name, safe='')}").status == 200
+    assert busy.request(f"/jobs/{quote(name, safe='')}").status == 200
 
 
 @pytest.mark.parametrize(
@@ -120,15 +120,15 @@ def test_any_id_has_an_address(busy, name):
         ("usage?seconds=nan", 400, "seconds"),
     ],
 )
-def test_a_refusal_names_its_cause(busy, path, status, word):
-    reply = busy.ask(f"/api/v1/{path}")
+def test_an_error_names_its_cause(busy, path, status, word):
+    reply = busy.request(f"/api/v1/{path}")
     assert reply.status == status
     assert word in reply.json()["message"]
 
 
 def test_a_long_reply_is_whole_and_compressed_on_request(busy):
     busy.apply(job("array", count=3000))
-    reply = busy.ask("/ws/v1/partition/default/application/array", Accept_Encoding="gzip")
+    reply = busy.request("/ws/v1/partition/default/application/array", Accept_Encoding="gzip")
     assert len(json.loads(gzip.decompress(reply.body))["requests"]) == 3000
 
 
@@ -138,13 +138,13 @@ def test_a_long_reply_is_whole_and_compressed_on_request(busy):
         st.none(), lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from('a"{'), inner), max_leaves=8
     )
 )
-def test_json_in_pieces_is_the_same_json(value):
+def test_json_in_chunks_is_the_same_json(value):
     def lazy(part, may=True):
         if isinstance(part, dict):
             return {name: lazy(each, may and isinstance(each, list)) for name, each in part.items()}
         return iter([lazy(each) for each in part]) if may and isinstance(part, list) else part
 
-    assert json.loads(b"".join(json_pieces(lazy(value)))) == value
+    assert json.loads(b"".join(json_chunks(lazy(value)))) == value
 
 
 def test_the_client_reads_more_than_a_page(busy):

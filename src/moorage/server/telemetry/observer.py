@@ -1,4 +1,4 @@
-"""What the server remembers and the engine does not. It is bounded, and costs nothing while nothing happens."""
+"""Collects the event log, counters and usage samples. Memory is bounded, and an idle engine costs nothing."""
 
 import asyncio
 from collections import deque
@@ -12,9 +12,9 @@ from moorage.engine.views.queues import booked_tasks
 from moorage.model.decisions import Decision, Place, Preempt
 from moorage.model.events import Event, Slice
 from moorage.runtime.outcomes import Outcomes
-from moorage.server.telemetry.counters import Tallies
-from moorage.server.telemetry.event_builder import Chronicler
-from moorage.server.telemetry.event_log import Journal
+from moorage.server.telemetry.counters import Counters
+from moorage.server.telemetry.event_builder import EventBuilder
+from moorage.server.telemetry.event_log import EventLog
 from moorage.server.telemetry.timeline import Timeline
 
 EVICTIONS_KEPT = 10_000
@@ -22,7 +22,7 @@ MINUTES_KEPT = 1440
 SAMPLE_SECONDS = 1.0
 
 
-class Census(Struct, frozen=True, gc=False):
+class MinuteCount(Struct, frozen=True, gc=False):
     """What was running at the end of a minute in which something changed."""
 
     minute: int
@@ -33,16 +33,16 @@ class Census(Struct, frozen=True, gc=False):
 class Observer:
     """A listener for a runtime or a simulation."""
 
-    def __init__(self, engine: Engine, endings: Outcomes | None = None) -> None:
+    def __init__(self, engine: Engine, outcomes: Outcomes | None = None) -> None:
         self._engine = engine
-        self.journal = Journal()
-        self.tallies = Tallies()
-        self.chronicler = Chronicler(engine, self.journal, self.tallies, endings or Outcomes())
+        self.event_log = EventLog()
+        self.counters = Counters()
+        self.event_builder = EventBuilder(engine, self.event_log, self.counters, outcomes or Outcomes())
         self.evictions: deque[Preempt] = deque(maxlen=EVICTIONS_KEPT)
         self.timelines: dict[str, Timeline] = {}
-        self.censuses: deque[Census] = deque(maxlen=MINUTES_KEPT)
+        self.minute_counts: deque[MinuteCount] = deque(maxlen=MINUTES_KEPT)
         self.version = 0
-        """It changes whenever the engine may have."""
+        """Incremented by every event, so that cached pages can be revalidated."""
         self._unsampled = asyncio.Event()
         self._sampled_at = -SAMPLE_SECONDS
         self._clock: Callable[[], float] | None = None
@@ -54,7 +54,7 @@ class Observer:
         self.evictions += victims
         if self._clock and type(event) is Slice:
             self._time_slice(max(0.0, self._clock() - event.at), decisions, evicted=bool(victims))
-        self.chronicler.on_decisions(event, decisions)
+        self.event_builder.on_decisions(event, decisions)
 
     def advance(self, now: float) -> None:
         """A simulation's clock is about to move to `now`."""
@@ -79,17 +79,17 @@ class Observer:
         self.timelines = {name: self.timelines.get(name) or Timeline() for name in partitions}
         for name, partition in partitions.items():
             self.timelines[name].sample(partition, now)
-        self._take_census(int(now // 60), list(partitions.values()))
+        self._count_minute(int(now // 60), list(partitions.values()))
 
-    def _take_census(self, minute: int, partitions: list[Partition]) -> None:
-        if self.censuses and self.censuses[-1].minute == minute:
-            self.censuses.pop()
+    def _count_minute(self, minute: int, partitions: list[Partition]) -> None:
+        if self.minute_counts and self.minute_counts[-1].minute == minute:
+            self.minute_counts.pop()
         jobs = sum(partition.tree.root.jobs for partition in partitions)
-        self.censuses.append(Census(minute, jobs, sum(map(booked_tasks, partitions))))
+        self.minute_counts.append(MinuteCount(minute, jobs, sum(map(booked_tasks, partitions))))
 
     def _time_slice(self, seconds: float, decisions: Sequence[Decision], evicted: bool) -> None:
-        self.tallies.slices.add(seconds)
+        self.counters.slices.add(seconds)
         if evicted:
-            self.tallies.preemptions.add(seconds)
+            self.counters.preemptions.add(seconds)
         elif starts := sum([type(decision) is Place for decision in decisions]):
-            self.tallies.starts.add(seconds / starts)
+            self.counters.starts.add(seconds / starts)

@@ -1,4 +1,4 @@
-"""What each page shows. The pages ask the same desk as `/api/v1` does."""
+"""What each page shows. The pages use the same queries as `/api/v1`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -19,28 +19,28 @@ from moorage.model.text import sentences
 from moorage.model.text.wording import counted
 from moorage.model.views import NodeView, QueueView
 from moorage.server.api import params
-from moorage.server.api.queries import DESK, Desk
+from moorage.server.api.queries import QUERY_SERVICE, QueryService
 from moorage.server.http.responses import read_query, send
 from moorage.server.pages import drawing, wording
 
 if TYPE_CHECKING:
     from jinja2 import Environment, Template
 
-Shown = dict[str, Any]
-Content = Callable[[Desk, web.Request], Awaitable[Shown]]
+Context = dict[str, Any]
+ContextBuilder = Callable[[QueryService, web.Request], Awaitable[Context]]
 
 _HERE = Path(__file__).parent
 _HTML = "text/html; charset=utf-8"
-_SPANS = ((900, "15 min"), (3600, "1 h"), (86_400, "24 h"), (604_800, "7 d"), (None, "All"))
-_AGEING_SECONDS = 10
+_PERIODS = ((900, "15 min"), (3600, "1 h"), (86_400, "24 h"), (604_800, "7 d"), (None, "All"))
+_REFRESH_SECONDS = 10
 
 
-class AboutOverview(params.AboutQueues, frozen=True, kw_only=True):
+class OverviewParams(params.QueueParams, frozen=True, kw_only=True):
     resource: params.Text | None = None
-    seconds: params.Span | None = None
+    seconds: params.Duration | None = None
 
 
-class AboutMachines(params.AboutNodes, frozen=True, kw_only=True):
+class NodePageParams(params.NodeParams, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=50)] = 24
 
 
@@ -59,8 +59,8 @@ def routes() -> Iterator[web.RouteDef]:
         yield web.get(f"/static/{file.name}", partial(_static, file))
 
 
-async def refusal_page(status: int, message: str) -> web.Response:
-    page = (await _template("refusal.html")).render(title=HTTPStatus(status).phrase, message=message)
+async def error_page(status: int, message: str) -> web.Response:
+    page = (await _template("error.html")).render(title=HTTPStatus(status).phrase, message=message)
     return web.Response(text=page, headers={"Content-Type": _HTML})
 
 
@@ -68,64 +68,64 @@ async def _static(file: Path, request: web.Request) -> web.StreamResponse:
     return web.FileResponse(file, headers={"Cache-Control": "no-cache"})
 
 
-async def _page(template: str, content: Content, request: web.Request) -> web.StreamResponse:
-    desk = request.app[DESK]
-    now = desk.runtime.now()
-    version = f'"{desk.observer.version}-{now // _AGEING_SECONDS:.0f}"'
+async def _page(template: str, content: ContextBuilder, request: web.Request) -> web.StreamResponse:
+    service = request.app[QUERY_SERVICE]
+    now = service.runtime.now()
+    version = f'"{service.observer.version}-{now // _REFRESH_SECONDS:.0f}"'
     if request.headers.get("If-None-Match") == version:
         return web.Response(status=304)
-    shown = await content(desk, request)
-    pieces = (await _template(template)).generate(
+    shown = await content(service, request)
+    chunks = (await _template(template)).generate(
         shown,
-        site=desk.site,
+        driver=service.driver,
         clock=wording.Clock(now),
-        colour=drawing.Palette(desk.first_leaves(drawing.COLOURS)),
-        here=partial(_amended, request),
+        colour=drawing.Palette(service.first_leaves(drawing.COLOURS)),
+        here=partial(_current_url, request),
         filtered=any(request.query.values()),
     )
-    return await send(request, (piece.encode() async for piece in desk.pacer.over(pieces)), _HTML, {"ETag": version})
+    return await send(request, (chunk.encode() async for chunk in service.pacer.over(chunks)), _HTML, {"ETag": version})
 
 
-async def _queues(desk: Desk, request: web.Request) -> Shown:
-    question = read_query(request, AboutOverview)
-    partition = desk.partition(question.partition)
+async def _queues(service: QueryService, request: web.Request) -> Context:
+    query = read_query(request, OverviewParams)
+    partition = service.partition(query.partition)
     name, under = partition.policy.name, request.match_info.get("queue", ROOT)
-    page = await desk.queues(replace(question, partition=name, under=under))
-    top = (await desk.queues(params.AboutQueues(partition=name, under=under)) if page.offset else page).items[0]
+    page = await service.queues(replace(query, partition=name, under=under))
+    top = (await service.queues(params.QueueParams(partition=name, under=under)) if page.offset else page).items[0]
     resources = drawing.main_resources(top.used, top.pending, offered=partition.capacity)[:6]
-    resource = question.resource or next((each for each in resources if each in top.used), next(iter(resources), ""))
-    samples = await desk.usage(params.AboutUsage(partition=name, seconds=question.seconds))
-    now = desk.runtime.now()
-    start = now - question.seconds if question.seconds else min(samples[0].at if samples else now, now - 1)
+    resource = query.resource or next((each for each in resources if each in top.used), next(iter(resources), ""))
+    samples = await service.usage(params.TimelineParams(partition=name, seconds=query.seconds))
+    now = service.runtime.now()
+    start = now - query.seconds if query.seconds else min(samples[0].at if samples else now, now - 1)
     return {
-        "question": question,
+        "query": query,
         "partition": {"name": name, "capacity": partition.capacity, "nodes": len(partition.fleet.by_name())},
-        "partitions": [(each, each) for each in desk.engine.partitions],
+        "partitions": [(each, each) for each in service.engine.partitions],
         "top": top,
         "page": page,
         "resources": resources,
         "resource": resource,
         "resource_choices": [(each, wording.label(each)) for each in resources],
-        "spans": _SPANS,
+        "periods": _PERIODS,
         "chart": drawing.use_over_time(samples, top.path, resource, start, now),
     }
 
 
-async def _jobs(desk: Desk, request: web.Request) -> Shown:
-    question = read_query(request, params.AboutJobs)
-    return {"question": question, "page": await desk.jobs(question)}
+async def _jobs(service: QueryService, request: web.Request) -> Context:
+    query = read_query(request, params.JobParams)
+    return {"query": query, "page": await service.jobs(query)}
 
 
-async def _job(desk: Desk, request: web.Request) -> Shown:
-    question, job = read_query(request, params.AboutTasks), request.match_info["job"]
-    view, explanation = await desk.job(job), await desk.explanation(job)
+async def _job(service: QueryService, request: web.Request) -> Context:
+    query, job = read_query(request, params.TaskParams), request.match_info["job"]
+    view, explanation = await service.job(job), await service.explanation(job)
     return {
-        "question": question,
+        "query": query,
         "job": view,
         "explanation": explanation,
         "details": [_details(wait, wording.Clock(explanation.at)) for wait in explanation.waits[:1]],
-        "page": await desk.tasks_of_job(job, question),
-        "evictions": await desk.evictions(params.AboutEvictions(job=job, limit=5)),
+        "page": await service.tasks_of_job(job, query),
+        "evictions": await service.evictions(params.EvictionParams(job=job, limit=5)),
     }
 
 
@@ -135,41 +135,41 @@ def _details(wait: Wait, clock: wording.Clock) -> str:
     return sentences.describe_wait(replace(wait, expected_start=None), clock.at).removeprefix(cause)
 
 
-async def _nodes(desk: Desk, request: web.Request) -> Shown:
-    question = read_query(request, AboutMachines)
-    return {"question": question, "page": await desk.nodes(question)}
+async def _nodes(service: QueryService, request: web.Request) -> Context:
+    query = read_query(request, NodePageParams)
+    return {"query": query, "page": await service.nodes(query)}
 
 
-async def _node(desk: Desk, request: web.Request) -> Shown:
-    question, node = read_query(request, params.AboutTasks), request.match_info["node"]
-    return {"question": question, "node": await desk.node(node), "page": await desk.tasks_on_node(node, question)}
+async def _node(service: QueryService, request: web.Request) -> Context:
+    query, node = read_query(request, params.TaskParams), request.match_info["node"]
+    return {"query": query, "node": await service.node(node), "page": await service.tasks_on_node(node, query)}
 
 
-async def _evictions(desk: Desk, request: web.Request) -> Shown:
-    question = read_query(request, params.AboutEvictions)
-    return {"question": question, "page": await desk.evictions(question)}
+async def _evictions(service: QueryService, request: web.Request) -> Context:
+    query = read_query(request, params.EvictionParams)
+    return {"query": query, "page": await service.evictions(query)}
 
 
 def _segment(text: str) -> str:
     return quote(text, safe="")
 
 
-def _address(path: str, /, **query: object) -> str:
+def _url(path: str, /, **query: object) -> str:
     words = urlencode({name: value for name, value in query.items() if value})
     return f"{path}?{words}" if words else path
 
 
-def _amended(request: web.Request, **changes: object) -> str:
-    return _address(request.rel_url.raw_path, **{**request.query, **changes})
+def _current_url(request: web.Request, **changes: object) -> str:
+    return _url(request.rel_url.raw_path, **{**request.query, **changes})
 
 
-def _queue_address(path: str, partition: str) -> str:
+def _queue_url(path: str, partition: str) -> str:
     page = "/" if path == ROOT else f"/queues/{_segment(path)}"
-    return _address(page, partition=partition != DEFAULT_PARTITION and partition)
+    return _url(page, partition=partition != DEFAULT_PARTITION and partition)
 
 
-def _jobs_address(queue: QueueView, state: str | None = None) -> str:
-    return _address(
+def _jobs_url(queue: QueueView, state: str | None = None) -> str:
+    return _url(
         "/jobs",
         queue=queue.path != ROOT and queue.path,
         state=state,
@@ -219,8 +219,8 @@ def _templates() -> "Environment":
         main_resources=drawing.main_resources,
         sockets_of=drawing.sockets_of,
         queues_on=_queues_on,
-        queue_address=_queue_address,
-        jobs_address=_jobs_address,
+        queue_url=_queue_url,
+        jobs_url=_jobs_url,
     )
     for name in templates.list_templates():
         templates.get_template(name)

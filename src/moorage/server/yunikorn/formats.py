@@ -12,7 +12,7 @@ BUCKETS = 10
 
 
 def present(**fields: object) -> Fields:
-    """Those that are not empty, zero or false."""
+    """The fields that are not empty, zero or false."""
     return {name: value for name, value in fields.items() if value}
 
 
@@ -26,7 +26,7 @@ def percentages(used: Mapping[str, int], whole: Mapping[str, int]) -> dict[str, 
 
 
 def bucket(used: int, capacity: int) -> int:
-    """The tenth that a node's use falls in. One that is overbooked counts as full."""
+    """The tenth that a node's use falls in. An overcommitted node counts as full."""
     return min(max(-(-BUCKETS * used // capacity) - 1, 0), BUCKETS - 1)
 
 
