@@ -17,7 +17,7 @@ from bootstrap import PROJECT, ensure_environment
 DEBIAN_PACKAGES = ["chromium", "slapd"]
 SERVICE_POLICY = Path("/usr/sbin/policy-rc.d")
 CHECKS = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
-PYTEST = ["pytest", "-p", "tests.workers", "--numprocesses=2", "--no-loadscope-reorder", "--durations=10", "-ra"]
+PYTEST = ["pytest", "-ptests.support.workers", "--numprocesses=2", "--no-loadscope-reorder", "--durations=10", "-ra"]
 
 
 def ensure_debian_packages() -> None:

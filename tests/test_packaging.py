@@ -1,6 +1,7 @@
 """Moorage as users get it: installed into a clean environment, and run far from the checkout."""
 
 import contextlib
+import gzip
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import PROJECT, public_data
+from tests.support import PROJECT
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -90,9 +91,10 @@ def test_an_install_runs_a_command_and_replays_a_trace(origin, request, programs
 
     assert run(programs / "moorage", "run", "--", "echo", "moored", **elsewhere) == "moored\n"
 
-    trace = public_data("data/swf/KTH-SP2-1996-2.1-cln.swf.gz")
-    summary = json.loads(run(programs / "moorage", "simulate", trace, "--until=3000000", "--json", **elsewhere))
-    assert summary["total"]["starts"] > 1000
+    trace = tmp_path / "log.swf.gz"
+    trace.write_bytes(gzip.compress((PROJECT / "examples/traces/cluster.swf").read_bytes()))
+    summary = json.loads(run(programs / "moorage", "simulate", trace, "--json", **elsewhere))
+    assert summary["total"]["starts"] == 29
 
 
 def test_the_install_steps_of_the_dockerfile_work(tmp_path):

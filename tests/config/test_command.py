@@ -1,6 +1,6 @@
 import json
 
-from tests.config.builders import text_of
+from tests.config.support.builders import text_of
 from tests.support import moorage
 
 

@@ -10,7 +10,7 @@ from moorage.config.dynamic import (
     with_namespace_tags,
 )
 from moorage.model.resources import UNLIMITED, Limit
-from tests.config.builders import queues_of
+from tests.config.support.builders import queues_of
 
 ROOT = """
 properties: {preemption.policy: disabled, application.sort.policy: fair},

@@ -8,7 +8,7 @@ from moorage.config.names import MAX_QUEUE_DEPTH
 from moorage.config.problems import MAX_PROBLEMS
 from moorage.config.rules import MAX_RULES
 from moorage.config.section import MAX_ENTRIES
-from tests.config.builders import queues_of, text_of
+from tests.config.support.builders import queues_of, text_of
 from tests.support import PROJECT
 
 EXAMPLE = (PROJECT / "examples/queues.yaml").read_text()

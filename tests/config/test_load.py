@@ -8,19 +8,19 @@ from moorage.config.placement import Rule
 from moorage.config.policy import Allowance, Properties
 from moorage.config.properties import parse_duration
 from moorage.model.resources import UNLIMITED, Limit
-from tests.config.builders import partition_of, queues_of, text_of, walk
-from tests.support import PROJECT, public_data
+from tests.config.support.builders import partition_of, queues_of, text_of, walk
+from tests.support import CASES, PROJECT, read_cases
 
 
-def test_the_public_configurations_get_their_verdicts():
-    cases = [json.loads(line) for line in public_data("cases/configs.jsonl").read_text().splitlines()]
+def test_each_configuration_case_is_valid_or_not_as_expected():
+    cases = read_cases("configs")
     verdicts = {case["name"]: all(problem.severity != "error" for problem in check(case["yaml"])) for case in cases}
     assert verdicts == {case["name"]: case["valid"] for case in cases}
 
 
 def test_the_checksum_is_the_one_that_yunikorn_reports():
-    text = json.loads(public_data("cases/rest/workload.jsonl").read_text().splitlines()[0])["yaml"]
-    reported = json.loads(public_data("cases/rest/config.json").read_text())["Checksum"]
+    text = read_cases("rest/workload")[0]["yaml"]
+    reported = json.loads((CASES / "rest/config.json").read_text())["Checksum"]
     assert checksum(text) == checksum(f"{text}checksum: {reported}") == reported
 
 

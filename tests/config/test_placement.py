@@ -4,7 +4,7 @@ from moorage.config.acl import parse_acl
 from moorage.config.load import load_policy
 from moorage.config.placement import Refused, place
 from moorage.model.events import Submit
-from tests.config.builders import facts_of, partition_of
+from tests.config.support.builders import facts_of, partition_of
 
 QUEUES = "{name: leaf}, {name: rest}, {name: homes, parent: true}, {name: old}, {name: gone, parent: true}"
 CREATE = "{name: provided, create: true}"

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage.config.load import ConfigError, load_policy
-from tests.config.builders import said, text_of
+from tests.config.support.builders import said, text_of
 
 
 def queue(settings, children=""):

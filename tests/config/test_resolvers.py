@@ -7,7 +7,7 @@ import pytest
 
 from moorage.config.resolvers import OUTAGE_USERS, GroupResolver, GroupsUnknown, resolver_for
 from moorage.model.errors import MoorageError
-from tests.config.slapd import Slapd
+from tests.config.support.slapd import Slapd
 
 
 def test_by_default_a_user_has_one_group_of_the_same_name():

@@ -9,7 +9,7 @@ from moorage.devices.machine import machine_for
 from moorage.devices.usage import EMPTY_GRANT
 from moorage.model.quantity import GPU
 from moorage.model.topology import Device, NumaNode
-from tests.devices.machines import COUNTS, GIB, NIC, devices, hardware, in_use, machine, request, using
+from tests.devices.support.machines import COUNTS, GIB, NIC, devices, hardware, in_use, machine, request, using
 
 CHOICES = {  # name: (machine, devices in use, request, devices given)
     "one socket, not two": (machine(gpus=[0, 0, 1, 1]), ["gpu0"], request(gpu=2), "gpu2 gpu3"),

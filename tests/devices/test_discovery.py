@@ -10,8 +10,8 @@ from moorage.devices.hwloc import read_hwloc
 from moorage.devices.nvml import GpuState, Nvml
 from moorage.model.quantity import GPU
 from moorage.model.resources import Resources
-from tests.devices.driver import Driver, gpu
-from tests.devices.machines import GIB
+from tests.devices.support.fake_nvml import Driver, gpu
+from tests.devices.support.machines import GIB
 from tests.support import moorage, public_data
 
 FIRST, SECOND, THIRD = "0000:3b:00.0", "0000:3c:00.0", "0000:af:00.0"

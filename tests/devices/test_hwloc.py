@@ -9,7 +9,7 @@ from moorage.devices.hwloc import parse_hwloc, read_hwloc
 from moorage.devices.machine import TopologyError, machine_for
 from moorage.model.codec import event_from
 from moorage.model.quantity import GPU
-from tests.devices.machines import GIB, request
+from tests.devices.support.machines import GIB, request
 from tests.support import moorage, public_data
 
 SAMPLES = {  # file: (NUMA nodes, CPUs, devices by type and node)

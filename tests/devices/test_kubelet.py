@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from moorage.devices.machine import machine_for
 from moorage.model.topology import Container, NumaNode
-from tests.devices.machines import COUNTS, hardware, in_use, machine, request, resources, using
+from tests.devices.support.machines import COUNTS, hardware, in_use, machine, request, resources, using
 
 POLICIES = st.sampled_from(["best-effort", "restricted", "single-numa-node"])
 

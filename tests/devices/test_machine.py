@@ -5,7 +5,7 @@ from moorage.devices.machine import TopologyError, machine_for
 from moorage.model.quantity import GPU
 from moorage.model.reasons import Misalignment
 from moorage.model.topology import Device, NumaNode
-from tests.devices.machines import NIC, devices, machine, request, resources, using
+from tests.devices.support.machines import NIC, devices, machine, request, resources, using
 
 ONE_NODE = [NumaNode(0, 4)]
 CONTRADICTIONS = {  # message: (NUMA nodes, devices)

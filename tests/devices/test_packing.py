@@ -11,8 +11,8 @@ from moorage.engine.state.shapes import Shapes
 from moorage.engine.vectors import Lanes
 from moorage.model.events import TaskGroup
 from moorage.model.quantity import GPU
-from tests.devices.machines import resources
-from tests.devices.scenes import Scene, gpus
+from tests.devices.support.harness import Scene, gpus
+from tests.devices.support.machines import resources
 from tests.support import PROJECT
 
 
@@ -84,7 +84,8 @@ def test_without_gpus_it_is_best_fit(scene):
 
 def test_one_machine_with_whole_gpus_never_loads_numpy():
     program = (
-        "import sys; from tests.devices.scenes import Scene; scene = Scene('least-fragmentation'); scene.node('n', 4)\n"
+        "import sys; from tests.devices.support.harness import Scene\n"
+        "scene = Scene('least-fragmentation'); scene.node('n', 4)\n"
         "assert scene.submit('job', gpu=1, cores=1) and 'numpy' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=PROJECT, check=False).returncode == 0

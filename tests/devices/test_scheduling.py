@@ -5,8 +5,8 @@ import pytest
 from moorage.model.decisions import RejectNode
 from moorage.model.quantity import GPU
 from moorage.model.text.sentences import describe_wait
-from tests.devices.machines import GIB
-from tests.devices.scenes import Scene, gpus
+from tests.devices.support.harness import Scene, gpus
+from tests.devices.support.machines import GIB
 
 pytestmark = pytest.mark.parametrize("order", ["fair", "binpacking", "least-fragmentation"])
 

@@ -1,6 +1,5 @@
-"""The public scenarios, with the books and every placement checked at each step."""
+"""The scenarios of tests/cases, with the books and every placement checked at each step."""
 
-import json
 from collections import Counter
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from moorage.model.codec import event_from
 from moorage.model.decisions import Accept, Preempt, Reject, RejectConfig
 from tests.engine.support.harness import World
-from tests.support import public_data
+from tests.support import read_cases
 
 
 def holds(world, key, expected):
@@ -35,8 +34,8 @@ def holds(world, key, expected):
 
 
 @pytest.mark.parametrize("name", ["yunikorn", "yunikorn-defects", "promises", "numa"])
-def test_public_cases(name):
-    cases = [json.loads(line) for line in public_data(f"cases/{name}.jsonl").read_text().splitlines()]
+def test_cases(name):
+    cases = read_cases(name)
     failures = []
     for case in cases:
         events = sorted((event_from(fields) for fields in case["events"]), key=lambda event: event.at)

@@ -15,7 +15,7 @@ from moorage.host.client.client import Client, enqueue_call
 from moorage.host.client.connection import Connection
 from moorage.model.errors import MoorageError
 from moorage.server.api.client import Remote
-from tests.config.slapd import Slapd
+from tests.config.support.slapd import Slapd
 from tests.host.harness import Mounts, Server, can_unshare, shell
 from tests.support import MOORAGE, eventually, require
 

@@ -15,7 +15,7 @@ from tests import support
 from tests.kubernetes.api import Api, ApiError
 from tests.kubernetes.etcd import Snapshot
 from tests.support import MOORAGE, PROJECT, free_port
-from tests.tools import tool
+from tests.support.tools import tool
 
 NAMESPACE = "moorage"
 RELEASE = ["moorage", PROJECT / "deploy/helm/moorage", f"--namespace={NAMESPACE}"]

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from tests.config.slapd import Slapd
+from tests.config.support.slapd import Slapd
 from tests.kubernetes.builders import node, user_info
 from tests.kubernetes.scenes import bound, job_pod, jobs, queue, queues, ready, waits
 

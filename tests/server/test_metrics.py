@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from moorage.server import metrics
 from tests.server.support.harness import GPU, config, gpu_node, job
 from tests.support import PROJECT
-from tests.tools import tool
+from tests.support.tools import tool
 
 DASHBOARD = json.loads((PROJECT / "deploy/grafana/moorage.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]

@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.model.codec import encoder
-from tests.simulator.workloads import config, job, node, queues
+from tests.simulator.support.workloads import config, job, node, queues
 from tests.support import MOORAGE, PROJECT, moorage
 
 EXAMPLES = PROJECT / "examples/traces"

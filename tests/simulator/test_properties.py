@@ -10,7 +10,7 @@ from moorage.model.events import RemoveNode
 from moorage.simulator import simulate
 from moorage.simulator.input.traces import cells
 from moorage.simulator.input.traces.trace import BadRow
-from tests.simulator.workloads import config, job, node, queues
+from tests.simulator.support.workloads import config, job, node, queues
 
 JOBS = st.lists(
     st.fixed_dictionaries(

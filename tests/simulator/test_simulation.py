@@ -12,7 +12,7 @@ from moorage.model.errors import MoorageError
 from moorage.model.events import Cancel, End, GangSpec, RemoveNode, Slice
 from moorage.simulator import simulate
 from moorage.simulator.output.summary import Summary, Waits
-from tests.simulator.workloads import config, job, node, queues
+from tests.simulator.support.workloads import config, job, node, queues
 
 HEADER = b'{"type":"recording","version":1}\n'
 

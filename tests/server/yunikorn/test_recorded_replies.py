@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from moorage.server.http.settings import DriverInfo
 from tests.server.support.harness import Server
-from tests.support import public_data
+from tests.support import CASES
 
 # What names an item of a list, whose order is arbitrary.
 IDENTITIES = (
@@ -31,7 +31,7 @@ OWN |= {"InstanceUUID", "HighestID", "lastOccurrence", "timestamp", "time", "Che
 
 @pytest.fixture(scope="module")
 def cases():
-    return public_data("cases/rest")
+    return CASES / "rest"
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """What tests of several packages share."""
 
+import json
 import os
 import socket
 import subprocess
@@ -9,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
-PROJECT = Path(__file__).resolve().parent.parent
+PROJECT = Path(__file__).resolve().parents[2]
+CASES = PROJECT / "tests/cases"
 MOORAGE = [sys.executable, "-m", "moorage"]
 
 
 def require(condition, what):
-    """Skip a test whose surroundings are missing, except in CI, where nothing is skipped."""
+    """Skip a test whose tools are missing, except in CI, where nothing is skipped."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
@@ -39,6 +41,10 @@ def public_data(relative):
     path = PROJECT.parent / "shared" / relative
     require(path.exists(), f"../shared/{relative}")
     return path
+
+
+def read_cases(name):
+    return [json.loads(line) for line in (CASES / f"{name}.jsonl").read_text().splitlines()]
 
 
 def moorage(*words, **options):
