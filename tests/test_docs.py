@@ -21,7 +21,7 @@ from moorage.cli.main import main
 from moorage.model.codec import event_from
 from moorage.model.decisions import Decision
 from moorage.model.events import Event, GangSpec, TaskGroup
-from moorage.model.topology import Claim, Container, Device, Match, NumaNode, Pick
+from moorage.model.topology import Claim, ClaimRequest, Container, Device, MatchAttribute, NumaNode
 from tests.host.harness import Server, describe_machine
 from tests.support import PROJECT
 
@@ -179,7 +179,9 @@ def test_every_event_and_decision_is_documented_with_its_fields(kind):
     assert [field.name for field in fields(kind) if field.name != "at" and f"`{field.name}`" not in told] == []
 
 
-@pytest.mark.parametrize("part", [TaskGroup, GangSpec, NumaNode, Device, Container, Claim, Pick, Match])
+@pytest.mark.parametrize(
+    "part", [TaskGroup, GangSpec, NumaNode, Device, Container, Claim, ClaimRequest, MatchAttribute]
+)
 def test_every_part_of_an_event_is_documented(part):
     told = PAGES["docs/workloads.md"] + PAGES["docs/devices.md"]
     assert [field.name for field in fields(part) if not re.search(f'[`"]{field.name}[`"]', told)] == []

@@ -68,7 +68,7 @@ def test_the_deepest_allowed_tree_loads():
 def test_a_flood_of_errors_is_cut_short():
     problems = check("".join(f"key{n}: v\n" for n in range(5 * MAX_PROBLEMS)))
     assert len(problems) == MAX_PROBLEMS + 1
-    assert "mend these first" in problems[-1].message
+    assert "fix these errors first" in problems[-1].message
 
 
 def test_a_flood_of_warnings_is_cut_short():

@@ -4,8 +4,7 @@ import pickle
 import pytest
 
 from moorage.config.load import ConfigError, check, checksum, default_policy, load_policy
-from moorage.config.placement import Rule
-from moorage.config.policy import Allowance, Properties
+from moorage.config.policy import Allowance, Properties, Rule
 from moorage.config.properties import parse_duration
 from moorage.model.resources import UNLIMITED, Limit
 from tests.config.support.builders import partition_of, queues_of, text_of, walk

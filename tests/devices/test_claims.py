@@ -11,7 +11,7 @@ from moorage.devices.usage import Request
 from moorage.model.decisions import Reject
 from moorage.model.events import Observe, SetForeign
 from moorage.model.quantity import GPU
-from moorage.model.topology import Claim, Container, Device, Match, Pick
+from moorage.model.topology import Claim, ClaimRequest, Container, Device, MatchAttribute
 from tests.engine.support import audit
 from tests.engine.support.builders import config, finish, gang, job, machine, node, queue, resources, tasks, update
 from tests.engine.support.harness import World as PlainWorld
@@ -46,11 +46,11 @@ def random_case(chance):
         for number in range(chance.randint(3, 8))
     ]
     needs = [
-        Pick(chance.choice([GPU, GPU, NIC]), chance.randint(1, 2), chance.choice(["a", "b", None]))
+        ClaimRequest(chance.choice([GPU, GPU, NIC]), chance.randint(1, 2), chance.choice(["a", "b", None]))
         for _ in range(chance.randint(1, 3))
     ]
     matches = [
-        Match(name, tuple(chance.sample(range(len(needs)), chance.randint(1, len(needs)))))
+        MatchAttribute(name, tuple(chance.sample(range(len(needs)), chance.randint(1, len(needs)))))
         for name in chance.sample("xy", chance.choice([0, 0, 1, 2]))
     ]
     return devices, Claim(tuple(needs), tuple(matches)), [each.id for each in devices if chance.random() < 0.15]
@@ -101,12 +101,12 @@ def gpu_node(id, *traits, zones=1):
 
 
 def one_of(*picks):
-    return tuple(Claim((Pick(GPU, *pick),)) for pick in picks)
+    return tuple(Claim((ClaimRequest(GPU, *pick),)) for pick in picks)
 
 
 def test_separate_requests_for_the_same_devices_share_a_numa_node():
     world = World(config(), gpu_node("n1", *"aaaaaaaa", zones=2), job("one", claims=one_of((1, "a"))))
-    world.apply(job("four", claims=(Claim((Pick(GPU, 2, "a"), Pick(GPU, 2, "a"))),)))
+    world.apply(job("four", claims=(Claim((ClaimRequest(GPU, 2, "a"), ClaimRequest(GPU, 2, "a"))),)))
     assert world.runs["four-0"].devices == ("gpu4", "gpu5", "gpu6", "gpu7")
 
 

@@ -120,7 +120,9 @@ def test_an_explanation_covers_only_so_many_kinds_of_task():
     world = World(config(), job("j", *(tasks(cpu=1 + size) for size in range(MAX_WAITS_EXPLAINED + 1))))
     explanation = world.engine.explain("j")
     assert (len(explanation.waits), explanation.waiting) == (MAX_WAITS_EXPLAINED, MAX_WAITS_EXPLAINED + 1)
-    assert sentences.narrate(explanation)[1 + sentences.MAX_WAITS_TOLD :] == ["Tasks of other kinds wait behind these."]
+    assert sentences.narrate(explanation)[1 + sentences.MAX_WAITS_SHOWN :] == [
+        "Tasks of other kinds wait behind these."
+    ]
 
 
 def test_a_job_keeps_its_first_and_latest_states():

@@ -10,11 +10,11 @@ from moorage.engine.constraints.node_rules import exclusion, fit_key, preference
 from moorage.model.codec import decoder, encoder
 from moorage.model.constraints import (
     NODE_NAME,
+    AllowedNodes,
     Constraints,
     Identity,
     NodeRules,
     Preference,
-    Reach,
     Requirement,
     Taint,
     Toleration,
@@ -48,7 +48,7 @@ EXCLUSIONS = {
     "Gt on no integer": (NodeRules((needs("cores", "Gt", "1"),)), node(cores="1_0"), "node affinity"),
     "Gt past 64 bits": (NodeRules((needs("cores", "Gt", "1"),)), node(cores="9" * 19), "node affinity"),
     "name": (NodeRules((needs(NODE_NAME, "In", "n1"),)), node(), None),
-    "storage": (NodeRules(storage=(Reach((needs("zone", "In", "a"),), "volume zone"),)), node(), "volume zone"),
+    "storage": (NodeRules(storage=(AllowedNodes((needs("zone", "In", "a"),), "volume zone"),)), node(), "volume zone"),
 }
 
 

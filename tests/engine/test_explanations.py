@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.model.text.durations import describe_span
+from moorage.model.text.durations import describe_duration
 from moorage.model.text.sentences import narrate
 from tests.engine.support.builders import config, gang, job, limit, machine, node, nodes, queue, tasks
 from tests.engine.support.harness import World
@@ -151,4 +151,4 @@ def test_the_whole_story_of_a_victim():
 
 @pytest.mark.parametrize(("seconds", "told"), [(0, "0 s"), (59.6, "1 min"), (3605, "1 h"), (90_061, "1 d 1 h")])
 def test_spans(seconds, told):
-    assert describe_span(seconds) == told
+    assert describe_duration(seconds) == told

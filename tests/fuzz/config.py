@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["moorage"]):
     from moorage.config.load import ConfigError, check, load_policy
     from moorage.config.properties import parse_duration
     from moorage.model.quantity import format_quantity, largest_amount, parse_quantity
-    from moorage.model.text.durations import read_span
+    from moorage.model.text.durations import read_duration
 
 LEAF = {
     "name": "a",
@@ -45,7 +45,7 @@ def quantity(text):
 def duration(text):
     with suppress(ValueError):
         assert 0 <= parse_duration(text) < 1e10
-    assert (read_span(text) or 0) >= 0
+    assert (read_duration(text) or 0) >= 0
 
 
 def acl(text):

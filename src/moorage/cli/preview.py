@@ -7,9 +7,9 @@ import click
 
 from moorage.cli.listen import server_option
 from moorage.cli.output import json_option, plain, print_json, print_table
-from moorage.model.text.durations import describe_span
+from moorage.model.text.durations import describe_duration
 from moorage.model.text.sentences import describe_wait
-from moorage.model.text.wording import few
+from moorage.model.text.wording import abbreviate
 from moorage.model.views import ConfigPreview, DryRun, Start
 
 _NAMES_SHOWN = 4
@@ -72,7 +72,7 @@ def _print_preview(result: ConfigPreview) -> None:
         click.echo(f"{result.omitted:,} later entries are left out.")
     if not (result.starts or result.delays or result.evictions):
         click.echo("No job would start at another time, and none would be evicted.")
-    click.echo(f"Looked {describe_span(result.until - result.at)} ahead. Nothing was changed.")
+    click.echo(f"Looked {describe_duration(result.until - result.at)} ahead. Nothing was changed.")
 
 
 def describe_dry_run(dry_run: DryRun) -> list[str]:
@@ -96,8 +96,8 @@ def _where(start: Start) -> str:
 
 
 def _few(names: Sequence[str]) -> str:
-    return few(names, _NAMES_SHOWN)
+    return abbreviate(names, _NAMES_SHOWN)
 
 
 def _when(delay: float) -> str:
-    return f"in {describe_span(delay)}" if delay >= 0.5 else "now"
+    return f"in {describe_duration(delay)}" if delay >= 0.5 else "now"

@@ -16,7 +16,7 @@ from moorage.config.policy import Policy
 from moorage.model.decisions import Decision, Place
 from moorage.model.errors import MoorageError
 from moorage.model.events import Event, Submit
-from moorage.model.text.durations import read_span
+from moorage.model.text.durations import read_duration
 from moorage.simulator.output.summary import Summary
 from moorage.simulator.output.text import queue_table
 from moorage.simulator.simulation import Simulation
@@ -32,7 +32,7 @@ def _until(_: click.Context, __: click.Parameter, text: str | None) -> float | N
     try:
         seconds: float | None = float(text)
     except ValueError:
-        seconds = read_span(text)
+        seconds = read_duration(text)
     if seconds is None or not 0 <= seconds <= 1e12:
         raise click.BadParameter("give seconds on the workload's clock, from 0 to 1e12, or a time such as 36h or 30d")
     return seconds

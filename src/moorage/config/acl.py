@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from moorage.config.names import ANYONE, name_fault
+from moorage.config.names import ANYONE, name_error
 from moorage.model.errors import quoted
 
 
@@ -22,7 +22,7 @@ EVERYBODY = Acl(everybody=True)
 
 
 def parse_acl(text: str, warn: Callable[[str], None]) -> Acl:
-    """Read an access list, dropping each malformed name with a warning. Raises ValueError with the mend."""
+    """Read an access list, dropping each malformed name with a warning. Raises ValueError with a hint at the fix."""
     lists = text.split()
     if text[:1].isspace():
         lists.insert(0, "")
@@ -43,8 +43,8 @@ def _names(kind: str, text: str, warn: Callable[[str], None]) -> frozenset[str]:
     for name in filter(None, text.split(",")):
         if name == ANYONE:
             warn("`*` beside other names is ignored; write it alone to admit everybody")
-        elif fault := name_fault(kind, name):
-            warn(f"{fault}, so it is ignored")
+        elif error := name_error(kind, name):
+            warn(f"{error}, so it is ignored")
         else:
             names.add(name)
     return frozenset(names)

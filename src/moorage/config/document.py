@@ -18,7 +18,7 @@ MAX_NESTING = 2 * MAX_QUEUE_DEPTH + 20
 MAX_VALUES = 500_000
 _CHARACTERS_PER_VALUE = 64
 _NULLS = frozenset(["", "~", "null", "Null", "NULL"])
-_SLIPS = (
+_COMMON_MISTAKES = (
     (b"\t", "indent with spaces, not tabs"),
     ("\u00a0".encode(), "replace the non-breaking spaces with plain ones"),
     (b"```", "remove the Markdown fence"),
@@ -37,7 +37,7 @@ class _Anchored(Struct, gc=False):
     height: int
 
 
-class _Open(Struct, gc=False):
+class _OpenCollection(Struct, gc=False):
     """A list or mapping whose end has not come yet. The items of a mapping are its keys and values in turn."""
 
     line: int
@@ -57,17 +57,17 @@ def parse(text: str, report: Report) -> Node:
         raise _syntax_error(error, data) from None
     except ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
-        raise _refusal(line, f"not YAML: {error.reason}; save the file as UTF-8 text") from None
+        raise _fatal(line, f"not YAML: {error.reason}; save the file as UTF-8 text") from None
     finally:
         parser.dispose()
 
 
 def _build(parser: yaml.CSafeLoader, report: Report) -> Node:
-    top = _Open(1, None, 0, [])
-    outer: list[_Open] = []
+    top = _OpenCollection(1, None, 0, [])
+    outer: list[_OpenCollection] = []
     anchors: dict[str, _Anchored] = {}
     values = 0
-    event: Any  # Told apart by exact type, which is several times faster than a `match`.
+    event: Any  # Dispatched on its exact type, which is several times faster than a `match`.
     for event in iter(parser.get_event, None):
         kind = type(event)
         line = event.start_mark.line + 1
@@ -82,7 +82,7 @@ def _build(parser: yaml.CSafeLoader, report: Report) -> Node:
         elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
             anchors.pop(event.anchor, None)
             outer.append(top)
-            top = _Open(line, event.anchor, values, [])
+            top = _OpenCollection(line, event.anchor, values, [])
             values += 1
         elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
             closed, top = top, outer.pop()
@@ -94,7 +94,7 @@ def _build(parser: yaml.CSafeLoader, report: Report) -> Node:
         elif kind is yaml.AliasEvent:
             anchored = anchors.get(event.anchor)
             if anchored is None:
-                raise _refusal(line, f"the alias {quoted('*' + event.anchor)} needs an anchor that ends before it")
+                raise _fatal(line, f"the alias {quoted('*' + event.anchor)} needs an anchor that ends before it")
             values += anchored.values
             top.height = max(top.height, anchored.height + 1)
             top.items.append(Node(line, anchored.node.value))
@@ -102,9 +102,9 @@ def _build(parser: yaml.CSafeLoader, report: Report) -> Node:
             report.add(Problem(line, None, "only the first YAML document is read; remove what follows", "warning"))
             break
         if values > MAX_VALUES:
-            raise _refusal(line, f"more than {MAX_VALUES:,} values, counting each alias in full; use fewer")
+            raise _fatal(line, f"more than {MAX_VALUES:,} values, counting each alias in full; use fewer")
         if len(outer) + top.height > MAX_NESTING:
-            raise _refusal(line, f"nested more than {MAX_NESTING} deep; use at most {MAX_QUEUE_DEPTH} levels of queues")
+            raise _fatal(line, f"nested more than {MAX_NESTING} deep; use at most {MAX_QUEUE_DEPTH} levels of queues")
     return top.items[0] if top.items else Node(1, None)
 
 
@@ -133,14 +133,16 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> ConfigError:
     lines = data.splitlines() or [b""]
     line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
     start = min(error.context_mark.line, line) if error.context_mark else line
-    # The slip is often on the line before the one where the parser gives up.
+    # The mistake is often on the line before the one where the parser gives up.
     nearby = b"\n".join(lines[max(line - 1, 0) : line + 1])
-    mend = next((mend for sign, mend in _SLIPS if sign in nearby), "check the indentation, brackets and quotes")
+    hint = next(
+        (hint for sign, hint in _COMMON_MISTAKES if sign in nearby), "check the indentation, brackets and quotes"
+    )
     if "alias" in (error.context or ""):
-        mend = "put a star in quotes: '*'"
+        hint = "put a star in quotes: '*'"
     context = f", {error.context} from line {start + 1}" if start < line else ""
-    return _refusal(line + 1, f"not YAML: {error.problem}{context}; {mend}")
+    return _fatal(line + 1, f"not YAML: {error.problem}{context}; {hint}")
 
 
-def _refusal(line: int, message: str) -> ConfigError:
+def _fatal(line: int, message: str) -> ConfigError:
     return ConfigError([Problem(line, None, message)])

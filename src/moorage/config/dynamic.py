@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from moorage.config.policy import QueuePolicy, Template, promised
+from moorage.config.policy import QueuePolicy, Template, effective_guarantee
 from moorage.config.properties import inherit
 from moorage.model.quantity import UNIT, VCORE, resource_name
 from moorage.model.resources import UNLIMITED, Limit
@@ -28,7 +28,7 @@ class _TaggedAmounts(Struct):
 
 
 def dynamic_queue(parent: QueuePolicy, name: str, is_leaf: bool) -> QueuePolicy:
-    """A new child of `parent`. A leaf copies the template, and a parent only hands it down."""
+    """A new child of `parent`. A leaf copies the template, and a parent only passes it on to its children."""
     copied = (parent.template if is_leaf else None) or Template()
     return QueuePolicy(
         path=f"{parent.path}.{name}",
@@ -42,7 +42,7 @@ def dynamic_queue(parent: QueuePolicy, name: str, is_leaf: bool) -> QueuePolicy:
 
 
 def after_reload(old: QueuePolicy, parent: QueuePolicy) -> QueuePolicy:
-    """A dynamic queue under its reloaded parent. It inherits anew, but a leaf keeps what it once copied."""
+    """A dynamic queue under its reloaded parent. Its properties are inherited again, but a leaf keeps its template."""
     if old.is_leaf:
         return replace(old, properties=inherit(parent.properties, old.template.properties if old.template else {}))
     return replace(old, properties=inherit(parent.properties, {}), template=parent.template)
@@ -53,7 +53,7 @@ def with_namespace_tags(policy: QueuePolicy, tags: Mapping[str, str]) -> QueuePo
     if not tags:
         return policy
     changed = policy
-    quota, guarantee = _amounts(tags.get(QUOTA_TAG, "")), promised(_amounts(tags.get(GUARANTEE_TAG, "")))
+    quota, guarantee = _amounts(tags.get(QUOTA_TAG, "")), effective_guarantee(_amounts(tags.get(GUARANTEE_TAG, "")))
     if quota or guarantee:
         changed = replace(changed, max=quota, guaranteed=guarantee)
     max_jobs = tags.get(MAX_JOBS_TAG, "")
@@ -70,7 +70,7 @@ def amounts_tag(amounts: Mapping[str, int]) -> str:
 
 @lru_cache(maxsize=1024)
 def _amounts(tag: str) -> Limit:
-    """What a tag says, which is nothing if it is unreadable."""
+    """The amounts in a tag. An unreadable tag sets no limit."""
     try:
         tagged = msgspec.json.decode(tag, type=_TaggedAmounts).resources
     except (ValueError, RecursionError, msgspec.DecodeError):

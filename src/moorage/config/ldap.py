@@ -14,7 +14,7 @@ from msgspec import Meta, Struct, field
 
 from moorage.model.errors import MoorageError
 
-SETTINGS_FOLDER = "/run/secrets/ldap"
+SETTINGS_DIRECTORY = "/run/secrets/ldap"
 TIMEOUT_SECONDS = 5
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -29,11 +29,11 @@ class Directory(Struct, frozen=True, kw_only=True, rename="pascal"):
     bind_user: Text
     bind_password: Text
     use_tls: bool = field(name="SSL")
-    """It has no default: without TLS the password travels in the clear, and that must be a choice."""
+    """This setting has no default: without TLS the password travels in the clear, and that must be a choice."""
     insecure: bool = False
 
     def __repr__(self) -> str:
-        """Without the password."""
+        """Leaves out the password, so that it never reaches a log."""
         return f"Directory({self.host}:{self.port})"
 
     def groups(self, user: str) -> tuple[str, ...]:
@@ -68,13 +68,13 @@ class Directory(Struct, frozen=True, kw_only=True, rename="pascal"):
 
 
 def read_directory() -> Directory:
-    folder = Path(os.environ.get("MOORAGE_LDAP_DIR", SETTINGS_FOLDER))
+    directory = Path(os.environ.get("MOORAGE_LDAP_DIR", SETTINGS_DIRECTORY))
     try:
-        files = [folder / setting.encode_name for setting in msgspec.structs.fields(Directory)]
+        files = [directory / setting.encode_name for setting in msgspec.structs.fields(Directory)]
         settings = {file.name: file.read_text("utf-8-sig").strip() for file in files if file.exists()}
         return msgspec.convert(settings, Directory, strict=False)
     except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise MoorageError(f"the LDAP settings in {folder}, one file each, cannot be used: {error}") from None
+        raise MoorageError(f"the LDAP settings in {directory}, one file each, cannot be used: {error}") from None
 
 
 def _common_name(group: str) -> str:

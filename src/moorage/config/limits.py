@@ -4,7 +4,7 @@ from collections import ChainMap
 
 from msgspec import Struct
 
-from moorage.config.names import ANYONE, name_fault
+from moorage.config.names import ANYONE, name_error
 from moorage.config.policy import Allowance
 from moorage.config.section import Section
 from moorage.model.errors import quoted
@@ -40,9 +40,9 @@ def _read_entry(section: Section, queue_own: Allowance) -> Entry:
     names = {kind: list(dict.fromkeys(section.texts(kind))) for kind in ("users", "groups")}
     amounts, max_jobs = section.amounts("maxresources"), section.count("maxapplications")
     if not section.is_filled("users") and not section.is_filled("groups"):
-        section.tell(section.line, "this limit applies to nobody; list `users` or `groups`")
+        section.report(section.line, "this limit applies to nobody; list `users` or `groups`")
     if max_jobs == 0 and not section.is_filled("maxresources"):
-        section.tell(section.line, "this limit limits nothing; set `maxapplications` above 0, or `maxresources`")
+        section.report(section.line, "this limit limits nothing; set `maxapplications` above 0, or `maxresources`")
     if amounts and not any(amounts.values()):
         section.error("maxresources", "`maxresources` has only zeros; give one type an amount above 0")
     if over := excesses(amounts, queue_own.max):
@@ -61,27 +61,27 @@ def allowances(
     for section, entry in entries:
         allowance = entry.allowance
         for name in entry.names[kind]:
-            if fault := _naming_fault(kind, name, own) or _nesting_fault(name, allowance, above):
-                section.error(kind, fault)
+            if error := _naming_error(kind, name, own) or _nesting_error(name, allowance, above):
+                section.error(kind, error)
             own[name] = allowance
             inherited = above.get(name)
             binding[name] = Allowance(allowance.max & inherited.max, allowance.max_jobs) if inherited else allowance
     return own, above.new_child(binding) if binding else above
 
 
-def _naming_fault(kind: str, name: str, earlier: dict[str, Allowance]) -> str | None:
+def _naming_error(kind: str, name: str, earlier: dict[str, Allowance]) -> str | None:
     if name in earlier:
         return f"{quoted(name)} is among the `{kind}` of an earlier limit of this queue; merge the two"
     if ANYONE in earlier:
         return f"{quoted(name)} follows `*`; put `*` last among the queue's `{kind}`"
     if name != ANYONE:
-        return name_fault(kind, name)
+        return name_error(kind, name)
     if kind == "groups" and not earlier:
         return "the group `*` needs a named group before it; to limit everybody together, set the queue's max"
     return None
 
 
-def _nesting_fault(name: str, allowance: Allowance, above: ChainMap[str, Allowance]) -> str | None:
+def _nesting_error(name: str, allowance: Allowance, above: ChainMap[str, Allowance]) -> str | None:
     bounded_as = name if name in above else ANYONE
     bound = above.get(bounded_as)
     if bound is None:

@@ -8,8 +8,7 @@ from typing import get_args
 
 from moorage.config.acl import EVERYBODY
 from moorage.config.names import DEFAULT_PARTITION, ROOT
-from moorage.config.placement import Rule
-from moorage.config.policy import NodeOrder, PartitionPolicy, Policy, QueuePolicy
+from moorage.config.policy import NodeOrder, PartitionPolicy, Policy, QueuePolicy, Rule
 from moorage.config.problems import ConfigError, Problem, Report, suggestion
 from moorage.config.rules import check_rules, read_rules
 from moorage.config.section import Section
@@ -148,7 +147,9 @@ def _read_node_policy(partition: Section) -> tuple[NodeOrder | None, dict[str, f
         with suppress(ValueError):
             weights[name] = float(text)
         if not 0 <= weights[name] <= 1e18:
-            section.tell(line, f"the weight of {quoted(name)} cannot be {quoted(text)}; write a number from 0 to 1e18")
+            section.report(
+                line, f"the weight of {quoted(name)} cannot be {quoted(text)}; write a number from 0 to 1e18"
+            )
     if weights and not any(weights.values()):
         section.warn("resourceweights", "with every weight at 0, nodes are taken in order of name; raise one")
     return section.choice("type", get_args(NodeOrder)), weights

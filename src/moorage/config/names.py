@@ -1,4 +1,4 @@
-"""The one grammar for the names of queues, users and groups."""
+"""The grammar for the names of queues, users and groups."""
 
 import re
 
@@ -31,13 +31,13 @@ def is_group_name(name: str) -> bool:
     return _GROUP.fullmatch(name) is not None
 
 
-def name_fault(kind: str, name: str) -> str | None:
+def name_error(kind: str, name: str) -> str | None:
     """Why `name` cannot be one of the `users` or `groups`, if it cannot."""
     is_name, grammar = (is_user_name, USER_GRAMMAR) if kind == "users" else (is_group_name, GROUP_GRAMMAR)
     return None if is_name(name) else f"{quoted(name)} is not a {kind.removesuffix('s')} name ({grammar})"
 
 
-def path_fault(path: str) -> str | None:
+def path_error(path: str) -> str | None:
     """Why `path` cannot be a queue's full path, if it cannot."""
     if path.count(".") > MAX_QUEUE_DEPTH:
         return f"queues may be at most {MAX_QUEUE_DEPTH} levels below root"

@@ -5,113 +5,56 @@ search at once, as they do in YuniKorn: a malformed name, a parent rule that nam
 parent is draining.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
-from moorage.config.names import ROOT, name_fault, parent_path, path_fault
+from moorage.config.names import ROOT, name_error, parent_path, path_error
+from moorage.config.policy import QueuePolicy, Rule
 from moorage.model.errors import quoted
 from moorage.model.events import Submit
 
-if TYPE_CHECKING:
-    from moorage.config.policy import QueuePolicy
-
 RECOVERY_QUEUE = "root.@recovery@"
 DEFAULT_QUEUE = "root.default"
-
-RuleName = Literal["provided", "user", "tag", "fixed"]
 
 
 class Refused(Exception):
     """No queue takes the job. The message is the reason to give its user."""
 
 
-class QueueFacts(Protocol):
+class QueueState(Protocol):
     @property
-    def policy(self) -> "QueuePolicy": ...
+    def policy(self) -> QueuePolicy: ...
 
     @property
     def draining(self) -> bool: ...
 
 
-@lru_cache(maxsize=1024)
-def searcher(pattern: str) -> Callable[[bytes], object]:
-    """An unanchored search in Go's syntax, which takes linear time on any pattern. Raises ValueError."""
-    import re2
-
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        search: Callable[[bytes], object] = re2.compile(pattern.encode(), options).search
-    except re2.error as error:
-        raise ValueError(error.args[0].decode(errors="replace")[:100]) from None
-    return search
-
-
-class Names(Struct, frozen=True):
-    """The users or the groups of a filter: a list, or one regular expression."""
-
-    listed: frozenset[str] = frozenset()
-    pattern: str = ""
-
-    def __contains__(self, name: str) -> bool:
-        if self.pattern:
-            return searcher(self.pattern)(name.encode(errors="replace")) is not None
-        return name in self.listed
-
-
-class Filter(Struct, frozen=True):
-    allow: bool = True
-    users: Names | None = None
-    groups: Names | None = None
-
-    def passes(self, user: str, groups: Sequence[str]) -> bool:
-        if self.users is None and self.groups is None:
-            return self.allow
-        hit = (self.users is not None and user in self.users) or (
-            self.groups is not None and any(group in self.groups for group in groups)
-        )
-        return hit == self.allow
-
-
-class Rule(Struct, frozen=True):
-    name: RuleName
-    value: str = ""
-    """In lower case: the queue of a `fixed` rule, or the tag that a `tag` rule reads."""
-    create: bool = False
-    parent: "Rule | None" = None
-    filter: Filter | None = None
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.value}".rstrip()
-
-
-class _Passed(Struct, frozen=True):
-    """Why a rule hands the job on."""
+class _Skipped(Struct, frozen=True):
+    """Why a rule does not apply to the job."""
 
     reason: str
 
 
-def place(rules: Sequence[Rule], queues: Mapping[str, QueueFacts], job: Submit, groups: Sequence[str]) -> str:
+def place(rules: Sequence[Rule], queues: Mapping[str, QueueState], job: Submit, groups: Sequence[str]) -> str:
     """The full path of the job's leaf, which exists or is to be created. Raises Refused."""
-    if fault := name_fault("users", job.user):
-        raise Refused(fault)
-    passed: list[tuple[Rule | str, _Passed]] = []
+    if error := name_error("users", job.user):
+        raise Refused(error)
+    skipped: list[tuple[Rule | str, _Skipped]] = []
     for rule in rules:
         outcome = _resolve(rule, queues, job, groups)
         if isinstance(outcome, str):
-            outcome = _enter(outcome, queues, job.user, groups)
+            outcome = _check_access(outcome, queues, job.user, groups)
             if isinstance(outcome, str):
                 return outcome
-        passed.append((rule, outcome))
+        skipped.append((rule, outcome))
     if DEFAULT_QUEUE in queues:
-        outcome = _enter(DEFAULT_QUEUE, queues, job.user, groups)
+        outcome = _check_access(DEFAULT_QUEUE, queues, job.user, groups)
         if isinstance(outcome, str):
             return outcome
-        passed.append(("fallback", outcome))
-    reasons = "; ".join(f"{outcome.reason} (rule `{rule}`)" for rule, outcome in passed)
+        skipped.append(("fallback", outcome))
+    reasons = "; ".join(f"{outcome.reason} (rule `{rule}`)" for rule, outcome in skipped)
     raise Refused(f"no placement rule gives a queue: {reasons}")
 
 
@@ -131,13 +74,13 @@ def nearest_existing(path: str, queues: Mapping[str, object]) -> str:
 
 
 def _resolve(
-    rule: Rule, queues: Mapping[str, QueueFacts], job: Submit, groups: Sequence[str], as_parent: bool = False
-) -> str | _Passed:
+    rule: Rule, queues: Mapping[str, QueueState], job: Submit, groups: Sequence[str], as_parent: bool = False
+) -> str | _Skipped:
     name = _asked_name(rule, job).lower()
     if not name:
-        return _Passed("the job names no queue" if rule.name == "provided" else f"the job has no tag `{rule.value}`")
+        return _Skipped("the job names no queue" if rule.name == "provided" else f"the job has no tag `{rule.value}`")
     if rule.filter is not None and not rule.filter.passes(job.user, groups):
-        return _Passed(f"the filter leaves out user {job.user}")
+        return _Skipped(f"the filter leaves out user {job.user}")
     # A user, or a namespace, may well be called root; only a parent rule can mean the top queue by it.
     if rule.name != "user" and is_absolute(name) and (as_parent or name != ROOT):
         path = _checked(name, queues)
@@ -146,12 +89,12 @@ def _resolve(
         path = _checked(f"{ROOT}.{name}", queues)
         if rule.parent is not None:
             parent = _resolve(rule.parent, queues, job, groups, as_parent=True)
-            if isinstance(parent, _Passed):
+            if isinstance(parent, _Skipped):
                 return parent
             if parent in queues and queues[parent].policy.is_leaf:
                 raise Refused(f"the parent of rule `{rule}` gives {parent}, which is a leaf and can hold no queues")
             path = _checked(f"{parent}.{name}", queues)
-    return path if rule.create or path in queues else _Passed(f"queue {path} does not exist")
+    return path if rule.create or path in queues else _Skipped(f"queue {path} does not exist")
 
 
 def _asked_name(rule: Rule, job: Submit) -> str:
@@ -163,31 +106,31 @@ def _asked_name(rule: Rule, job: Submit) -> str:
     return job.user if rule.name == "user" else rule.value
 
 
-def _checked(path: str, queues: Mapping[str, QueueFacts]) -> str:
-    if path not in queues and (fault := path_fault(path)):
-        raise Refused(f"the job cannot go to {quoted(path)}: {fault}")
+def _checked(path: str, queues: Mapping[str, QueueState]) -> str:
+    if path not in queues and (error := path_error(path)):
+        raise Refused(f"the job cannot go to {quoted(path)}: {error}")
     return path
 
 
-def _enter(path: str, queues: Mapping[str, QueueFacts], user: str, groups: Sequence[str]) -> str | _Passed:
+def _check_access(path: str, queues: Mapping[str, QueueState], user: str, groups: Sequence[str]) -> str | _Skipped:
     if is_reserved(path):
-        return _Passed(f"{RECOVERY_QUEUE} is kept for jobs that were found running")
+        return _Skipped(f"{RECOVERY_QUEUE} is kept for jobs that were found running")
     nearest = nearest_existing(path, queues)
     queue = queues[nearest]
     if not _may_submit(nearest, queues, user, groups):
-        return _Passed(f"no submitacl or adminacl at or above {nearest} admits user {user}")
+        return _Skipped(f"no submitacl or adminacl at or above {nearest} admits user {user}")
     if nearest == path:
         if not queue.policy.is_leaf:
-            return _Passed(f"{path} is a parent, and only leaves hold jobs")
-        return _Passed(f"{path} is draining") if queue.draining else path
+            return _Skipped(f"{path} is a parent, and only leaves hold jobs")
+        return _Skipped(f"{path} is draining") if queue.draining else path
     if queue.policy.is_leaf:
-        return _Passed(f"{path} cannot be created below the leaf {nearest}")
+        return _Skipped(f"{path} cannot be created below the leaf {nearest}")
     if queue.draining:
         raise Refused(f"{path} cannot be created, because {nearest} is draining")
     return path
 
 
-def _may_submit(path: str, queues: Mapping[str, QueueFacts], user: str, groups: Sequence[str]) -> bool:
+def _may_submit(path: str, queues: Mapping[str, QueueState], user: str, groups: Sequence[str]) -> bool:
     # From the top, because most configurations open root to everybody.
     level = ""
     for name in path.split("."):

@@ -5,13 +5,14 @@ from typing import Literal
 from msgspec import Struct
 
 from moorage.config.acl import NOBODY, Acl
+from moorage.config.filters import Filter
 from moorage.config.names import DEFAULT_PARTITION
-from moorage.config.placement import Rule
 from moorage.model.quantity import MEMORY, VCORE
 from moorage.model.resources import UNLIMITED, Limit
 
 JobOrder = Literal["fifo", "fair", "user-fair", "responsive"]
 NodeOrder = Literal["fair", "binpacking", "least-fragmentation"]
+RuleName = Literal["provided", "user", "tag", "fixed"]
 
 
 class Properties(Struct, frozen=True):
@@ -47,7 +48,7 @@ class QueuePolicy(Struct, frozen=True):
     is_leaf: bool = True
     children: tuple["QueuePolicy", ...] = ()
     max: Limit = UNLIMITED
-    """Its own, not the effective one."""
+    """The queue's own maximum, without those of its ancestors."""
     guaranteed: Limit = UNLIMITED
     max_jobs: int = 0
     submit_acl: Acl = NOBODY
@@ -58,6 +59,20 @@ class QueuePolicy(Struct, frozen=True):
     user_limits: dict[str, Allowance] = {}
     group_limits: dict[str, Allowance] = {}
     """In file order, with `*` last."""
+
+
+class Rule(Struct, frozen=True):
+    """A placement rule."""
+
+    name: RuleName
+    value: str = ""
+    """In lower case: the queue of a `fixed` rule, or the tag that a `tag` rule reads."""
+    create: bool = False
+    parent: "Rule | None" = None
+    filter: Filter | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.value}".rstrip()
 
 
 class PartitionPolicy(Struct, frozen=True):
@@ -78,13 +93,13 @@ class Policy(Struct, frozen=True):
 
     @property
     def main_partition(self) -> PartitionPolicy:
-        """The one that takes the jobs and nodes that name none."""
+        """The partition that takes the jobs and nodes that name none."""
         return next((each for each in self.partitions if each.name == DEFAULT_PARTITION), self.partitions[0])
 
 
 DEFAULT_NODE_WEIGHTS = {VCORE: 1.0, MEMORY: 1.0}
 
 
-def promised(guaranteed: Limit) -> Limit:
-    """A guarantee of only zeros is none."""
+def effective_guarantee(guaranteed: Limit) -> Limit:
+    """A guarantee of only zeros counts as no guarantee."""
     return guaranteed if any(guaranteed.values()) else UNLIMITED

@@ -1,4 +1,4 @@
-"""What is wrong with a configuration, and where."""
+"""The errors and warnings of a configuration, with their line numbers."""
 
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -46,7 +46,7 @@ class Report:
         if len(found) < MAX_PROBLEMS:
             found[problem] = None
         elif problem.severity == "error":
-            message = f"more than {MAX_PROBLEMS:,} errors; mend these first"
+            message = f"more than {MAX_PROBLEMS:,} errors; fix these errors first"
             raise ConfigError([*self.errors(), Problem(problem.line, None, message)])
 
     def errors(self) -> list[Problem]:
@@ -58,7 +58,7 @@ class Report:
 
 @lru_cache(maxsize=1024)
 def closest(word: str, known: tuple[str, ...]) -> str | None:
-    """The known word that `word` is probably a slip for."""
+    """The known word that `word` is probably a typo of."""
     import difflib
 
     return next(iter(difflib.get_close_matches(word[:100].lower(), known, n=1, cutoff=0.75)), None)

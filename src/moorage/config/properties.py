@@ -21,7 +21,7 @@ Fields = dict[str, Any]
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in Go's notation, such as `90s` or `1h30m`. Raises ValueError with the mend."""
+    """Seconds in Go's notation, such as `90s` or `1h30m`. Raises ValueError with a hint at the fix."""
     if text == "0":
         return 0
     if len(text) > 100 or not re.fullmatch(rf"\+?(?:{_TERM})+", text):
@@ -65,7 +65,7 @@ _READERS: dict[str, Callable[[str], Fields]] = {
     QUOTA_DELAY: lambda text: {"quota_preemption_delay": parse_duration(text) or None},
 }
 _NOT_INHERITED = {"priority.policy": "default", "priority.offset": "0", "preemption.policy": "default"}
-_NEEDLESS = ("application.unschedasks.backoff", "application.unschedasks.backoff.delay")
+_IGNORED = ("application.unschedasks.backoff", "application.unschedasks.backoff.delay")
 
 
 def inherit(parent: Properties, own: Mapping[str, str]) -> Properties:
@@ -91,13 +91,13 @@ def read_properties(owner: Section, quota_preemption: bool) -> dict[str, str]:
     for spelling, text, line in owner.section("properties").entries():
         key = spelling.lower() if spelling.lower() in _READERS else spelling
         own[key] = text
-        if doubt := _doubt(key, spelling, text, quota_preemption):
-            owner.tell(line, doubt, "warning")
+        if warning := _warning_for(key, spelling, text, quota_preemption):
+            owner.report(line, warning, "warning")
     return own
 
 
-def _doubt(key: str, spelling: str, text: str, quota_preemption: bool) -> str | None:
-    if key in _NEEDLESS:
+def _warning_for(key: str, spelling: str, text: str, quota_preemption: bool) -> str | None:
+    if key in _IGNORED:
         return f"`{key}` has no effect; tasks that fit nowhere are set aside until room appears, so remove it"
     if key not in _READERS:
         meant = closest(key, tuple(_READERS))

@@ -14,7 +14,7 @@ HIT_SECONDS = 300
 FAILURE_SECONDS = 30
 OUTAGE_SECONDS = 86_400
 OUTAGE_USERS = 16
-"""Once so many have failed in a row the source is left alone, so that nobody waits for the time-outs of all others."""
+"""After this many failures in a row, look-ups pause, so that no user waits for all other users' timeouts."""
 MAX_CACHED_USERS = 100_000
 LOOK_UPS_AT_ONCE = 16
 _NO_FAILURE = "", -inf
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class GroupsUnknown(MoorageError):
-    """The source has failed. To go on with no groups would reject a job for good, or let it escape a limit."""
+    """The source has failed. To go on with no groups would reject a job permanently, or let it escape a limit."""
 
 
 class GroupResolver:
@@ -45,13 +45,13 @@ class GroupResolver:
         if self._clock() < found_at + (HIT_SECONDS if groups else FAILURE_SECONDS):
             return groups
         try:
-            return self._ask(user)
+            return self._look_up_now(user)
         except MoorageError as error:
             if self._clock() < found_at + OUTAGE_SECONDS:
                 return groups
             raise GroupsUnknown(f"the groups of {quoted(user)} cannot be looked up: {error}") from None
 
-    def _ask(self, user: str) -> Groups:
+    def _look_up_now(self, user: str) -> Groups:
         for cause, retry_at in self._outage, self._failures.get(user, _NO_FAILURE):
             if self._clock() < retry_at:
                 raise MoorageError(cause)

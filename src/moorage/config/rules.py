@@ -3,26 +3,17 @@
 from collections.abc import Collection, Mapping
 from typing import get_args
 
-from moorage.config.names import ROOT, name_fault, path_fault
-from moorage.config.placement import (
-    RECOVERY_QUEUE,
-    Filter,
-    Names,
-    Rule,
-    RuleName,
-    is_absolute,
-    is_reserved,
-    nearest_existing,
-    searcher,
-)
-from moorage.config.policy import QueuePolicy
+from moorage.config.filters import Filter, Names, searcher
+from moorage.config.names import ROOT, name_error, path_error
+from moorage.config.placement import RECOVERY_QUEUE, is_absolute, is_reserved, nearest_existing
+from moorage.config.policy import QueuePolicy, Rule, RuleName
 from moorage.config.section import Section
 from moorage.model.errors import quoted
 
 MAX_RULES = 1000
 _RULE_KEYS = ("name", "create", "value", "parent", "filter")
 _FILTER_KEYS = ("type", "users", "groups")
-_PATTERN_SIGNS = frozenset("^$*+?()[{}|")
+_REGEX_CHARACTERS = frozenset("^$*+?()[{}|")
 
 
 def read_rules(partition: Section) -> list[tuple[Section, Rule]]:
@@ -48,13 +39,13 @@ def _read_rule(section: Section) -> Rule | None:
         section.warn("value", f"`value` has no effect on a `{name}` rule; remove it")
         value = ""
     rule = Rule(name, value, create, parent, rule_filter)
-    if fault := _value_fault(rule):
-        section.error("value", fault)
+    if error := _value_error(rule):
+        section.error("value", error)
         return None
     return rule
 
 
-def _value_fault(rule: Rule) -> str | None:
+def _value_error(rule: Rule) -> str | None:
     if rule.name == "tag" and not rule.value:
         return "a `tag` rule needs a `value`: the tag that names the queue, such as `namespace`"
     if rule.name != "fixed":
@@ -63,7 +54,7 @@ def _value_fault(rule: Rule) -> str | None:
         return "a `fixed` rule needs a `value`: its queue"
     if rule.parent and is_absolute(rule.value):
         return f"{quoted(rule.value)} is a full path, so the rule can have no `parent`; drop one of them"
-    return path_fault(rule.value)
+    return path_error(rule.value)
 
 
 def _read_filter(section: Section) -> Filter | None:
@@ -76,7 +67,7 @@ def _read_filter(section: Section) -> Filter | None:
 
 def _read_names(section: Section, kind: str) -> Names | None:
     names = section.texts(kind)
-    if len(names) == 1 and not _PATTERN_SIGNS.isdisjoint(names[0]):
+    if len(names) == 1 and not _REGEX_CHARACTERS.isdisjoint(names[0]):
         try:
             searcher(names[0])
         except ValueError as error:
@@ -84,12 +75,12 @@ def _read_names(section: Section, kind: str) -> Names | None:
         return Names(pattern=names[0])
     listed = set()
     for name in names:
-        if (fault := name_fault(kind, name)) is None:
+        if (message := name_error(kind, name)) is None:
             listed.add(name)
         elif len(names) == 1:
-            section.error(kind, f"{fault}; write a name or a regular expression")
+            section.error(kind, f"{message}; write a name or a regular expression")
         else:
-            section.warn(kind, f"{fault}, so it is ignored; a regular expression must be alone in its list")
+            section.warn(kind, f"{message}, so it is ignored; a regular expression must be alone in its list")
     return Names(frozenset(listed)) if names else None
 
 
@@ -106,8 +97,8 @@ def check_rules(
         path, is_whole = _fixed_part(rule)
         if not path:
             continue
-        if fault := _target_fault(rule, path, is_whole, queues, marked_parents):
-            section.error("value", fault)
+        if error := _target_error(rule, path, is_whole, queues, marked_parents):
+            section.error("value", error)
         elif is_whole and path in queues and not queues[path].is_leaf:
             section.warn("value", f"this rule has no effect: {path} has children, and only leaves hold jobs")
         elif is_whole and not rule.filter and not rule.parent and queues[ROOT].submit_acl.everybody:
@@ -122,11 +113,11 @@ def _fixed_part(rule: Rule) -> tuple[str, bool]:
     return rule.value if is_absolute(rule.value) else f"{path or ROOT}.{rule.value}", True
 
 
-def _target_fault(
+def _target_error(
     rule: Rule, path: str, is_whole: bool, queues: Mapping[str, QueuePolicy], marked_parents: Collection[str]
 ) -> str | None:
-    if fault := path_fault(path):
-        return fault
+    if error := path_error(path):
+        return error
     if is_reserved(path):
         return f"{RECOVERY_QUEUE} is kept for jobs that are found running; choose another queue"
     nearest = nearest_existing(path, queues)

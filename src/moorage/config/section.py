@@ -21,7 +21,7 @@ Choice = TypeVar("Choice", bound=str)
 
 
 class Section:
-    """A mapping whose keys are read in any letter case. A key with no value is as good as absent."""
+    """A mapping whose keys are read in any letter case. A key with no value counts as absent."""
 
     __slots__ = ("_nodes", "_report", "_spelled", "_title", "_written", "line", "queue")
 
@@ -35,7 +35,7 @@ class Section:
         self._nodes = {key.lower(): child for key, child in self._spelled.items() if child.value is not None}
 
     def expect(self, keys: Collection[str]) -> "Section":
-        """Report all that is not a mapping of some of `keys`."""
+        """Report an error unless this is a mapping whose keys are among `keys`."""
         self._expect_mapping()
         if not self._spelled.keys() - keys:
             return self
@@ -43,9 +43,9 @@ class Section:
         for spelling, node in self._spelled.items():
             key = spelling.lower()
             if key not in keys:
-                self.tell(node.line, f"unknown key {quoted(spelling)}; {suggestion(key, keys)}")
+                self.report(node.line, f"unknown key {quoted(spelling)}; {suggestion(key, keys)}")
             elif key in seen:
-                self.tell(node.line, f"`{key}` is set twice, in different letter case; keep one of them")
+                self.report(node.line, f"`{key}` is set twice, in different letter case; keep one of them")
             seen.add(key)
         return self
 
@@ -53,12 +53,12 @@ class Section:
         return key in self._nodes
 
     def error(self, key: str, message: str) -> None:
-        self.tell(self.line_of(key), message)
+        self.report(self.line_of(key), message)
 
     def warn(self, key: str, message: str) -> None:
-        self.tell(self.line_of(key), message, "warning")
+        self.report(self.line_of(key), message, "warning")
 
-    def tell(self, line: int, message: str, severity: Severity = "error") -> None:
+    def report(self, line: int, message: str, severity: Severity = "error") -> None:
         self._report.add(Problem(line, self.queue, message, severity))
 
     def line_of(self, key: str) -> int:
@@ -115,7 +115,7 @@ class Section:
         """The name, text and line of each entry of a mapping with free keys."""
         self._expect_mapping()
         if len(self._spelled) > MAX_ENTRIES:
-            self.tell(self.line, f"{self._title} may have at most {MAX_ENTRIES} entries")
+            self.report(self.line, f"{self._title} may have at most {MAX_ENTRIES} entries")
             return
         for name, node in self._spelled.items():
             if node.value is None or isinstance(node.value, str):
@@ -124,12 +124,12 @@ class Section:
                 self._text(node, quoted(name))
 
     def resource_entries(self) -> Iterator[tuple[str, str, int]]:
-        """Like `entries`, with each resource type in its one spelling."""
+        """Like `entries`, with each resource type under its canonical name."""
         seen = set()
         for spelling, text, line in self.entries():
             name = spelling if spelling in (VCORE, MEMORY, GPU) else self._resource_name(spelling, line)
             if name in seen:
-                self.tell(line, f"{self._title} names {name} twice (`cpu` is `vcore`); keep one of them")
+                self.report(line, f"{self._title} names {name} twice (`cpu` is `vcore`); keep one of them")
             seen.add(name)
             yield name, text, line
 
@@ -141,23 +141,23 @@ class Section:
             try:
                 amounts[name] = parse_quantity(text, name)
             except ValueError as error:
-                self.tell(line, f"{quoted(name)} in `{key}`: {error}")
+                self.report(line, f"{quoted(name)} in `{key}`: {error}")
         return Limit(amounts)
 
     def _resource_name(self, spelling: str, line: int) -> str:
         if spelling.lower() in _USUAL_RESOURCES:
             name = resource_name(spelling.lower())
             if name != spelling:
-                self.tell(line, f"`{spelling}` is read as `{name}`; in YuniKorn it would have no effect", "warning")
+                self.report(line, f"`{spelling}` is read as `{name}`; in YuniKorn it would have no effect", "warning")
             return name
         meant = {"gpu": GPU, "gpus": GPU, "mem": MEMORY}.get(spelling.lower())
         if meant or ("/" not in spelling and (meant := closest(spelling, _USUAL_RESOURCES))):
-            self.tell(line, f"few tasks ask for {quoted(spelling)}; did you mean `{meant}`?", "warning")
+            self.report(line, f"few tasks ask for {quoted(spelling)}; did you mean `{meant}`?", "warning")
         return spelling
 
     def _expect_mapping(self) -> None:
         if self._written is not None and not isinstance(self._written, dict):
-            self.tell(self.line, f"{self._title} must be a mapping; write `key: value` pairs")
+            self.report(self.line, f"{self._title} must be a mapping; write `key: value` pairs")
 
     def _items(self, key: str) -> list["Node"]:
         if key not in self._nodes:
@@ -171,5 +171,5 @@ class Section:
     def _text(self, node: "Node", title: str) -> str:
         if isinstance(node.value, str):
             return node.value
-        self.tell(node.line, f"{title} must be one value, not a list or a mapping")
+        self.report(node.line, f"{title} must be one value, not a list or a mapping")
         return ""

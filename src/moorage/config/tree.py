@@ -8,7 +8,7 @@ from moorage.config.acl import NOBODY, Acl, parse_acl
 from moorage.config.limits import Entry, allowances, excesses, read_entries
 from moorage.config.names import MAX_QUEUE_DEPTH, QUEUE_GRAMMAR, ROOT, is_queue_name
 from moorage.config.placement import RECOVERY_QUEUE
-from moorage.config.policy import Allowance, Properties, QueuePolicy, Template, promised
+from moorage.config.policy import Allowance, Properties, QueuePolicy, Template, effective_guarantee
 from moorage.config.properties import SORT_POLICY, inherit, read_properties
 from moorage.config.section import Section
 from moorage.model.errors import quoted
@@ -24,8 +24,8 @@ _RESOURCE_KEYS = ("guaranteed", "max")
 _SUSPICIOUS_MEMORY = 1_000_000 * UNIT
 
 
-class _Above(Struct, frozen=True):
-    """What the ancestors of a queue hand down to it."""
+class _Inherited(Struct, frozen=True):
+    """What a queue inherits from its ancestors."""
 
     is_open: bool
     """Whether an ACL admits everybody."""
@@ -54,7 +54,7 @@ class TreeReader:
             section, top = top[0], []
         else:
             section = self._partition.section(ROOT)
-        above = _Above(False, UNLIMITED, 0, Properties(), None, ChainMap(), ChainMap())
+        above = _Inherited(False, UNLIMITED, 0, Properties(), None, ChainMap(), ChainMap())
         root, _ = self._read_queue(section, ROOT, above, top)
         acls = (acl for queue in self.queues.values() for acl in (queue.submit_acl, queue.admin_acl))
         if all(acl == NOBODY for acl in acls):
@@ -62,12 +62,12 @@ class TreeReader:
         return root
 
     def _read_queue(
-        self, section: Section, path: str, above: _Above, adopted: list[Section]
+        self, section: Section, path: str, above: _Inherited, top_level: list[Section]
     ) -> tuple[QueuePolicy, Limit]:
         """A queue, and the guarantee that it counts for in its parent."""
         section.queue = path
         section.expect(_QUEUE_KEYS)
-        child_sections = adopted or section.sections("queues")
+        child_sections = top_level or section.sections("queues")
         is_leaf = self._is_leaf(section, path, bool(child_sections))
         own_max, guaranteed = _read_resources(section, is_root=path == ROOT)
         if over := excesses(own_max, above.max):
@@ -87,7 +87,9 @@ class TreeReader:
         guaranteed_below = UNLIMITED
         if child_sections:
             is_open = above.is_open or submit_acl.everybody or admin_acl.everybody
-            below = _Above(is_open, above.max & own_max, max_jobs, properties, template, binding_users, binding_groups)
+            below = _Inherited(
+                is_open, above.max & own_max, max_jobs, properties, template, binding_users, binding_groups
+            )
             children, guaranteed_below = self._read_children(child_sections, path, below)
             _check_guarantees(section, guaranteed_below, guaranteed, below.max)
         queue = self.queues[path] = QueuePolicy(
@@ -95,7 +97,7 @@ class TreeReader:
             is_leaf=is_leaf,
             children=children,
             max=own_max,
-            guaranteed=promised(guaranteed),
+            guaranteed=effective_guarantee(guaranteed),
             max_jobs=max_jobs,
             submit_acl=submit_acl,
             admin_acl=admin_acl,
@@ -109,7 +111,7 @@ class TreeReader:
         return queue, queue.guaranteed or guaranteed_below
 
     def _read_children(
-        self, sections: list[Section], path: str, above: _Above
+        self, sections: list[Section], path: str, above: _Inherited
     ) -> tuple[tuple[QueuePolicy, ...], Limit]:
         """The children of the queue at `path`, and the sum of their guarantees."""
         children = []
@@ -118,20 +120,20 @@ class TreeReader:
             section.queue = path
             name = section.text("name")
             child_path = f"{path}.{name.lower() if is_queue_name(name) else '?'}"
-            if fault := self._naming_fault(name, child_path):
-                section.error("name", fault)
+            if error := self._naming_error(name, child_path):
+                section.error("name", error)
             child, guaranteed = self._read_queue(section, child_path, above, [])
             children.append(child)
             for resource, amount in guaranteed.items():
                 total[resource] += amount
         return tuple(children), Limit(total)
 
-    def _naming_fault(self, name: str, path: str) -> str | None:
+    def _naming_error(self, name: str, path: str) -> str | None:
         if not name:
             return "a child queue has no name; add `name`"
         if not is_queue_name(name):
-            mend = "put each level under `queues`" if "." in name else f"use {QUEUE_GRAMMAR}"
-            return f"{quoted(name)} is not a queue name; {mend}"
+            hint = "put each level under `queues`" if "." in name else f"use {QUEUE_GRAMMAR}"
+            return f"{quoted(name)} is not a queue name; {hint}"
         if path in self.queues:
             return f"two children are called `{name}`, ignoring letter case; rename one"
         if path == RECOVERY_QUEUE:
@@ -162,7 +164,7 @@ class TreeReader:
         section = queue.section("childtemplate").expect(_TEMPLATE_KEYS)
         own_max, guaranteed = _read_resources(section, is_template=True)
         properties = {key: text for key, text in read_properties(section, self._quota_preemption).items() if text}
-        template = Template(own_max, promised(guaranteed), section.count("maxapplications") or 0, properties)
+        template = Template(own_max, effective_guarantee(guaranteed), section.count("maxapplications") or 0, properties)
         if template == Template():
             return None
         if is_leaf:
@@ -185,11 +187,11 @@ def _read_resources(owner: Section, is_root: bool = False, is_template: bool = F
     own_max, guaranteed = section.amounts("max"), section.amounts("guaranteed")
     if over := excesses(guaranteed, own_max):
         # YuniKorn loads such a template, so a file in use may have one.
-        tell = section.warn if is_template else section.error
-        tell("guaranteed", f"the guarantee is above the max ({over}); lower it, or raise the max")
+        report = section.warn if is_template else section.error
+        report("guaranteed", f"the guarantee is above the max ({over}); lower it, or raise the max")
     if own_max and not any(own_max.values()):
         section.warn("max", "a max of only zeros forbids those types; YuniKorn would read it as no max at all")
-    if guaranteed and not promised(guaranteed):
+    if guaranteed and not effective_guarantee(guaranteed):
         section.warn("guaranteed", "a guarantee of only zeros has no effect; remove it")
     for key, amounts in ("max", own_max), ("guaranteed", guaranteed):
         if 0 < amounts.get(MEMORY, 0) < _SUSPICIOUS_MEMORY:
@@ -206,8 +208,8 @@ def _check_guarantees(section: Section, total: Limit, guaranteed: Limit, effecti
 
 def _has_leaf_sorted_alike(queue: QueuePolicy) -> bool:
     order = queue.properties.job_order
-    heirs = (child for child in queue.children if child.properties.job_order == order)
-    return queue.is_leaf or any(map(_has_leaf_sorted_alike, heirs))
+    inheriting = (child for child in queue.children if child.properties.job_order == order)
+    return queue.is_leaf or any(map(_has_leaf_sorted_alike, inheriting))
 
 
 def _read_max_jobs(section: Section, parents: int) -> int:
@@ -221,7 +223,7 @@ def _read_acl(section: Section, key: str) -> Acl:
     if key not in section:
         return NOBODY
     try:
-        return parse_acl(section.text(key), lambda doubt: section.warn(key, f"`{key}`: {doubt}"))
+        return parse_acl(section.text(key), lambda warning: section.warn(key, f"`{key}`: {warning}"))
     except ValueError as error:
         section.error(key, f"`{key}`: {error}")
         return NOBODY

@@ -1,1 +1,1 @@
-"""The inside of a node: finding its hardware, and choosing GPUs and CPUs that lie close together."""
+"""Hardware discovery, and NUMA-aware allocation of the devices and CPUs of one node."""

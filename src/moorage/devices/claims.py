@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from moorage.devices.allocator import closest, is_aligned, span
-from moorage.devices.layout import Layout, reach_of, slots_of, union
+from moorage.devices.layout import Layout, slots_in, slots_of, union
 from moorage.devices.needs import Need
 from moorage.model.quantity import UNIT
-from moorage.model.topology import Claim, Device, Match
+from moorage.model.topology import Claim, Device, MatchAttribute
 
 MAX_STEPS = 10_000
 """Values to try for a claim's matches. Only a contrived claim has so many."""
@@ -17,18 +17,18 @@ Masks = list[int]
 """A set of slots for each need of a claim."""
 
 
-def claim_slots(layout: Layout, booked: Sequence[int], claim: Claim, named: int) -> tuple[int, bool] | None:
+def claim_slots(layout: Layout, in_use: Sequence[int], claim: Claim, named: int) -> tuple[int, bool] | None:
     """The slots, with those in `named` preferred, and whether they lie as close as on an idle machine."""
     suitable = _suitable(layout.devices, claim)
     found = []
-    for masks in islice(_ways(layout.devices, claim, suitable, layout.free(booked)), _VALUES_COMPARED):
+    for masks in islice(_ways(layout.devices, claim, suitable, layout.free(in_use)), _VALUES_COMPARED):
         needs = _needs(claim, suitable, masks)
-        wished, zones = closest(layout, booked, needs, named)
+        wished, zones = closest(layout, in_use, needs, named)
         # Needs that compete for the same devices may have been wished the same ones.
-        slots = union(_seats(claim, masks, (wished, reach_of(zones), -1)) or ())
+        slots = union(_seats(claim, masks, (wished, slots_in(zones), -1)) or ())
         zones = span(layout, slots)
-        aligned = not layout.located or is_aligned(layout, needs, (slots, zones))
-        room = (layout.free(booked) & reach_of(zones) & layout.claimable).bit_count()
+        aligned = not layout.with_numa or is_aligned(layout, needs, (slots, zones))
+        room = (layout.free(in_use) & slots_in(zones) & layout.claimable).bit_count()
         found.append((not aligned, (slots & ~named).bit_count(), len(zones), room, slots))
     best = min(found, default=None)
     return best and (best[-1], not best[0])
@@ -76,7 +76,7 @@ def _ways(devices: Sequence[Device], claim: Claim, suitable: Masks, free: int) -
             stack.append((settled + 1, [mask & having if at in tied else mask for at, mask in enumerate(masks)]))
 
 
-def _by_value(devices: Sequence[Device], match: Match) -> list[int]:
+def _by_value(devices: Sequence[Device], match: MatchAttribute) -> list[int]:
     slots: dict[str, int] = {}
     for slot, device in enumerate(devices):
         for name, value in device.attributes:

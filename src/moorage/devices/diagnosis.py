@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import islice
 
-from moorage.devices.allocator import aligned_wants, idle_width
-from moorage.devices.kubelet import opinionated, widths
-from moorage.devices.layout import Layout, reach_of, slots_of
-from moorage.devices.needs import Ask, Need, needs_of
-from moorage.devices.search import Search, Want
+from moorage.devices.allocator import aligned_targets, idle_width
+from moorage.devices.kubelet import widths, with_hints
+from moorage.devices.layout import Layout, slots_in, slots_of
+from moorage.devices.needs import Need, SlotRequest, needs_of
+from moorage.devices.search import Search, Target
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.reasons import Misalignment
 from moorage.model.topology import TopologyPolicy
@@ -17,36 +17,36 @@ _SETS_EXAMINED = 64
 
 
 class Diagnosis:
-    def __init__(self, layout: Layout, booked: Sequence[int], ask: Ask, policy: TopologyPolicy) -> None:
-        self._layout, self._booked = layout, booked
-        self._needs = needs_of(layout, booked, ask)
+    def __init__(self, layout: Layout, in_use: Sequence[int], request: SlotRequest, policy: TopologyPolicy) -> None:
+        self._layout, self._booked = layout, in_use
+        self._needs = needs_of(layout, in_use, request)
         if policy == "none":
             self._needs = [
                 need
                 for need in self._needs
-                if need.resource != VCORE or (ask.aligned and need.suitable.bit_count() >= need.count)
+                if need.resource != VCORE or (request.aligned and need.suitable.bit_count() >= need.count)
             ]
         # What must lie together, and on how many NUMA nodes.
         self._together: list[Need] = []
-        self._wants: list[Want] = []
+        self._targets: list[Target] = []
         self._width = 1
         if policy in ("restricted", "single-numa-node"):
-            self._together = opinionated(layout, self._needs)
-            self._wants = [(need.free, need.count) for need in self._together]
+            self._together = with_hints(layout, self._needs)
+            self._targets = [(need.free, need.count) for need in self._together]
             if policy == "restricted":
-                self._width = min(widths(layout, self._together) - {0}, default=len(layout.homes))
-        elif ask.aligned:
-            self._together = opinionated(layout, self._needs)
-            self._wants = aligned_wants(layout, self._together)
+                self._width = min(widths(layout, self._together) - {0}, default=len(layout.useful_zones))
+        elif request.aligned:
+            self._together = with_hints(layout, self._needs)
+            self._targets = aligned_targets(layout, self._together)
             self._width = idle_width(layout, self._together)
 
     def short_types(self) -> frozenset[str]:
-        """Those short in number, and those that some set of NUMA nodes that could hold the task lacks now."""
+        """The resource types with too few free slots, on the machine or on a NUMA set that could hold the task."""
         short = {need.resource for need in self._needs if not need.met}
-        idle = [(need.suitable, count) for need, (_, count) in zip(self._together, self._wants, strict=True)]
-        for zones in islice(Search(self._layout.homes, idle).covers(self._width), _SETS_EXAMINED):
-            reach = reach_of(zones)
-            for need, (slots, count) in zip(self._together, self._wants, strict=True):
+        idle = [(need.suitable, count) for need, (_, count) in zip(self._together, self._targets, strict=True)]
+        for zones in islice(Search(self._layout.useful_zones, idle).covers(self._width), _SETS_EXAMINED):
+            reach = slots_in(zones)
+            for need, (slots, count) in zip(self._together, self._targets, strict=True):
                 if (slots & reach).bit_count() < count:
                     short.add(need.resource)
         return frozenset(short or (need.resource for need in self._needs))
@@ -55,19 +55,19 @@ class Diagnosis:
         unmet = [need for need in self._needs if not need.met]
         if unmet:
             return self._scattered_share(unmet[0]) if len(unmet) == 1 else None
-        # Blame a type that is scattered by itself before one that is merely apart from the others.
+        # Report a type that is itself fragmented before one that is only on other NUMA nodes than the rest.
         for alone in (True, False):
             for position, need in enumerate(self._together):
-                others = [] if alone else self._wants[:position] + self._wants[position + 1 :]
+                others = [] if alone else self._targets[:position] + self._targets[position + 1 :]
                 most = self._most_beside(need, others)
-                if most < self._wants[position][1]:
+                if most < self._targets[position][1]:
                     return self._misaligned(need, most)
         # Each type would fit, and so would all together: the kubelet's widths differ, or its containers collide.
         return None
 
-    def _most_beside(self, need: Need, others: list[Want]) -> int:
+    def _most_beside(self, need: Need, others: list[Target]) -> int:
         def impossible(count: int) -> bool:
-            search = Search(self._layout.homes, [*others, (need.free, count)])
+            search = Search(self._layout.useful_zones, [*others, (need.free, count)])
             return next(search.covers(self._width), None) is None
 
         return bisect_left(range(1, need.count + 1), True, key=impossible)
@@ -76,8 +76,8 @@ class Diagnosis:
         amounts = need.resource, need.count * need.each, self._free(need), most * need.each
         if self._width > 1:
             return Misalignment(*amounts, "NUMA set")
-        homes = self._layout.homes
-        return Misalignment(*amounts, "socket" if len({zone.socket for zone in homes}) == len(homes) else "NUMA node")
+        zones = self._layout.useful_zones
+        return Misalignment(*amounts, "socket" if len({zone.socket for zone in zones}) == len(zones) else "NUMA node")
 
     def _scattered_share(self, need: Need) -> Misalignment | None:
         """Enough is free in sum, but in parts of devices."""

@@ -1,7 +1,7 @@
 """One machine's hardware, checked and numbered for fast choice.
 
 Every device and every CPU is a *slot*, devices first. A set of slots is the bits of an integer, so that "how many
-free GPUs do these NUMA nodes reach" is one `&` and one `bit_count`, and a device on two of them counts once.
+free GPUs do these NUMA nodes contain" is one `&` and one `bit_count`, and a device on two of them counts once.
 """
 
 import struct
@@ -22,7 +22,7 @@ MAX_NUMA_NODES = 1024
 MAX_CPUS = 16_384
 MAX_DEVICES = 4096
 
-_SLOT_BITS = 32  # Room for four million whole grants on one slot.
+_SLOT_BITS = 32  # Enough for four million whole grants on one slot.
 _LOCAL, _REMOTE = 10, 20  # The distances that ACPI assumes where firmware gives none.
 
 
@@ -31,11 +31,11 @@ class TopologyError(MoorageError):
 
 
 class Zone(Struct, frozen=True, eq=False):
-    """A NUMA node, with the slots that it reaches."""
+    """A NUMA node, with the slots that are local to it."""
 
     id: int
     socket: int
-    reach: int
+    slots: int
     cores: tuple[int, ...]
     distance: dict[int, int]
 
@@ -54,16 +54,16 @@ def union(masks: Iterable[int]) -> int:
     return reduce(or_, masks, 0)
 
 
-def reach_of(zones: Iterable[Zone]) -> int:
-    return union([zone.reach for zone in zones])
+def slots_in(zones: Iterable[Zone]) -> int:
+    return union([zone.slots for zone in zones])
 
 
 def load_of(mask: int, thousandths: int) -> int:
-    """The usage that books so much on each of these slots."""
+    """The usage that allocates this amount on each of these slots."""
     return sum([thousandths << slot * _SLOT_BITS for slot in slots_of(mask)])
 
 
-def _refuse_repeats(values: Iterable[object], what: str) -> None:
+def _reject_duplicates(values: Iterable[object], what: str) -> None:
     for value, times in Counter(values).items():
         if times > 1:
             raise TopologyError(f"{what} {value} is listed {times} times")
@@ -74,8 +74,8 @@ def _cpu_count(node: NumaNode) -> int:
 
 
 def _check_numa(numa: Sequence[NumaNode]) -> None:
-    _refuse_repeats((node.id for node in numa), "NUMA node")
-    _refuse_repeats((cpu for node in numa for core in node.cores for cpu in core), "CPU")
+    _reject_duplicates((node.id for node in numa), "NUMA node")
+    _reject_duplicates((cpu for node in numa for core in node.cores for cpu in core), "CPU")
     for node in numa:
         cpus = _cpu_count(node)
         if node.cpus not in (0, cpus):
@@ -87,7 +87,7 @@ def _check_numa(numa: Sequence[NumaNode]) -> None:
 
 
 def _check_devices(devices: Sequence[Device], numa_ids: set[int]) -> None:
-    _refuse_repeats((device.id for device in devices), "device")
+    _reject_duplicates((device.id for device in devices), "device")
     ids = {device.id for device in devices}
     stated: dict[frozenset[str], int] = {}
     for device in devices:
@@ -144,7 +144,7 @@ class Layout:
         named = {cpu for node in numa for core in node.cores for cpu in core}
         spare_ids = (cpu for cpu in count() if cpu not in named)
         self.zones = [self._add_zone(node, reach[node.id], spare_ids) for node in self.numa]
-        self.located = reach_of(self.zones)
+        self.with_numa = slots_in(self.zones)
         self.cpu_ids = {slot: cpu for cpu, slot in self.cpu_slots.items()}
         self._bits = [1 << slot for slot in range(len(devices) + len(self.cpu_slots))]
         self._packing = struct.Struct(f"<{len(self._bits)}I")
@@ -161,13 +161,13 @@ class Layout:
         return Zone(node.id, socket, devices | union(masks), masks, distance)
 
     @cached_property
-    def homes(self) -> list[Zone]:
-        """The zones worth choosing: all but those that only repeat what another reaches, as GPU memory nodes do."""
-        homes: list[Zone] = []
-        for zone in sorted(self.zones, key=lambda zone: -zone.reach.bit_count()):
-            if zone.reach and all(zone.reach & ~home.reach for home in homes):
-                homes.append(zone)
-        return sorted(homes, key=lambda zone: zone.id)
+    def useful_zones(self) -> list[Zone]:
+        """All zones but those whose slots another zone has too, as the NUMA nodes of GPU memory do."""
+        zones: list[Zone] = []
+        for zone in sorted(self.zones, key=lambda zone: -zone.slots.bit_count()):
+            if zone.slots and all(zone.slots & ~other.slots for other in zones):
+                zones.append(zone)
+        return sorted(zones, key=lambda zone: zone.id)
 
     @cached_property
     def spanning(self) -> int:
@@ -176,13 +176,13 @@ class Layout:
 
     @cached_property
     def closeness(self) -> list[list[int]]:
-        """By device slot; empty if the machine tells nothing about links."""
+        """By device slot; empty if the machine describes no links."""
         return closeness_table(self.devices)
 
     def unpack(self, usage: int) -> tuple[int, ...]:
         """Thousandths in use, by slot."""
         return self._packing.unpack(usage.to_bytes(self._packing.size, "little"))
 
-    def free(self, booked: Sequence[int]) -> int:
-        """The usable slots on which nothing is booked."""
-        return self.usable & ~sum(compress(self._bits, booked))
+    def free(self, in_use: Sequence[int]) -> int:
+        """The usable slots on which nothing is allocated."""
+        return self.usable & ~sum(compress(self._bits, in_use))

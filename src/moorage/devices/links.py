@@ -1,4 +1,4 @@
-"""How well two devices of one machine can talk to each other."""
+"""Scores the interconnect between two devices of one machine."""
 
 from collections.abc import Sequence
 from itertools import combinations, takewhile

@@ -1,7 +1,7 @@
 """A machine's devices and CPUs, and which of them to give a task. Everything here is pure.
 
 A `Machine` holds no state. What is in use on it is a `Usage`: one integer with a field for each device and CPU, so
-that booking is `usage + grant.load`, a trial is a sum, and a usage is its own memo key. Amounts are thousandths.
+that allocating is `usage + grant.load`, a plan is a sum, and a usage is its own cache key. Amounts are thousandths.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,13 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from moorage.devices.allocator import Choice, allocate, is_aligned, overbook, span
+from moorage.devices.allocator import Choice, allocate, is_aligned, overcommit, span
 from moorage.devices.claims import claim_slots
 from moorage.devices.diagnosis import Diagnosis
 from moorage.devices.kubelet import predict
-from moorage.devices.layout import Layout, load_of, reach_of, slots_of, union
+from moorage.devices.layout import Layout, load_of, slots_in, slots_of, union
 from moorage.devices.layout import TopologyError as TopologyError
-from moorage.devices.needs import Amounts, Ask, amounts_on, needs_of
+from moorage.devices.needs import Amounts, SlotRequest, amounts_on, needs_of
 from moorage.devices.reports import reconcile
 from moorage.devices.usage import EMPTY_GRANT, Grant, Request, Usage
 from moorage.model.quantity import UNIT, VCORE
@@ -24,7 +24,7 @@ from moorage.model.reasons import Misalignment
 from moorage.model.resources import Resources
 from moorage.model.topology import Claim, Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
 
-_MEMO_SIZE = 4096
+_CACHE_SIZE = 4096
 
 
 class Machine:
@@ -49,30 +49,32 @@ class Machine:
         """
         if request.claim:
             return _choose_with_claim(self, usage, request, beside)
-        ask = _ask(self, request)
-        if not ask.amounts:
+        wanted = _slot_request(self, request)
+        if not wanted.amounts:
             return EMPTY_GRANT
-        return _choose(self, usage, ask if beside is None else replace(ask, beside=beside))
+        return _choose(self, usage, wanted if beside is None else replace(wanted, beside=beside))
 
     def force(self, usage: Usage, request: Request, devices: Iterable[str] = (), cpus: Iterable[int] = ()) -> Grant:
-        """Book a reported fact: the devices and CPUs that are named, and a guess at the rest of the request."""
+        """The grant of a task that already runs: the named devices and CPUs, and a guess at the rest of the request."""
         if request.claim:
             return self._force_claim(usage, request, tuple(devices), cpus)
-        layout, ask = self.layout, replace(_ask(self, request), aligned=False)
+        layout, wanted = self.layout, replace(_slot_request(self, request), aligned=False)
         named = self._slots(devices, cpus)
-        if not named and (grant := _choose(self, usage, ask)):
+        if not named and (grant := _choose(self, usage, wanted)):
             return grant
         units = layout.pools | layout.units
-        unnamed = ((name, amount - (named & units[name]).bit_count() * UNIT) for name, amount in ask.amounts)
-        booked = layout.unpack(usage + load_of(named, UNIT))
+        unnamed = ((name, amount - (named & units[name]).bit_count() * UNIT) for name, amount in wanted.amounts)
+        in_use = layout.unpack(usage + load_of(named, UNIT))
         home = frozenset(zone.id for zone in span(layout, named))
-        rest = Ask(tuple(item for item in unnamed if item[1] > 0), numa=home or ask.numa, gpu_memory=ask.gpu_memory)
-        guessed = allocate(layout, booked, rest)
-        slots = named | (guessed[0] if guessed else overbook(layout, booked, rest, named))
-        return self._grant(booked, ask, (slots, span(layout, slots)))
+        rest = SlotRequest(
+            tuple(item for item in unnamed if item[1] > 0), numa=home or wanted.numa, gpu_memory=wanted.gpu_memory
+        )
+        guessed = allocate(layout, in_use, rest)
+        slots = named | (guessed[0] if guessed else overcommit(layout, in_use, rest, named))
+        return self._grant(in_use, wanted, (slots, span(layout, slots)))
 
     def offers(self, claim: Claim) -> bool:
-        """Whether it could meet the claim if it were idle."""
+        """Whether the machine could satisfy the claim if it were idle."""
         return self.choose(0, Request(claim.resources, claim=claim)) is not None
 
     def reconcile(
@@ -97,23 +99,23 @@ class Machine:
 
     def used(self, usage: Usage) -> Mapping[str, int]:
         """By device id; idle devices are left out."""
-        booked = self.layout.unpack(usage)
-        return {device: booked[slot] for device, slot in self.layout.device_slots.items() if booked[slot]}
+        in_use = self.layout.unpack(usage)
+        return {device: in_use[slot] for device, slot in self.layout.device_slots.items() if in_use[slot]}
 
     def gpu_room(self, usage: Usage) -> list[int]:
         """What is left of each healthy GPU."""
-        booked = self.layout.unpack(usage)
-        return [UNIT - booked[slot] for slot in self._gpu_slots if booked[slot] < UNIT]
+        in_use = self.layout.unpack(usage)
+        return [UNIT - in_use[slot] for slot in self._gpu_slots if in_use[slot] < UNIT]
 
     def overbooked(self, usage: Usage, grant: Grant) -> bool:
         """Whether anything of a grant that `usage` includes is used more than wholly, or has failed."""
         layout = self.layout
-        booked = layout.unpack(usage)
+        in_use = layout.unpack(usage)
         slots = [slot for slot, amount in enumerate(layout.unpack(grant.load)) if amount]
-        return any(booked[slot] > UNIT or not layout.usable >> slot & 1 for slot in slots)
+        return any(in_use[slot] > UNIT or not layout.usable >> slot & 1 for slot in slots)
 
     def _diagnose(self, usage: Usage, request: Request) -> Diagnosis:
-        return Diagnosis(self.layout, self.layout.unpack(usage), _ask(self, _unclaimed(request)), self.policy)
+        return Diagnosis(self.layout, self.layout.unpack(usage), _slot_request(self, _unclaimed(request)), self.policy)
 
     def _slots(self, devices: Iterable[str], cpus: Iterable[int] = ()) -> int:
         slots = [*map(self.layout.device_slots.get, devices), *map(self.layout.cpu_slots.get, cpus)]
@@ -127,17 +129,17 @@ class Machine:
         return _joined(self.force(usage, _unclaimed(request), others, cpus), self._whole(claimed))
 
     def _whole(self, slots: int) -> Grant:
-        return self._grant(self.layout.unpack(0), Ask(()), (slots, span(self.layout, slots)))
+        return self._grant(self.layout.unpack(0), SlotRequest(()), (slots, span(self.layout, slots)))
 
-    def _grant(self, booked: Sequence[int], ask: Ask, choice: Choice) -> Grant:
+    def _grant(self, in_use: Sequence[int], wanted: SlotRequest, choice: Choice) -> Grant:
         layout, (slots, zones) = self.layout, choice
         load = load_of(slots, UNIT)
-        for resource, amount in ask.amounts:
+        for resource, amount in wanted.amounts:
             if amount < UNIT:
                 load -= load_of(slots & layout.pools[resource], UNIT - amount)
         aligned = True
-        if layout.located:
-            needs = [need for need in needs_of(layout, booked, ask) if slots & layout.pools[need.resource]]
+        if layout.with_numa:
+            needs = [need for need in needs_of(layout, in_use, wanted) if slots & layout.pools[need.resource]]
             aligned = is_aligned(layout, needs, choice)
         return Grant(
             load,
@@ -148,8 +150,8 @@ class Machine:
         )
 
 
-@lru_cache(maxsize=_MEMO_SIZE)
-def _ask(machine: Machine, request: Request) -> Ask:
+@lru_cache(maxsize=_CACHE_SIZE)
+def _slot_request(machine: Machine, request: Request) -> SlotRequest:
     layout = machine.layout
     amounts = amounts_on(layout, request.resources)
     containers: tuple[tuple[Amounts, bool], ...] = ()
@@ -158,9 +160,9 @@ def _ask(machine: Machine, request: Request) -> Ask:
         parts = [(amounts_on(layout, container.resources), container.init) for container in request.containers]
         containers = tuple(part for part in parts if part[0])
         amounts = amounts_on(layout, _peak(containers))
-    if not layout.located:
-        return Ask(amounts, containers, gpu_memory=request.gpu_memory)
-    return Ask(amounts, containers, frozenset(request.numa or ()), request.aligned, request.gpu_memory)
+    if not layout.with_numa:
+        return SlotRequest(amounts, containers, gpu_memory=request.gpu_memory)
+    return SlotRequest(amounts, containers, frozenset(request.numa or ()), request.aligned, request.gpu_memory)
 
 
 def _peak(containers: Iterable[tuple[Amounts, bool]]) -> Resources:
@@ -176,31 +178,31 @@ def _peak(containers: Iterable[tuple[Amounts, bool]]) -> Resources:
     return Resources(peak)
 
 
-@lru_cache(maxsize=_MEMO_SIZE)
-def _choose(machine: Machine, usage: Usage, ask: Ask) -> Grant | None:
+@lru_cache(maxsize=_CACHE_SIZE)
+def _choose(machine: Machine, usage: Usage, wanted: SlotRequest) -> Grant | None:
     layout = machine.layout
-    booked = layout.unpack(usage)
+    in_use = layout.unpack(usage)
     if machine.policy == "none":
-        choice = allocate(layout, booked, ask)
+        choice = allocate(layout, in_use, wanted)
     else:
-        choice = predict(layout, booked, ask, machine.policy, machine.scope)
+        choice = predict(layout, in_use, wanted, machine.policy, machine.scope)
     if choice is None:
         return None
-    grant = machine._grant(booked, ask, choice)
-    return grant if grant.aligned or not ask.aligned else None
+    grant = machine._grant(in_use, wanted, choice)
+    return grant if grant.aligned or not wanted.aligned else None
 
 
-@lru_cache(maxsize=_MEMO_SIZE)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _choose_with_claim(machine: Machine, usage: Usage, request: Request, beside: int | None) -> Grant | None:
-    """A kubelet does not know of claims, so they follow the rest of the task, if that does not split them."""
+    """A kubelet does not know of claims, so their devices follow the task's other slots unless that misaligns them."""
     layout, rest = machine.layout, machine.choose(usage, _unclaimed(request), beside)
     if rest is None or request.claim is None:
         return None
-    booked = layout.unpack(usage)
-    near = reach_of(zone for zone in layout.zones if zone.id in (request.numa or rest.numa))
-    found = claim_slots(layout, booked, request.claim, near)
+    in_use = layout.unpack(usage)
+    near = slots_in(zone for zone in layout.zones if zone.id in (request.numa or rest.numa))
+    found = claim_slots(layout, in_use, request.claim, near)
     if found and near and not found[1] and (request.aligned or not request.numa):
-        found = claim_slots(layout, booked, request.claim, 0)
+        found = claim_slots(layout, in_use, request.claim, 0)
     if found is None or (request.aligned and not found[1]):
         return None
     return _joined(rest, replace(machine._whole(found[0]), aligned=found[1]))
@@ -225,7 +227,7 @@ def machine_for(
     policy: TopologyPolicy = "none",
     scope: TopologyScope = "container",
 ) -> Machine:
-    """The one Machine with this description, so that equal nodes share their memo. Raises TopologyError."""
+    """The one Machine with this description, so that equal nodes share their cached choices. Raises TopologyError."""
     description = tuple(numa), tuple(devices), policy, scope
     machine = _machines.get(description)
     if machine is None:

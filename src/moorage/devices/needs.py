@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from moorage.devices.layout import Layout, slots_of, union
-from moorage.devices.search import Want
+from moorage.devices.search import Target
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.resources import Resources
 from moorage.model.topology import is_gpu
@@ -13,7 +13,7 @@ from moorage.model.topology import is_gpu
 Amounts = tuple[tuple[str, int], ...]
 
 
-class Ask(Struct, frozen=True, cache_hash=True):
+class SlotRequest(Struct, frozen=True, cache_hash=True):
     """The part of a request that concerns one machine. GPUs come first and CPUs last."""
 
     amounts: Amounts
@@ -23,19 +23,19 @@ class Ask(Struct, frozen=True, cache_hash=True):
     aligned: bool = False
     gpu_memory: int = 0
     beside: int | None = None
-    """A share goes to a device of which so much is in use, if there is one."""
+    """A share prefers a device of which exactly this much is in use."""
 
 
 class Need(Struct, frozen=True):
-    """So many slots of one resource type, each used whole or in part."""
+    """A number of slots of one resource type, each used whole or in part."""
 
     resource: str
     count: int
     each: int
     suitable: int
-    """The usable slots that would do if the machine were idle."""
+    """The usable slots that would qualify if the machine were idle."""
     free: int
-    """Those that will do now."""
+    """The suitable slots that have enough free now."""
 
     @property
     def met(self) -> bool:
@@ -52,33 +52,33 @@ def amounts_on(layout: Layout, resources: Resources) -> Amounts:
     return tuple(sorted(amounts, key=lambda item: (item[0] == VCORE, not is_gpu(item[0]))))
 
 
-def needs_of(layout: Layout, booked: Sequence[int], ask: Ask, amounts: Amounts | None = None) -> list[Need]:
-    idle = layout.free(booked)
+def needs_of(layout: Layout, in_use: Sequence[int], request: SlotRequest, amounts: Amounts | None = None) -> list[Need]:
+    idle = layout.free(in_use)
     needs = []
-    for resource, amount in ask.amounts if amounts is None else amounts:
+    for resource, amount in request.amounts if amounts is None else amounts:
         each = min(amount, UNIT)
         suitable = layout.pools[resource] & layout.usable
-        if ask.gpu_memory and is_gpu(resource):
-            least = ask.gpu_memory * UNIT
+        if request.gpu_memory and is_gpu(resource):
+            least = request.gpu_memory * UNIT
             suitable = union(1 << slot for slot in slots_of(suitable) if layout.devices[slot].memory * each >= least)
         free = suitable & idle
         if each < UNIT:
-            free |= union([1 << slot for slot in slots_of(suitable & ~idle) if booked[slot] + each <= UNIT])
-            if ask.beside is not None:
-                free = union([1 << slot for slot in slots_of(free) if booked[slot] == ask.beside]) or free
+            free |= union([1 << slot for slot in slots_of(suitable & ~idle) if in_use[slot] + each <= UNIT])
+            if request.beside is not None:
+                free = union([1 << slot for slot in slots_of(free) if in_use[slot] == request.beside]) or free
         needs.append(Need(resource, amount // each, each, suitable, free))
     return needs
 
 
-def wants_now(layout: Layout, needs: Sequence[Need]) -> list[Want]:
-    """What NUMA nodes should reach. Devices without topology make up the rest."""
-    return [_located(layout, need.free, need.count) for need in needs]
+def targets_now(layout: Layout, needs: Sequence[Need]) -> list[Target]:
+    """The slots that the chosen NUMA nodes should contain. Devices without topology make up the rest."""
+    return [_with_numa(layout, need.free, need.count) for need in needs]
 
 
-def wants_when_idle(layout: Layout, needs: Sequence[Need]) -> list[Want]:
-    return [_located(layout, need.suitable, need.count) for need in needs]
+def targets_when_idle(layout: Layout, needs: Sequence[Need]) -> list[Target]:
+    return [_with_numa(layout, need.suitable, need.count) for need in needs]
 
 
-def _located(layout: Layout, slots: int, count: int) -> Want:
-    slots &= layout.located
+def _with_numa(layout: Layout, slots: int, count: int) -> Target:
+    slots &= layout.with_numa
     return slots, min(count, slots.bit_count())

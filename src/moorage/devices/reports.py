@@ -36,7 +36,7 @@ def reconcile(
             left -= predicted
 
     places = [
-        slots & (layout.claimable | ~layout.located) if position in moves else slots
+        slots & (layout.claimable | ~layout.with_numa) if position in moves else slots
         for position, slots in enumerate(seen)
     ]
     for position, counts in moves.items():
@@ -45,7 +45,7 @@ def reconcile(
 
 
 def _pool(layout: Layout, zone: Zone, resource: str) -> int:
-    return layout.pools.get(resource, 0) & zone.reach & layout.usable
+    return layout.pools.get(resource, 0) & zone.slots & layout.usable
 
 
 def _counts(layout: Layout, slots: int) -> Counts:

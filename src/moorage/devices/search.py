@@ -1,6 +1,6 @@
-"""Sets of NUMA nodes that reach enough slots. Our allocator and the kubelet predictor both search here.
+"""Finds sets of NUMA nodes that contain enough slots. Our allocator and the kubelet predictor both search here.
 
-The question is a set cover, so no method is both exact and always fast. Bounds settle real machines in about two
+The problem is a set cover, so no method is both exact and always fast. Bounds solve real machines in about two
 steps a NUMA node; a budget of steps, which is a count and never a time, ends the search on contrived ones.
 """
 
@@ -10,45 +10,45 @@ from operator import mul, sub
 
 from moorage.devices.layout import Zone
 
-Want = tuple[int, int]
-"""A set of slots, and how many of them must be reached."""
+Target = tuple[int, int]
+"""A set of slots, and how many of them the chosen NUMA nodes must contain."""
 Zones = tuple[Zone, ...]
 
 THOROUGH = 20_000
-"""Steps for a question that decides whether a task may start."""
+"""The step budget for a search that decides whether a task may start."""
 QUICK = 80
-"""Steps for a mere preference."""
+"""The step budget for a search that only serves a preference."""
 _ALWAYS_THOROUGH = 8  # NUMA nodes; so few have at most 70 sets of one size.
 _WHOLE = 1 << 20
 
 
-def satisfies(reach: int, wants: Sequence[Want]) -> bool:
-    for slots, count in wants:  # noqa: SIM110 - a generator would double the cost of the hottest call
+def satisfies(reach: int, targets: Sequence[Target]) -> bool:
+    for slots, count in targets:  # noqa: SIM110 - a generator would double the cost of the hottest call
         if (slots & reach).bit_count() < count:
             return False
     return True
 
 
 class Search:
-    """Covers of `wants` by `zones`, which are given in order of preference."""
+    """Covers of `targets` by `zones`, which are given in order of preference."""
 
-    def __init__(self, zones: Sequence[Zone], wants: Sequence[Want], budget: int = THOROUGH) -> None:
-        self._wants = wants = [want for want in wants if want[1]]
+    def __init__(self, zones: Sequence[Zone], targets: Sequence[Target], budget: int = THOROUGH) -> None:
+        self._targets = targets = [target for target in targets if target[1]]
         wanted = 0
-        for slots, _ in wants:
+        for slots, _ in targets:
             wanted |= slots
-        self._zones = zones = [zone for zone in zones if zone.reach & wanted]
+        self._zones = zones = [zone for zone in zones if zone.slots & wanted]
         self._steps = THOROUGH if len(zones) <= _ALWAYS_THOROUGH else budget
-        self._gains = [[(zone.reach & slots).bit_count() for zone in zones] for slots, _ in wants]
+        self._gains = [[(zone.slots & slots).bit_count() for zone in zones] for slots, _ in targets]
         self._overlap = seen = 0
         for zone in zones:
-            self._overlap |= seen & zone.reach & wanted
-            seen |= zone.reach
-        self.possible = satisfies(seen, wants)
-        # Each want may be within reach while all together are not, so they are also bounded as one sum of fractions.
-        self._weights = [-(-_WHOLE // count) for _, count in wants]
+            self._overlap |= seen & zone.slots & wanted
+            seen |= zone.slots
+        self.possible = satisfies(seen, targets)
+        # Each target may be coverable while all together are not, so they are also bounded as one sum of fractions.
+        self._weights = [-(-_WHOLE // count) for _, count in targets]
         self._joint = [0] * len(zones)
-        for gains, weight, (_, count) in zip(self._gains, self._weights, wants, strict=True):
+        for gains, weight, (_, count) in zip(self._gains, self._weights, targets, strict=True):
             self._joint = [
                 total + (gain if gain < count else count) * weight
                 for total, gain in zip(self._joint, gains, strict=True)
@@ -56,9 +56,9 @@ class Search:
 
     def covers(self, size: int) -> Iterator[Zones]:
         """Covers by at most `size` zones. Later zones are left out first: for zones by id, the lowest bitmask leads."""
-        zones, wants = self._zones, self._wants
-        if size == 1 and wants:
-            yield from ((zone,) for zone in zones if satisfies(zone.reach, wants))
+        zones, targets = self._zones, self._targets
+        if size == 1 and targets:
+            yield from ((zone,) for zone in zones if satisfies(zone.slots, targets))
             return
         stack: list[tuple[int, int, int, Zones, list[int], bool]] = [(len(zones), size, 0, (), self._missing(0), False)]
         dead_ends: set[tuple[int, ...]] | None = set()
@@ -73,7 +73,7 @@ class Search:
                 yield chosen
                 continue
             self._steps -= 1
-            if not picks or not self._within_reach(undecided, picks, missing):
+            if not picks or not self._could_cover(undecided, picks, missing):
                 continue
             if dead_ends is not None:
                 state = (undecided, picks, reach & self._overlap, *missing)
@@ -81,10 +81,10 @@ class Search:
                     continue
                 dead_ends.add(state)
             zone = zones[undecided - 1]
-            stack.append((undecided - 1, picks - 1, reach | zone.reach, (zone, *chosen), missing, True))
+            stack.append((undecided - 1, picks - 1, reach | zone.slots, (zone, *chosen), missing, True))
             stack.append((undecided - 1, picks, reach, chosen, missing, False))
 
-    def _within_reach(self, undecided: int, picks: int, missing: list[int]) -> bool:
+    def _could_cover(self, undecided: int, picks: int, missing: list[int]) -> bool:
         """Whether the best `picks` of the first `undecided` zones could possibly supply what is missing."""
         jointly = 0
         for gains, weight, count in zip(self._gains, self._weights, missing, strict=True):
@@ -98,20 +98,20 @@ class Search:
         if not self.possible:
             return None
         best = self._greedy()
-        if len(self._wants) == 1 and not self._overlap:
+        if len(self._targets) == 1 and not self._overlap:
             return best
         while len(best) > 1 and (better := next(self.covers(len(best) - 1), None)):
             best = better
         return best
 
     def _greedy(self) -> Zones:
-        """The most useful zone again and again. Usefulness only falls, so just the leader's is brought up to date."""
+        """Repeatedly takes the zone with the largest gain. Gains only fall, so only the top one is recomputed."""
         chosen: list[Zone] = []
         missing, reach = self._missing(0), 0
         heap = sorted((-gain, position) for position, gain in enumerate(self._joint))
         while any(missing):
             stale, position = heappop(heap)
-            wider = reach | self._zones[position].reach
+            wider = reach | self._zones[position].slots
             still = self._missing(wider)
             gain = sum(map(mul, map(sub, missing, still), self._weights))
             if gain < -stale:
@@ -122,4 +122,4 @@ class Search:
         return tuple(chosen)
 
     def _missing(self, reach: int) -> list[int]:
-        return [gap if (gap := count - (slots & reach).bit_count()) > 0 else 0 for slots, count in self._wants]
+        return [gap if (gap := count - (slots & reach).bit_count()) > 0 else 0 for slots, count in self._targets]

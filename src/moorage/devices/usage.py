@@ -17,7 +17,7 @@ class Request(Struct, frozen=True, cache_hash=True):
     gpu_memory: int = 0
     """Bytes that the share, or each whole GPU, must amount to."""
     containers: tuple[Container, ...] = ()
-    """A pod's containers, which only a kubelet's policy looks at. None means one that asks for `resources`."""
+    """A pod's containers, which only a kubelet's policy looks at. Empty means one that asks for `resources`."""
     claim: Claim | None = None
     """`resources` includes its devices."""
 
@@ -28,7 +28,7 @@ class Grant(Struct, frozen=True):
     cpus: tuple[int, ...] = ()
     numa: tuple[int, ...] = ()
     aligned: bool = True
-    """As narrow as an idle machine allows."""
+    """The grant spans no more NUMA nodes than it would on an idle machine."""
 
 
 EMPTY_GRANT = Grant()

@@ -1,1 +1,1 @@
-"""The vocabulary that all other packages share."""
+"""The values that all other packages share: quantities, events, decisions and reasons."""

@@ -1,4 +1,4 @@
-"""Where a task may run, beyond having room there. Each rule means what its namesake means in Kubernetes.
+"""Where a task may run, apart from free capacity. Each rule means what the rule of the same name means in Kubernetes.
 
 A task's `Constraints` has three parts: what it is (`identity`), which nodes it accepts (`nodes`), and its rules about
 the tasks around it. Everything is hashable, because tasks with equal constraints share one shape.
@@ -58,9 +58,9 @@ class Requirement(Rule, frozen=True):
 
 
 Selector = tuple[Requirement, ...]
-"""All of them must hold, so the empty selector matches everything."""
+"""All requirements must hold, so the empty selector matches everything."""
 AnyOf = tuple[Selector, ...]
-"""One of them must match, so an empty choice matches nothing."""
+"""One selector must match, so an empty tuple matches nothing."""
 
 
 def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
@@ -98,12 +98,12 @@ class Preference(Rule, frozen=True):
     weight: Weight = 1
 
 
-class Reach(Rule, frozen=True):
-    """The nodes from which some storage can be used."""
+class AllowedNodes(Rule, frozen=True):
+    """The nodes from which a volume or an allocated resource claim can be used."""
 
     nodes: AnyOf
     otherwise: str = "volume node affinity"
-    """What is said of the other nodes."""
+    """The reason that an explanation gives for the other nodes."""
 
 
 class NodeRules(Rule, frozen=True):
@@ -112,17 +112,17 @@ class NodeRules(Rule, frozen=True):
     affinity: AnyOf | None = None
     tolerations: tuple[Toleration, ...] = ()
     preferred: tuple[Preference, ...] = ()
-    storage: tuple[Reach, ...] = ()
+    storage: tuple[AllowedNodes, ...] = ()
 
 
 class Identity(Rule, frozen=True):
-    """What the rules of tasks see of one another."""
+    """The part of a task that other tasks' affinity and spread rules select on."""
 
     namespace: str = ""
     labels: dict[str, str] = {}
     namespace_labels: dict[str, str] = {}
     leaving: bool = False
-    """It is shutting down, and no longer counts towards a spread."""
+    """The task is terminating, and no longer counts towards a spread."""
 
     def __hash__(self) -> int:
         return hash((self.namespace, frozenset(self.labels.items()), self.leaving))
@@ -135,7 +135,7 @@ class Peers(Rule, frozen=True):
     topology_key: str
     namespaces: frozenset[str] = frozenset({""})
     namespace_selector: Selector | None = None
-    """The namespaces that it matches count as well."""
+    """The namespaces that this selector matches are added to `namespaces`."""
 
     def include(self, identity: Identity) -> bool:
         return selects(self.selector, identity.labels) and (
@@ -165,7 +165,7 @@ class HostPort(Rule, frozen=True):
 class Volume(Rule, frozen=True):
     id: str
     driver: str | None = None
-    """It counts against the node's attach limit for this driver, once however many tasks there use it."""
+    """The volume counts against the node's attach limit for this driver, once however many tasks there use it."""
     exclusive: Literal["node", "cluster"] | None = None
     """Where no other task may use it at the same time."""
 

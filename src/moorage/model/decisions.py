@@ -1,4 +1,4 @@
-"""What the engine tells the world. A decision log is a file of these, one JSON object a line."""
+"""The engine's output. A decision log is a file of these, one JSON object a line."""
 
 from typing import Literal
 
@@ -33,7 +33,7 @@ class RejectNode(BaseDecision, frozen=True, tag="reject-node"):
 
 
 class Place(BaseDecision, frozen=True, tag="place"):
-    """Start the task. It is also reported for a task that arrives already running."""
+    """Start the task. This is also emitted for a task that arrives already running."""
 
     job: str
     task: str
@@ -44,7 +44,7 @@ class Place(BaseDecision, frozen=True, tag="place"):
 
 
 class Finished(BaseDecision, frozen=True, tag="finish"):
-    """A placed task has ended, and its room is free."""
+    """A placed task has ended, and its resources are free."""
 
     job: str
     task: str
@@ -52,7 +52,7 @@ class Finished(BaseDecision, frozen=True, tag="finish"):
 
 
 class Preempt(BaseDecision, frozen=True, tag="preempt"):
-    """Stop the task. It keeps its room until the driver answers with `Requeue` or `End`."""
+    """Stop the task. It keeps its resources until the driver answers with `Requeue` or `End`."""
 
     job: str
     task: str
@@ -74,7 +74,7 @@ class Lost(BaseDecision, frozen=True, tag="lost"):
 
 
 class Nominate(BaseDecision, frozen=True, tag="nominate"):
-    """Room is promised to the task once its victims have left. Without `node`, the promise is withdrawn."""
+    """The task will start on `node` once its victims have stopped. Without `node`, the nomination is withdrawn."""
 
     job: str
     task: str
@@ -82,7 +82,7 @@ class Nominate(BaseDecision, frozen=True, tag="nominate"):
 
 
 class Hold(BaseDecision, frozen=True, tag="hold"):
-    """Room is held for a declared gang member. Without `node`, the hold is given up."""
+    """A placeholder reserves capacity for a declared gang member. Without `node`, the placeholder is released."""
 
     job: str
     task: str
@@ -98,7 +98,7 @@ class Drop(BaseDecision, frozen=True, tag="drop"):
 
 
 class Notice(BaseDecision, frozen=True, tag="notice"):
-    """Something that the job's owner should hear about. It asks for no act."""
+    """A message for the job's owner. The driver need not act on it."""
 
     job: str
     message: str

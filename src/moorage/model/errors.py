@@ -2,10 +2,10 @@
 
 
 class MoorageError(Exception):
-    """A fault in the input or the surroundings. Its message names the place and the cause, and needs no traceback."""
+    """An error in the input or the environment. Its message names the place and the cause, and needs no traceback."""
 
 
 def quoted(text: str) -> str:
-    """Users' text for a message: marked off, on one line, and cut short."""
+    """Users' text for a message: in backticks, on one line, and truncated."""
     short = text if len(text) <= 100 else text[:100] + "..."
     return f"`{short if short.isprintable() else ascii(short)[1:-1]}`"

@@ -1,4 +1,4 @@
-"""What the world tells the engine. A workload, or a recording, is a file of these, one JSON object a line."""
+"""The engine's input. A workload, or a recording, is a file of these, one JSON object a line."""
 
 from operator import attrgetter
 from typing import Annotated, Literal
@@ -49,35 +49,35 @@ class TaskGroup(Value, frozen=True):
     aligned: bool = False
     """Wait for devices and CPUs on as few NUMA nodes as the machine allows, instead of just preferring that."""
     gpu_memory: Annotated[int, Meta(ge=0, le=2**62)] = 0
-    """Bytes on one GPU. It is charged as a share of the smallest GPU that has that much."""
+    """Bytes on one GPU, charged as a share of the smallest GPU that has that much."""
     containers: tuple[Container, ...] = ()
     claims: Annotated[tuple[Claim, ...], Meta(max_length=MAX_ALTERNATIVES)] = ()
-    """Alternatives: besides `resources`, it gets the devices of the first one that fits a node and its quotas."""
+    """Alternatives: besides `resources`, the task gets the devices of the first one that fits a node and its quotas."""
 
     role: Name | None = None
-    """The part of the job's gang that these tasks belong to. A task takes over a hold with the same role."""
+    """The part of the job's gang that these tasks belong to. A task replaces a placeholder with the same role."""
     hold: bool = False
-    """Declared members that do not exist yet: the gang starts only with room and quota held for them."""
+    """Declared members that do not exist yet: the gang starts only with capacity and quota reserved for them."""
 
     node: Name | None = None
     """The tasks already run there, on `devices` and `cpus` if those are known."""
     devices: tuple[str, ...] = ()
     cpus: tuple[int, ...] = ()
     leaving: bool = False
-    """With `node`: they are already shutting down, so they are no victims and their room counts as being freed."""
+    """With `node`: the tasks are terminating, so they are not victims and their resources count as being freed."""
 
 
 class GangSpec(Value, frozen=True):
     same: Name | None = None
     """A node label of which all members share one value."""
     prefer_same: Name | None = None
-    """Like `same`, but the gang spreads out if no one value has room."""
+    """Like `same`, but the gang spreads out if no single value has the capacity."""
     min: Annotated[int, Meta(ge=1)] | None = None
-    """The first so many tasks start together; the others follow one by one as room allows."""
+    """The first so many tasks start together; the others follow one by one as capacity allows."""
     timeout: Seconds = 900
-    """How long unused holds last, a broken gang may stay broken, and, with `style`, a gang may gather."""
+    """How long unused placeholders last, a gang may lack a member, and, with `style`, a gang may wait to start."""
     style: Literal["hard", "soft"] | None = None
-    """When gathering times out, `hard` fails the job and `soft` lets its tasks start singly."""
+    """When the gang times out before it starts, `hard` fails the job and `soft` lets its tasks start singly."""
 
 
 class BaseEvent(Value, frozen=True, tag_field="type", kw_only=True):
@@ -110,7 +110,7 @@ class RemoveNode(BaseEvent, frozen=True, tag="remove-node"):
 
 
 class SetForeign(BaseEvent, frozen=True, tag="foreign"):
-    """Room on a node that others take, such as a rival scheduler's pod. A known id replaces its earlier report."""
+    """Resources that others use on a node, such as another scheduler's pod. A known id replaces its earlier report."""
 
     id: Name
     node: Name
@@ -163,12 +163,12 @@ class Finish(BaseEvent, frozen=True, tag="finish"):
 
 
 class End(BaseEvent, frozen=True, tag="end"):
-    """One task is gone for good, whether it was waiting, running or being evicted."""
+    """One task has ended permanently, whether it was waiting, running or being evicted."""
 
     job: Name
     task: Name
     vacate: bool = False
-    """A replacement is expected, so a gang member leaves a hold behind and its gang counts as broken."""
+    """A replacement is expected, so a gang member leaves a placeholder behind and its gang counts as broken."""
 
 
 class Requeue(BaseEvent, frozen=True, tag="requeue"):
@@ -177,14 +177,14 @@ class Requeue(BaseEvent, frozen=True, tag="requeue"):
     job: Name
     task: Name
     avoid_node: bool = False
-    """The node refused it, so tasks of its shape stay off that node until something there ends or changes."""
+    """The node rejected the task, so tasks of its shape stay off that node until something there ends or changes."""
 
 
 class Update(BaseEvent, frozen=True, tag="update"):
     """A known task has changed. `task` has its `name` and describes all of it anew.
 
     With `node`, it runs there at that size, whatever the engine believed: a resize, or a bind by somebody else.
-    Without, it waits with the new request and keeps its place in line.
+    Without, it waits with the new request and keeps its position in the queue.
     """
 
     job: Name
@@ -198,7 +198,7 @@ class Cancel(BaseEvent, frozen=True, tag="cancel"):
 
 
 class Restore(BaseEvent, frozen=True, tag="restore"):
-    """What an earlier engine had learned by `at`, and that the world cannot tell again. See `Engine.memory`."""
+    """State of an earlier engine at `at` that the driver cannot rebuild from the cluster. See `Engine.memory`."""
 
     usage: dict[str, dict[str, float]] = {}
     """Decayed usage by queue and user, in seconds of the whole share. Outside the main partition, a queue is

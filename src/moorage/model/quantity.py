@@ -21,12 +21,12 @@ _QUANTITY = re.compile(r"(?=\.?[0-9])([0-9]{0,400})(?:\.([0-9]{0,400}))?\s*([A-Z
 
 
 def resource_name(name: str) -> str:
-    """The one spelling of a resource type: `cpu` is `vcore`."""
+    """The canonical name of a resource type: `cpu` is `vcore`."""
     return VCORE if name == "cpu" else name
 
 
 def parse_quantity(value: object, resource: str = "") -> int:
-    """Thousandths of `resource` in a number or in text, rounded up. Raises ValueError with the mend."""
+    """Thousandths of `resource` in a number or in text, rounded up. Raises ValueError with a hint at the fix."""
     text = str(value).strip()
     if isinstance(value, float) and "e" in text:
         text = f"{value:.30f}"
@@ -36,8 +36,8 @@ def parse_quantity(value: object, resource: str = "") -> int:
     whole, fraction, suffix = match.groups("")
     if suffix not in _THOUSANDTHS:
         letter = suffix[0].upper()
-        mend = f"did you mean `{letter}i`?" if letter + "i" in _BINARY else "use k, M, G, T or Ki, Mi, Gi, Ti"
-        raise ValueError(f"{quoted(text)} has an unknown suffix; {mend}")
+        hint = f"did you mean `{letter}i`?" if letter + "i" in _BINARY else "use k, M, G, T or Ki, Mi, Gi, Ti"
+        raise ValueError(f"{quoted(text)} has an unknown suffix; {hint}")
     if suffix == "m" and resource != VCORE:
         raise ValueError(f"{quoted(text)}: only vcore may use the suffix m; write a fraction, or M or Mi for millions")
     amount: int = -(-int(whole + fraction) * _THOUSANDTHS[suffix] // 10 ** len(fraction))

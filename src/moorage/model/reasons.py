@@ -1,4 +1,4 @@
-"""Why a job waits, as values with their numbers. `sentences` puts them into words. Amounts are in thousandths."""
+"""Why a job waits, as values with their numbers. `text.sentences` formats them. Amounts are in thousandths."""
 
 from typing import Literal
 
@@ -40,7 +40,7 @@ class Shortage(Struct, frozen=True, omit_defaults=True):
     resource: str
     asked: int
     nodes: int
-    """How many nodes have too little of it."""
+    """How many nodes have too little of the resource."""
     free: int
     most_on_one_node: int
 
@@ -64,7 +64,7 @@ class NoRoom(Reason, frozen=True, tag="no-room"):
     """Node counts by the constraint that excludes them."""
     misalignment: Misalignment | None = None
     never: bool = False
-    """It would not fit on any present node even if nothing ran there. The amounts are then those of empty nodes."""
+    """The task would fit no present node even if nothing ran there. The amounts are then those of empty nodes."""
 
 
 class GangIncomplete(Reason, frozen=True, tag="gang"):
@@ -77,7 +77,7 @@ class GangIncomplete(Reason, frozen=True, tag="gang"):
 
 
 class Reserved(Reason, frozen=True, tag="reserved"):
-    """There is room, but it is kept for a job further ahead."""
+    """There is free capacity, but it is reserved for a job that ranks earlier."""
 
     holder: str
     nodes: tuple[str, ...]
@@ -90,11 +90,11 @@ class AwaitingVictims(Reason, frozen=True, tag="victims-leaving"):
 
 
 class AwaitingGang(Reason, frozen=True, tag="gang-first"):
-    """An elastic extra waits for the gang's minimum to start."""
+    """A task beyond an elastic gang's minimum waits for that minimum to start."""
 
 
 class AwaitingTurn(Reason, frozen=True, tag="turn"):
-    """Nothing is in the way; the scheduler has not reached it yet."""
+    """Nothing blocks the task; the scheduler has not reached it yet."""
 
 
 Cause = OverQuota | TooManyJobs | NoRoom | GangIncomplete | Reserved | AwaitingVictims | AwaitingGang | AwaitingTurn
@@ -139,8 +139,8 @@ class Explanation(Struct, frozen=True, omit_defaults=True):
     """Among the waiting jobs of its queue, from 1."""
     jobs_in_line: int = 0
     waits: tuple[Wait, ...] = ()
-    """In the order that they would start; the first holds the binding cause."""
+    """In the order that they would start; the first has the cause that blocks the job."""
     evictions: tuple[Preempt, ...] = ()
-    """The latest that the job suffered."""
+    """The most recent evictions of the job's tasks."""
     message: str | None = None
-    """Why it was rejected or failed, or the last notice."""
+    """Why the job was rejected or failed, or the last notice."""

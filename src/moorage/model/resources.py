@@ -1,4 +1,4 @@
-"""Amounts of several resource types. Absent is not zero, so a use and a bound are different types."""
+"""Amounts of several resource types. A missing type is zero in `Resources` and unlimited in `Limit`."""
 
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from functools import lru_cache
@@ -50,7 +50,7 @@ class Amounts(Mapping[str, int]):
         return type(other) is type(self) and self._amounts == other._amounts
 
     def __reduce__(self) -> tuple[type[Self], tuple[dict[str, int]]]:
-        # The hash of text differs between processes, so it must not travel.
+        # String hashes differ between processes, so the cached hash must not be pickled.
         return type(self), (self._amounts,)
 
     def __repr__(self) -> str:
@@ -61,7 +61,7 @@ class Amounts(Mapping[str, int]):
 
 
 class Resources(Amounts):
-    """What is asked, used or offered. A missing type is zero, and a zero is never stored."""
+    """A request, a usage or a capacity. A missing type is zero, and a zero is never stored."""
 
     __slots__ = ()
 
@@ -78,17 +78,17 @@ class Resources(Amounts):
     def __mul__(self, count: int) -> "Resources":
         return Resources({name: amount * count for name, amount in self.items()})
 
-    def fits_in(self, room: "Resources") -> bool:
-        return all(amount <= room._amounts.get(name, 0) for name, amount in self.items())
+    def fits_in(self, capacity: "Resources") -> bool:
+        return all(amount <= capacity._amounts.get(name, 0) for name, amount in self.items())
 
 
 class Limit(Amounts):
-    """A bound, or a guarantee. It says nothing about a missing type, and a zero forbids."""
+    """A bound, or a guarantee. A missing type is unlimited, and a zero forbids the type."""
 
     __slots__ = ()
 
     def __and__(self, other: "Limit") -> "Limit":
-        """Both bounds at once: the minimum where both speak, and the one value elsewhere."""
+        """Both bounds at once: the minimum where both name a type, and otherwise the one that does."""
         mine = self._amounts
         return Limit(mine | {name: min(bound, mine.get(name, bound)) for name, bound in other.items()})
 

@@ -1,4 +1,4 @@
-"""How a node describes its NUMA nodes and devices, and a task the containers that a kubelet admits one by one."""
+"""A node's NUMA nodes and devices, and a task's device claims and containers."""
 
 from typing import Annotated, Literal
 
@@ -46,24 +46,24 @@ class Device(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     switch_links: Count = 0
     """NVLinks into the machine's NVSwitch fabric."""
     claimable: bool = False
-    """It is given only for a `Claim`, and a claim takes no other device."""
+    """The device is allocated only for a `Claim`, and a claim takes no other device."""
     traits: tuple[str, ...] = ()
-    """The names of the tests that it passes, as judged by whoever describes it."""
+    """The names of the selectors that the device matches, as evaluated by the driver."""
     attributes: tuple[tuple[str, str], ...] = ()
-    """Names and values for a `Match` to compare. A name may have several values."""
+    """Names and values for a `MatchAttribute` to compare. A name may have several values."""
 
 
-class Pick(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """So many claimable devices of one resource type."""
+class ClaimRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A request for `count` claimable devices of one resource type."""
 
     resource: Text
     count: Annotated[int, Meta(ge=1, le=4096)] = 1
     trait: str | None = None
     every: bool = False
-    """The machine must have no more devices with the trait than are picked in this way."""
+    """The machine must have no more devices with the trait than such requests ask for."""
 
 
-class Match(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class MatchAttribute(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The devices for the needs at these positions have one value of the attribute in common."""
 
     attribute: Text
@@ -71,12 +71,12 @@ class Match(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True)
 
 
 class Claim(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, cache_hash=True):
-    """Devices that a task asks for by their qualities. They are charged to it like `resources`."""
+    """Devices that a task requests by trait and attribute. They are charged to the task like `resources`."""
 
-    needs: Annotated[tuple[Pick, ...], Meta(max_length=256)] = ()
-    matches: Annotated[tuple[Match, ...], Meta(max_length=256)] = ()
+    needs: Annotated[tuple[ClaimRequest, ...], Meta(max_length=256)] = ()
+    matches: Annotated[tuple[MatchAttribute, ...], Meta(max_length=256)] = ()
     shared: bool = False
-    """Other tasks may come to use these devices, so the holds of its gang do not copy it."""
+    """Other tasks may come to use these devices, so the gang's placeholders do not copy the claim."""
 
     @property
     def resources(self) -> Resources:
@@ -89,7 +89,7 @@ class Container(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     resources: Resources
     """Its devices, and `vcore` only if it gets exclusive CPUs: a whole number in a Guaranteed pod."""
     init: bool = False
-    """It ends before the next one starts, which inherits what it had. A sidecar does not."""
+    """The container ends before the next one starts, which reuses its devices and CPUs. False for a sidecar."""
 
 
 def is_gpu(resource: str) -> bool:

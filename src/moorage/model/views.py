@@ -1,4 +1,4 @@
-"""The views themselves. They are the replies of `/api/v1`, and import no engine, so that clients start quickly."""
+"""Read-only views of the engine, and the replies of `/api/v1`. They import no engine, so clients start quickly."""
 
 from typing import Generic, Literal, TypeVar
 
@@ -46,7 +46,7 @@ class QueueView(View, frozen=True):
     draining: bool
     guaranteed: Limit
     max: Limit
-    """Its own maximum; for the root, the capacity of the partition."""
+    """The queue's own maximum; for the root, the capacity of the partition."""
     used: Resources
     pending: Resources
     max_jobs: int
@@ -70,7 +70,7 @@ class JobView(View, frozen=True):
     groups: tuple[str, ...]
     gang: bool
     name: str | None
-    """What its user called it, where that is not the id."""
+    """The name that the user gave the job, if it differs from the id."""
     message: str | None
 
 
@@ -158,7 +158,7 @@ class ConfigPreview(View, frozen=True):
     """Evictions that happen only under the new configuration."""
     added_queues: list[str]
     removed_queues: list[str]
-    """They take no new jobs, and go when theirs have ended."""
+    """These queues accept no new jobs, and are removed when their jobs have ended."""
     omitted: int
     """How many entries were left out to keep the reply small."""
 
@@ -169,7 +169,7 @@ class DryRun(View, frozen=True):
     at: float
     until: float
     start: Start | None
-    """None if it is rejected, or if no known time limit makes room for it by `until`."""
+    """None if the job is rejected, or if no known time limit frees enough capacity by `until`."""
     explanation: Explanation | None
-    """Why it would be rejected, or would not start at once."""
+    """Why the job would be rejected, or would not start at once."""
     evictions: list[Preempt] = []

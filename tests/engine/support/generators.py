@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from moorage.model.constraints import Constraints, HostPort, Identity, Peers, Requirement, Spread
 from moorage.model.events import Configure, Observe, RemoveForeign
-from moorage.model.topology import Claim, Device, Pick
+from moorage.model.topology import Claim, ClaimRequest, Device
 from tests.engine.support import builders
 
 LEAVES = ("a", "b", "p.x", "p.y", "made.one", "made.two")
@@ -32,7 +32,7 @@ NIC = "example.com/nic"
 NICS = tuple(
     Device(f"nic{n}", NIC, (n % 2,), claimable=True, traits=(t,)) for n, t in enumerate(("fast", "slow", "slow"))
 )
-_FAST, _SLOW, _TWO = (Claim((Pick(NIC, *pick),)) for pick in ((1, "fast"), (1, "slow"), (2,)))
+_FAST, _SLOW, _TWO = (Claim((ClaimRequest(NIC, *pick),)) for pick in ((1, "fast"), (1, "slow"), (2,)))
 CLAIMS = (_FAST,), (_FAST, _TWO), (_TWO, _SLOW)
 
 

@@ -52,7 +52,7 @@ def _hardware(node: Node, machine: Machine) -> tuple[tuple[NumaView, ...], tuple
         if grant.devices:
             for device, amount in machine.used(grant.load).items():
                 on_device[device].append(Holder(*who, amount / UNIT))
-        homes = (zone.id for cpu in grant.cpus for zone in layout.zones if zone.reach >> layout.cpu_slots[cpu] & 1)
+        homes = (zone.id for cpu in grant.cpus for zone in layout.zones if zone.slots >> layout.cpu_slots[cpu] & 1)
         for home, cpus in Counter(homes).items():
             on_numa[home].append(Holder(*who, cpus))
     return (
@@ -60,7 +60,7 @@ def _hardware(node: Node, machine: Machine) -> tuple[tuple[NumaView, ...], tuple
             NumaView(
                 id=numa.id,
                 socket=numa.id if numa.socket is None else numa.socket,
-                cpus=(zone.reach & layout.pools.get(VCORE, 0)).bit_count(),
+                cpus=(zone.slots & layout.pools.get(VCORE, 0)).bit_count(),
                 memory=numa.memory,
                 holders=tuple(on_numa[numa.id]),
             )

@@ -11,7 +11,7 @@ import msgspec
 from moorage.host.api.jobs import Command, Request
 from moorage.model.errors import MoorageError, quoted
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, parse_quantity
-from moorage.model.text.durations import read_span
+from moorage.model.text.durations import read_duration
 
 Word = str | os.PathLike[str]
 
@@ -120,7 +120,7 @@ def read_bytes(wish: object) -> int:
 
 def _read_seconds(wish: object) -> float:
     text = str(wish).strip()
-    seconds = read_span(f"{text}s" if text.replace(".", "", 1).isdecimal() else text)
+    seconds = read_duration(f"{text}s" if text.replace(".", "", 1).isdecimal() else text)
     if seconds is None:
         raise ValueError(f"{quoted(text)} is not a length of time; write one such as 90s, 1h30m, 2d or 01:30:00")
     return seconds

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from moorage.config.placement import searcher
+from moorage.config.filters import searcher
 from moorage.kubernetes.api.objects import Metadata
 from moorage.kubernetes.context.labels import PREFIX
 from moorage.kubernetes.context.settings import Settings, parse_bool

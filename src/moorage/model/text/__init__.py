@@ -1,1 +1,1 @@
-"""Words for the values of the model."""
+"""Formatting and parsing of model values as text for people."""

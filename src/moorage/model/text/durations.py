@@ -1,4 +1,4 @@
-"""Lengths of time, as people write and read them."""
+"""Parsing and formatting of durations."""
 
 import re
 
@@ -10,7 +10,7 @@ _TERM = r"(\d+(?:\.\d+)?|\.\d+) ?(w|d|h|m|s)(?:eeks?|ays?|ours?|rs?|inutes?|ins?
 _LONGEST_TEXT = 100
 
 
-def read_span(text: str) -> float | None:
+def read_duration(text: str) -> float | None:
     """Seconds in `1:30:00`, `2-12:00:00`, `1h30m` or `2 hours`. A bare number has no unit, and so gives None."""
     text = text.strip().lower()
     if not 0 < len(text) <= _LONGEST_TEXT:
@@ -22,8 +22,8 @@ def read_span(text: str) -> float | None:
     return sum(float(amount) * _BY_LETTER[letter] for amount, letter in re.findall(_TERM, text))
 
 
-def describe_span(seconds: float) -> str:
-    """The two largest units of a length of time, such as `1 h 5 min`."""
+def describe_duration(seconds: float) -> str:
+    """The two largest units of a duration, such as `1 h 5 min`."""
     rest, parts = round(seconds), list[str]()
     for unit, size in SECONDS_IN.items():
         count, rest = divmod(rest, size)

@@ -1,18 +1,18 @@
-"""Reasons in plain words."""
+"""Formats the reasons for a wait or an eviction as sentences."""
 
 from collections.abc import Callable
 
 from moorage.model import reasons
 from moorage.model.decisions import Preempt
 from moorage.model.quantity import UNIT, VCORE, round_quantity
-from moorage.model.text.durations import describe_span
-from moorage.model.text.wording import counted, describe_amount, few
+from moorage.model.text.durations import describe_duration
+from moorage.model.text.wording import abbreviate, counted, describe_amount
 from moorage.model.topology import is_gpu
 
 Clock = Callable[[float], str]
-"""Writes one of the engine's times for the reader."""
+"""Formats an engine timestamp."""
 
-MAX_WAITS_TOLD = 5
+MAX_WAITS_SHOWN = 5
 MAX_NODES_NAMED = 3
 
 
@@ -28,13 +28,13 @@ def describe(cause: reasons.Cause, clock: Clock | None = None) -> str:
             allowed = f"{_owner(cause)} may run {counted(cause.limit, 'job')} at once"
             return f"Too many jobs: {allowed}, and has {cause.running}."
         case reasons.NoRoom():
-            lead = "It can never start on the present nodes" if cause.never and cause.nodes else "No node has room"
-            return f"{lead}: {_lack_of_room(cause)}."
+            opening = "It can never start on the present nodes" if cause.never and cause.nodes else "No node has room"
+            return f"{opening}: {_describe_no_room(cause)}."
         case reasons.GangIncomplete():
-            lead = "Its gang can never start on the present nodes" if cause.never else "Its gang starts only whole"
+            opening = "Its gang can never start on the present nodes" if cause.never else "Its gang starts only whole"
             where = f" within one {cause.same}" if cause.same else ""
             fitting = f"{cause.fitting} of its {counted(cause.members, 'member')} would fit{where} now"
-            return f"{lead}: {fitting}. For the next, {_lack_of_room(cause.blocker)}."
+            return f"{opening}: {fitting}. For the next, {_describe_no_room(cause.blocker)}."
         case reasons.Reserved():
             when = f", which should start at {clock(cause.start)}" if clock and cause.start is not None else ""
             return f"There is room on {_nodes(cause.nodes)}, but it is reserved for job {cause.holder}{when}."
@@ -70,7 +70,7 @@ def describe_eviction(eviction: Preempt) -> str:
 
 
 def narrate(explanation: reasons.Explanation, clock: Clock = str) -> list[str]:
-    """All that is known about a job, a paragraph to a line."""
+    """A job's state, waits and evictions, with one paragraph in each string."""
     job, place = explanation.job, explanation.place_in_line
     queue = f" in queue {explanation.queue}" if explanation.queue else ""
     if explanation.running or explanation.waiting:
@@ -83,17 +83,17 @@ def narrate(explanation: reasons.Explanation, clock: Clock = str) -> list[str]:
         lines = [f"Job {job}{queue} {'has no tasks yet' if explanation.state == 'new' else 'has ended'}."]
     if place:
         lines[0] += f" It is number {place} of {explanation.jobs_in_line} in line there."
-    for wait in explanation.waits[:MAX_WAITS_TOLD]:
+    for wait in explanation.waits[:MAX_WAITS_SHOWN]:
         count = len(wait.tasks) + sum(wait.holds.values())
-        waited = describe_span(explanation.at - wait.since)
+        waited = describe_duration(explanation.at - wait.since)
         lines.append(f"{counted(count, 'task')} waiting for {waited}. {describe_wait(wait, clock)}")
-    if len(explanation.waits) > MAX_WAITS_TOLD:
+    if len(explanation.waits) > MAX_WAITS_SHOWN:
         lines.append("Tasks of other kinds wait behind these.")
     lines += [f"{clock(eviction.at)}: {describe_eviction(eviction)}" for eviction in explanation.evictions]
     return [*lines, explanation.message] if explanation.message else lines
 
 
-def _lack_of_room(cause: reasons.NoRoom) -> str:
+def _describe_no_room(cause: reasons.NoRoom) -> str:
     if not cause.nodes:
         return "there are no nodes"
     parts = []
@@ -102,26 +102,32 @@ def _lack_of_room(cause: reasons.NoRoom) -> str:
         there = f"a node has {describe_amount(split.free, split.resource)}"
         there = there if cause.never else _are_free(split.free, split.resource)
         parts.append(f"{there}, but only {most} on one {split.within}")
-    parts += [(_too_small if cause.never else _too_full)(lack, cause) for lack in cause.shortages]
+    parts += [(_never_enough if cause.never else _not_enough_now)(short, cause) for short in cause.shortages]
     parts += [f"{counted(count, 'node')} ruled out by {why}" for why, count in cause.ruled_out.items()]
     return "; ".join(parts) or "no node suits it"
 
 
-def _too_small(lack: reasons.Shortage, cause: reasons.NoRoom) -> str:
-    asked, most = describe_amount(lack.asked, lack.resource), round_quantity(lack.most_on_one_node, lack.resource)
-    if lack.most_on_one_node >= lack.asked:
-        return f"{lack.nodes} of {cause.nodes} nodes {'has' if lack.nodes == 1 else 'have'} less than {asked}"
+def _never_enough(short: reasons.Shortage, cause: reasons.NoRoom) -> str:
+    asked, most = (
+        describe_amount(short.asked, short.resource),
+        round_quantity(short.most_on_one_node, short.resource),
+    )
+    if short.most_on_one_node >= short.asked:
+        return f"{short.nodes} of {cause.nodes} nodes {'has' if short.nodes == 1 else 'have'} less than {asked}"
     node = "the node" if cause.nodes == 1 else f"the largest node{' that it may use' if cause.ruled_out else ''}"
-    return f"it needs {asked}, and {node} has {most if lack.most_on_one_node else 'none'}"
+    return f"it needs {asked}, and {node} has {most if short.most_on_one_node else 'none'}"
 
 
-def _too_full(lack: reasons.Shortage, cause: reasons.NoRoom) -> str:
-    asked, most = describe_amount(lack.asked, lack.resource), round_quantity(lack.most_on_one_node, lack.resource)
-    if lack.most_on_one_node >= lack.asked:
-        return f"on {lack.nodes} of {cause.nodes} nodes, less than {asked} is free"
-    if lack.free > lack.most_on_one_node:
-        return f"it needs {asked} ({_are_free(lack.free, lack.resource)}, but at most {most} on one node)"
-    return f"it needs {asked}, and {_are_free(lack.free, lack.resource)}"
+def _not_enough_now(short: reasons.Shortage, cause: reasons.NoRoom) -> str:
+    asked, most = (
+        describe_amount(short.asked, short.resource),
+        round_quantity(short.most_on_one_node, short.resource),
+    )
+    if short.most_on_one_node >= short.asked:
+        return f"on {short.nodes} of {cause.nodes} nodes, less than {asked} is free"
+    if short.free > short.most_on_one_node:
+        return f"it needs {asked} ({_are_free(short.free, short.resource)}, but at most {most} on one node)"
+    return f"it needs {asked}, and {_are_free(short.free, short.resource)}"
 
 
 def _are_free(amount: int, resource: str) -> str:
@@ -152,4 +158,4 @@ def _owner(cause: reasons.OverQuota | reasons.TooManyJobs) -> str:
 
 
 def _nodes(names: tuple[str, ...]) -> str:
-    return few(names, MAX_NODES_NAMED, "other node")
+    return abbreviate(names, MAX_NODES_NAMED, "other node")

@@ -1,4 +1,4 @@
-"""Small pieces of English that the commands, the pages and the reports share."""
+"""Plurals, counts and amounts, for the commands, the web pages and the reports."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -15,7 +15,7 @@ def counted(number: int, noun: str = "") -> str:
     return f"{number:,} {plural(noun, number)}" if noun else f"{number:,}"
 
 
-def few(names: Sequence[str], most: int, others: str = "") -> str:
+def abbreviate(names: Sequence[str], most: int, others: str = "") -> str:
     """The first names, and how many `others` are left out."""
     shown, rest = ", ".join(names[:most]), len(names) - most
     if rest <= 0:
@@ -32,10 +32,10 @@ def describe_amount(amount: int, resource: str) -> str:
 
 def describe_amounts(thousandths: Mapping[str, int]) -> str:
     return ", ".join(
-        [describe_amount(amount, name) for name in main_first(thousandths) if (amount := thousandths[name])]
+        [describe_amount(amount, name) for name in gpus_first(thousandths) if (amount := thousandths[name])]
     )
 
 
-def main_first(resources: Iterable[str]) -> list[str]:
-    """Resource types, the scarcest kind first."""
+def gpus_first(resources: Iterable[str]) -> list[str]:
+    """Resource types in display order: GPUs, CPUs, memory, then the rest by name."""
     return sorted(resources, key=lambda name: (not is_gpu(name), name != VCORE, name != MEMORY, name))

@@ -11,7 +11,7 @@ from typing import TypeVar
 from aiohttp import web
 from msgspec.structs import replace
 
-from moorage.config.names import ROOT, path_fault
+from moorage.config.names import ROOT, path_error
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import Job, PastJob, Task
 from moorage.engine.state.node import Node
@@ -164,7 +164,7 @@ class QueryService:
         return known[name.lower()]
 
     def queue(self, partition: Partition, path: str) -> Queue:
-        if error := path_fault(path):
+        if error := path_error(path):
             raise HttpError(400, error)
         if path.lower() not in partition.tree.by_path:
             raise HttpError(404, "Queue not found")

@@ -9,7 +9,7 @@ from msgspec import Struct
 from moorage.config.names import parent_path
 from moorage.model.quantity import MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.resources import Resources
-from moorage.model.text.wording import main_first
+from moorage.model.text.wording import gpus_first
 from moorage.model.topology import is_gpu
 from moorage.model.views import DeviceView, NodeView, NumaView, QueueView
 from moorage.server.telemetry.timeline import Sample
@@ -35,7 +35,7 @@ class Palette:
 def main_resources(*wanted: Iterable[str], offered: Iterable[str] = ()) -> list[str]:
     """The types that are worth a column, the scarcest kind first. Unusual ones must be wanted to count."""
     names = {name for name in offered if name in (VCORE, MEMORY) or is_gpu(name)}.union(*wanted)
-    return main_first(names)
+    return gpus_first(names)
 
 
 class Gauge(Struct, frozen=True):

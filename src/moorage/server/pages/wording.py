@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from moorage.model.quantity import GPU, MEMORY, VCORE, round_quantity
 from moorage.model.resources import Resources
-from moorage.model.text.durations import describe_span
-from moorage.model.text.wording import main_first
+from moorage.model.text.durations import describe_duration
+from moorage.model.text.wording import gpus_first
 from moorage.server.api.job_view import JobReport
 
 _LABELS = {VCORE: "CPU", MEMORY: "Memory", GPU: "GPU"}
@@ -20,7 +20,7 @@ class Clock(Struct, frozen=True):
 
     def at(self, moment: float) -> str:
         if self.now < _LONGEST_SIMULATION:
-            return describe_span(moment)
+            return describe_duration(moment)
         day = "%Y-%m-%d " if abs(moment - self.now) > 6 * 3600 else ""
         return time.strftime(f"{day}%H:%M:%S %Z", time.localtime(min(moment, 2**37)))
 
@@ -28,7 +28,7 @@ class Clock(Struct, frozen=True):
         gap = abs(moment - self.now)
         if gap < 0.5:
             return "now"
-        span = describe_span(gap if gap < 300 else round(gap / 60) * 60)
+        span = describe_duration(gap if gap < 300 else round(gap / 60) * 60)
         return f"in {span}" if moment > self.now else f"{span} ago"
 
 
@@ -39,7 +39,7 @@ def label(resource: str) -> str:
 def amounts(resources: Resources) -> str:
     return ", ".join(
         round_quantity(resources[name], name) + ("" if name == MEMORY else f" {label(name)}")
-        for name in main_first(resources)
+        for name in gpus_first(resources)
     )
 
 

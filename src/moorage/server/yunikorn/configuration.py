@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from moorage.config.filters import Names
 from moorage.config.load import checksum
-from moorage.config.placement import RECOVERY_QUEUE, Names, Rule, is_absolute
+from moorage.config.placement import RECOVERY_QUEUE, is_absolute
+from moorage.config.policy import Rule
 from moorage.config.problems import Report
 from moorage.config.section import Section
 from moorage.model.codec import encoder

@@ -32,7 +32,7 @@ from moorage.kubernetes.plugins.dra.objects import (
 )
 from moorage.model.errors import MoorageError
 from moorage.model.events import MAX_ALTERNATIVES
-from moorage.model.topology import Claim, Match, Pick
+from moorage.model.topology import Claim, ClaimRequest, MatchAttribute
 
 MAX_DEVICES_PER_POD = 256
 MAX_REMEMBERED = 4096
@@ -46,7 +46,7 @@ class Option(Struct, frozen=True):
     claim: int
     request: str
     device_class: DeviceClass
-    picks: tuple[Pick, ...]
+    picks: tuple[ClaimRequest, ...]
 
     def is_among(self, requests: Sequence[str]) -> bool:
         return not requests or self.request in requests or self.request.partition("/")[0] in requests
@@ -153,12 +153,12 @@ class Demands:
                 types = {resource for profile in outcome.profiles for resource, _ in profile}
                 ordered = [((resource, choice.count),) for resource in sorted(types)]
             for profile in ordered:
-                picks = tuple(Pick(resource, count, outcome.trait, test.every) for resource, count in profile)
+                picks = tuple(ClaimRequest(resource, count, outcome.trait, test.every) for resource, count in profile)
                 options.append(Option(position, name, device_class, picks))
             if outcome.hindrances:
                 hindrances.append(f"{where} cannot be met: {outcome.hindrances[min(outcome.hindrances)]}")
             # The engine then finds no node for it, and the pod says so in the way that autoscalers understand.
-            nowhere = Pick(resource_of(device_class.key), choice.count, outcome.trait, test.every)
+            nowhere = ClaimRequest(resource_of(device_class.key), choice.count, outcome.trait, test.every)
             unmatched.append(Option(position, name, device_class, (nowhere,)))
         if hindrances and not options:
             raise PodMustWait(hindrances[0])
@@ -198,12 +198,12 @@ def _owners(way: Way) -> list[Option]:
     return [option for option in way for _ in option.picks]
 
 
-def _matches(specs: Sequence[DeviceClaim], way: Way) -> Iterator[Match]:
+def _matches(specs: Sequence[DeviceClaim], way: Way) -> Iterator[MatchAttribute]:
     for position, spec in enumerate(specs):
         own = {at: option for at, option in enumerate(_owners(way)) if option.claim == position}
         for constraint in spec.constraints:
             if tied := [at for at, option in own.items() if option.is_among(constraint.requests)]:
-                yield Match(constraint.match_attribute, tuple(tied))
+                yield MatchAttribute(constraint.match_attribute, tuple(tied))
 
 
 def _allocation(spec: DeviceClaim, options: Sequence[Option], results: Sequence[Result], node: str) -> Allocation:

@@ -16,7 +16,7 @@ from moorage.kubernetes.plugins.dra.inventory import Inventory
 from moorage.kubernetes.plugins.dra.objects import API, Address, Allocation, ResourceClaim, device_id, resource_of
 from moorage.model.errors import MoorageError
 from moorage.model.events import RemoveForeign, SetForeign
-from moorage.model.topology import Claim, Pick
+from moorage.model.topology import Claim, ClaimRequest
 
 
 class Intent(Struct, eq=False):
@@ -32,7 +32,7 @@ class Intent(Struct, eq=False):
 def as_booked(addresses: list[Address], node: str) -> tuple[Claim, tuple[str, ...]]:
     """Allocated devices in the engine's terms: a claim that they meet, and their ids."""
     counts = Counter(resource_of(driver) for driver, _, _ in addresses)
-    claim = Claim(tuple(Pick(resource, count) for resource, count in sorted(counts.items())))
+    claim = Claim(tuple(ClaimRequest(resource, count) for resource, count in sorted(counts.items())))
     return claim, tuple(device_id(address, node) for address in addresses)
 
 

@@ -14,12 +14,12 @@ from moorage.kubernetes.plugins.dra.ledger import Intent, Ledger, as_booked
 from moorage.kubernetes.plugins.dra.objects import FINALIZER, MAX_CONSUMERS, ResourceClaim, claim_keys
 from moorage.kubernetes.plugins.dra.writes import Writes
 from moorage.kubernetes.plugins.node_topology import with_units
-from moorage.model.constraints import UNCONSTRAINED, Reach, selects_node
+from moorage.model.constraints import UNCONSTRAINED, AllowedNodes, selects_node
 from moorage.model.decisions import Place
 from moorage.model.errors import MoorageError
 from moorage.model.events import SetForeign, SetNode, TaskGroup
 from moorage.model.quantity import UNIT
-from moorage.model.topology import Claim, Pick
+from moorage.model.topology import Claim, ClaimRequest
 
 ALIGNED = "moorage.io/numa-aligned"
 HEAD_START_SECONDS = 10
@@ -122,7 +122,7 @@ class Claims(Extension):
     def _as_hold(self, task: TaskGroup) -> TaskGroup:
         """A gang declares only counts. Where no device plugin offers a type, they stand for any claimable devices."""
         types = [name for name in task.resources if "/" in name and not self._is_counted(name)]
-        picks = [Pick(name, task.resources[name] // UNIT) for name in types if self._inventory.has(name)]
+        picks = [ClaimRequest(name, task.resources[name] // UNIT) for name in types if self._inventory.has(name)]
         claim = Claim(tuple(pick for pick in picks if pick.count <= MAX_DEVICES_PER_POD))
         if not claim.needs:
             return task
@@ -248,6 +248,6 @@ def _names_a_claim(pod: Pod) -> bool:
     return any(entry.resource_claim_name for entry in pod.spec.resource_claims)
 
 
-def _reach_of(claim: ResourceClaim) -> Reach | None:
+def _reach_of(claim: ResourceClaim) -> AllowedNodes | None:
     selector = claim.status.allocation and claim.status.allocation.node_selector
-    return Reach(selector.choice(), "a resource claim that is allocated elsewhere") if selector else None
+    return AllowedNodes(selector.choice(), "a resource claim that is allocated elsewhere") if selector else None

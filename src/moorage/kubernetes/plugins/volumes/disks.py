@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from moorage.kubernetes.api.selectors import MATCHES_NOTHING
 from moorage.kubernetes.plugins.volumes.objects import PersistentVolume, PodVolume, Source, StorageClass
-from moorage.model.constraints import NODE_NAME, AnyOf, Reach, Requirement, Volume
+from moorage.model.constraints import NODE_NAME, AllowedNodes, AnyOf, Requirement, Volume
 
 EVERYWHERE: AnyOf = ((),)
 
@@ -60,17 +60,17 @@ def nodes_reaching(volume: PersistentVolume) -> AnyOf:
     return tuple(term for term in dict.fromkeys(choice) if term != MATCHES_NOTHING)
 
 
-def reaches_of(volume: PersistentVolume) -> Iterator[Reach]:
+def reaches_of(volume: PersistentVolume) -> Iterator[AllowedNodes]:
     """Where a bound volume can be used, by its node affinity and by its zone labels."""
     if (choice := nodes_reaching(volume)) != EVERYWHERE:
-        yield Reach(choice)
+        yield AllowedNodes(choice)
     for key in _ZONE_LABELS:
         zones = frozenset(volume.metadata.labels.get(key, "").split("__"))
         if "" not in zones:
             choice = (_OUTSIDE_ZONES, (Requirement(key, "In", zones),))
             if key in _SUCCESSORS:
                 choice += ((Requirement(key, "DoesNotExist"), Requirement(_SUCCESSORS[key], "In", zones)),)
-            yield Reach(choice, "volume zone")
+            yield AllowedNodes(choice, "volume zone")
 
 
 def _migrated(source: Source) -> Volume | None:

@@ -24,7 +24,7 @@ from moorage.kubernetes.plugins.volumes.objects import (
 )
 from moorage.kubernetes.plugins.volumes.storage import HOSTNAME, Choice, Storage, claim_keys, hosts_of, is_free
 from moorage.kubernetes.plugins.volumes.supply import Supply
-from moorage.model.constraints import ATTACH_LIMIT, UNCONSTRAINED, Reach, Volume
+from moorage.model.constraints import ATTACH_LIMIT, UNCONSTRAINED, AllowedNodes, Volume
 from moorage.model.decisions import Place
 from moorage.model.errors import MoorageError
 from moorage.model.events import SetForeign, SetNode, TaskGroup
@@ -108,7 +108,7 @@ class Volumes(Extension):
             elif (known := self._storage.classes.items.get(claim.class_name)) and known.provisioner != NO_PROVISIONER:
                 yield Volume(claim.key, driver_of(known))
 
-    def _needs(self, pod: Pod) -> tuple[tuple[Reach, ...], tuple[Volume, ...]]:
+    def _needs(self, pod: Pod) -> tuple[tuple[AllowedNodes, ...], tuple[Volume, ...]]:
         """Where the pod's claims can be met, and those of them that will use up a free local volume."""
         claims = [self._storage.usable_claim(key) for key in claim_keys(pod)]
         self._check_ephemeral_owners(pod)
@@ -130,12 +130,12 @@ class Volumes(Extension):
                 if not any(owner.controller and owner.uid == pod.metadata.uid for owner in owners):
                     raise PodMustWait(f"persistent volume claim {key} was not made for this pod")
 
-    def _settled_reaches(self, claim: Claim) -> list[Reach]:
+    def _settled_reaches(self, claim: Claim) -> list[AllowedNodes]:
         if volume := self._storage.promised_volume(claim):
             return list(reaches_of(volume))
         if claim.spec.volume_name:
             raise PodMustWait(f"persistent volume {claim.spec.volume_name} of claim {claim.key} does not exist")
-        selected = Reach(named([self._storage.selected_node(claim) or ""]), "volume being made for another node")
+        selected = AllowedNodes(named([self._storage.selected_node(claim) or ""]), "volume being made for another node")
         return [selected, *self._supply.offer(claim).provisioning]
 
     def _takes_local(self, claim: Claim) -> bool:

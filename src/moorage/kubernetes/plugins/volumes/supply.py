@@ -11,7 +11,7 @@ from moorage.kubernetes.api.selectors import named
 from moorage.kubernetes.plugins.volumes.disks import EVERYWHERE, nodes_reaching
 from moorage.kubernetes.plugins.volumes.objects import NO_PROVISIONER, Claim, PersistentVolume
 from moorage.kubernetes.plugins.volumes.storage import HOSTNAME, Choice, Storage, holds, hosts_of
-from moorage.model.constraints import AnyOf, Reach, Requirement, Selector, selects, selects_node
+from moorage.model.constraints import AllowedNodes, AnyOf, Requirement, Selector, selects, selects_node
 
 
 class Offer(Struct):
@@ -19,7 +19,7 @@ class Offer(Struct):
 
     free: dict[str | None, dict[AnyOf, list[PersistentVolume]]]
     """By host (None if not local) and by the nodes that reach them, the smallest first."""
-    provisioning: tuple[Reach, ...]
+    provisioning: tuple[AllowedNodes, ...]
 
     def smallest(self, node: Node, taken: set[str]) -> PersistentVolume | None:
         labels = node.metadata.labels
@@ -42,7 +42,7 @@ class Supply:
         self._storage = storage
         self._nodes = nodes
         self._offers: dict[bytes, Offer] = {}
-        self._reaches: dict[tuple[bytes, ...], Reach] = {}
+        self._reaches: dict[tuple[bytes, ...], AllowedNodes] = {}
 
     def forget(self) -> None:
         self._offers.clear()
@@ -68,7 +68,7 @@ class Supply:
         """How to meet all of a pod's open claims on the node."""
         return _choose(self._with_offers(claims), node, self._taken())
 
-    def reaches(self, claims: Sequence[Claim]) -> tuple[Reach, ...]:
+    def reaches(self, claims: Sequence[Claim]) -> tuple[AllowedNodes, ...]:
         """Where all of a pod's open claims can be met."""
         offers = self._with_offers(claims)
         if not any(offer.free for _, offer in offers):
@@ -78,7 +78,7 @@ class Supply:
         if kinds not in self._reaches:
             taken = self._taken()
             names = [name for name, node in self._nodes.items() if _choose(offers, node, taken)]
-            self._reaches[kinds] = Reach(named(names), "no free persistent volume")
+            self._reaches[kinds] = AllowedNodes(named(names), "no free persistent volume")
         return (self._reaches[kinds],)
 
     def _with_offers(self, claims: Sequence[Claim]) -> list[tuple[Claim, Offer]]:
@@ -87,13 +87,13 @@ class Supply:
     def _taken(self) -> set[str]:
         return {choice.volume.key for choice in self._storage.assumed.values() if choice.volume}
 
-    def _provisioning(self, claim: Claim) -> tuple[Reach, ...]:
+    def _provisioning(self, claim: Claim) -> tuple[AllowedNodes, ...]:
         storage_class = self._storage.classes.items[claim.class_name]
         if storage_class.provisioner == NO_PROVISIONER:
-            return (Reach((), "no free persistent volume"),)
+            return (AllowedNodes((), "no free persistent volume"),)
         terms = storage_class.allowed_topologies
         allowed = tuple(tuple(each.requirement() for each in term.match_label_expressions) for term in terms)
-        reaches = [Reach(tuple(filter(None, allowed)) if terms else EVERYWHERE, "storage class topology")]
+        reaches = [AllowedNodes(tuple(filter(None, allowed)) if terms else EVERYWHERE, "storage class topology")]
         driver = self._storage.drivers.items.get(storage_class.provisioner)
         if driver and driver.spec.storage_capacity:
             roomy = [
@@ -101,7 +101,7 @@ class Supply:
                 for pool in self._storage.capacities_by_class[claim.class_name]
                 if pool.node_topology and quantity_value(pool.maximum_volume_size or pool.capacity or "0") >= claim.size
             ]
-            reaches.append(Reach(_merged(roomy), "storage capacity"))
+            reaches.append(AllowedNodes(_merged(roomy), "storage capacity"))
         return tuple(reach for reach in reaches if reach.nodes != EVERYWHERE)
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from moorage.model.errors import quoted
 from moorage.model.quantity import UNIT
-from moorage.model.text.durations import read_span
+from moorage.model.text.durations import read_duration
 from moorage.simulator.input.traces.trace import BadRow
 
 MAX_SECONDS = 1e11
@@ -85,7 +85,7 @@ def size(text: str, decimal_comma: bool = False, bare_unit: int | None = None) -
 
 def duration(text: str, decimal_comma: bool = False, bare_unit: float = 1) -> float:
     """Seconds in `90`, `1:30:00`, `2-12:00:00` or `1h30m`."""
-    seconds = None if text.isdigit() else read_span(text)
+    seconds = None if text.isdigit() else read_duration(text)
     if seconds is None:
         if re.fullmatch(r"\d+:\d\d", text[:100]):
             raise AmbiguousCell(f"{quoted(text)} may be hours or minutes; write hours:minutes:seconds")
@@ -123,7 +123,7 @@ def instant(text: str, decimal_comma: bool = False, bare_unit: float = 1, day_fi
     try:
         seconds = _date(text, day_first) if _ISO_DATE.fullmatch(text) else number(text, decimal_comma) * bare_unit
     except BadRow:
-        seconds = duration(text) if ":" in text and read_span(text) is not None else _date(text[:100], day_first)
+        seconds = duration(text) if ":" in text and read_duration(text) is not None else _date(text[:100], day_first)
     if not 0 <= seconds <= MAX_SECONDS:
         raise BadRow("is not a time in seconds or a date since 1970")
     return seconds

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.text.durations import SECONDS_IN
-from moorage.model.text.wording import main_first
+from moorage.model.text.wording import gpus_first
 from moorage.simulator.output.report.history import History, Steps
 from moorage.simulator.output.summary import Summary
 from moorage.simulator.output.text import format_duration, time_unit
@@ -85,7 +85,7 @@ class Plotter:
 
     def plots(self) -> list[Plot]:
         used = {resource for run in self._runs for _, resource in run.history.use}
-        resources = main_first(used)[:MAX_RESOURCES]
+        resources = gpus_first(used)[:MAX_RESOURCES]
         with rc_context(_STYLE):  # type: ignore[arg-type]
             return [
                 *map(self._use, resources),
