@@ -24,7 +24,7 @@ class World(PlainWorld):
 
     def start(self, place):
         run = super().start(place)
-        node = self.engine.partitions["default"].fleet.nodes[run.node]
+        node = self.engine.partitions["default"].node_set.nodes[run.node]
         if run.spec.claims:
             claim = next(each for each in run.spec.claims if shares_of(node.devices, each, run.devices))
             run.spec = replace(run.spec, resources=run.spec.resources + claim.resources)
@@ -197,7 +197,7 @@ def test_a_report_moves_the_tasks_that_it_has_seen_and_leaves_the_others_their_p
         return job(id, cpu=cpu, containers=(Container(resources(cpu=cpu)),))
 
     def zones():
-        (host,) = world.engine.partitions["default"].fleet.nodes.values()
+        (host,) = world.engine.partitions["default"].node_set.nodes.values()
         return {task.job.id: task.grant.numa for task in host.tasks}
 
     world = World(config(), machine("n1", 0, 24, zones=3, topology_policy="single-numa-node"))

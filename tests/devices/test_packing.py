@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from moorage.engine.placement.fragmentation.demand_forecast import HALF_LIFE_TASKS, MAX_SHAPES, Mix
+from moorage.engine.placement.fragmentation.demand_forecast import HALF_LIFE_TASKS, MAX_SHAPES, DemandForecast
 from moorage.engine.state.shapes import Shapes
 from moorage.engine.vectors import Lanes
 from moorage.model.events import TaskGroup
@@ -92,7 +92,7 @@ def test_one_machine_with_whole_gpus_never_loads_numpy():
 
 
 def test_the_mix_forgets_old_shapes_and_stays_small():
-    mix, shapes = Mix(), Shapes(Lanes())
+    mix, shapes = DemandForecast(), Shapes(Lanes())
 
     def arrive(count, **amounts):
         asked = resources(**amounts)
@@ -137,8 +137,8 @@ def test_under_churn_no_single_task_waits_while_a_node_fits_it(scene, seed):
     for _ in churn(scene, seed):
         for task in (task for job in partition.jobs.values() for task in job.tasks.values()):
             if task.node is None and task.gang is None:
-                allowed = (node for node in partition.fleet.by_name() if node.penalty(task.shape) is not None)
-                assert not any(node.fit(task.shape, node.free, node.busy) for node in allowed)
+                allowed = (node for node in partition.node_set.by_name() if node.penalty(task.shape) is not None)
+                assert not any(node.fit(task.shape, node.free, node.device_usage) for node in allowed)
     assert len(scene.places) > 50
 
 

@@ -22,11 +22,11 @@ from itertools import count, islice
 from time import monotonic
 
 from moorage.engine.backfill.reservations import Reservation
-from moorage.engine.pending.heaps import Line
+from moorage.engine.pending.heaps import PendingClass
 from moorage.engine.state.jobs import Gang, Job, Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.queues import Queue
-from moorage.engine.state.quota import Account
+from moorage.engine.state.quota import Quota
 from tests.engine.support.fault_world import Storm
 
 EPISODE = 200
@@ -95,7 +95,9 @@ def churn(days, measure, seed=0):
 
 
 def records_alive():
-    return sum(type(each) in (Job, Task, Gang, Line, Reservation, Account, Queue, Node) for each in gc.get_objects())
+    return sum(
+        type(each) in (Job, Task, Gang, PendingClass, Reservation, Quota, Queue, Node) for each in gc.get_objects()
+    )
 
 
 def main():

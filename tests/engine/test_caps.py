@@ -7,7 +7,7 @@ import pytest
 from moorage.engine.explain.explain import MAX_UNITS_FORECAST, MAX_WAITS_EXPLAINED
 from moorage.engine.partition.new_tasks import MAX_TYPES_ASKED
 from moorage.engine.partition.transitions import EVICTIONS_KEPT, STATES_KEPT
-from moorage.engine.preview import MAX_TRIAL_TASKS, try_job
+from moorage.engine.preview import MAX_DRY_RUN_TASKS, try_job
 from moorage.engine.state import queues, shapes
 from moorage.engine.vectors import MAX_TYPES
 from moorage.model.codec import event_from
@@ -29,9 +29,9 @@ CACHES = (
     "placement.node_order.MAX_LISTED_NODES",
     "placement.node_order.MAX_REMEMBERED_SHAPES",
     "state.node.MAX_RANKS",
-    "state.node.MAX_VERDICTS",
+    "state.node.MAX_CACHED",
     "placement.fragmentation.scores.MAX_CACHED_SCORES",
-    "state.queues.MAX_IDLE_TIERS",
+    "state.queues.MAX_IDLE_VICTIM_CLASSES",
     "vectors.MAX_BOUNDS_KEPT",
     "loop.wakeups.MAX_NODES_ASKED",
 )
@@ -40,7 +40,7 @@ SHORTCUTS = (
     "pending.job_orders.MAX_REMEMBERED_USERS",
     "placement.node_order.MAX_TIES",
     "placement.fragmentation.scores.MAX_COUNTED_GPUS",
-    "placement.fragmentation.scores.MAX_GATED",
+    "placement.fragmentation.scores.MAX_FILTERED",
     "placement.fragmentation.scores.MAX_KIND_FILTERS",
     "placement.fragmentation.scores.MAX_TYPES",
     "placement.fragmentation.prices.MAX_SIZES",
@@ -105,7 +105,7 @@ def test_the_search_for_a_way_to_pack_a_gang_gives_up():
 
 def test_a_dry_run_has_a_limited_number_of_tasks():
     with pytest.raises(MoorageError, match="from 1 to 100,000 tasks"):
-        try_job(World(config()).engine, job("j", count=MAX_TRIAL_TASKS + 1), now=0, until=10)
+        try_job(World(config()).engine, job("j", count=MAX_DRY_RUN_TASKS + 1), now=0, until=10)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,6 @@ def test_priorities_and_sizes_that_nothing_has_any_more_are_forgotten():
     for number in range(1, 3 * shapes.MAX_IDLE):
         world.apply(job("j", at=number, priority=number, cpu=f"{number % 3000 + 1}m", duration=0.5))
     partition = world.engine.partitions["default"]
-    assert len(partition.tree.by_path["root.a"].tiers) < 2 * queues.MAX_IDLE_TIERS
+    assert len(partition.tree.by_path["root.a"].victim_classes) < 2 * queues.MAX_IDLE_VICTIM_CLASSES
     assert len(partition.shapes._known) <= shapes.MAX_IDLE + 2
     assert world.engine.check() == []

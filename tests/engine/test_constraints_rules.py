@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from moorage.engine.constraints import inter_task as neighbours_module
-from moorage.engine.constraints.inter_task import Neighbours
+from moorage.engine.constraints import inter_task as inter_task_module
+from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.constraints.node_rules import exclusion, fit_key, preference, static_key
 from moorage.model.codec import decoder, encoder
 from moorage.model.constraints import (
@@ -80,7 +80,7 @@ def test_constraints_survive_a_recording():
 
 
 def open_nodes(neighbours, task, nodes):
-    gate = neighbours.gate(task)
+    gate = neighbours.filter_for(task)
     return [name for name, site in nodes.items() if not gate or not gate(site)]
 
 
@@ -103,9 +103,9 @@ def move_a_task(random, neighbours, kinds, nodes, placed):
 @pytest.mark.parametrize("seed", range(30))
 def test_running_counts_agree_with_counting_afresh(seed, monkeypatch):
     if seed % 3 == 0:
-        monkeypatch.setattr(neighbours_module, "MAX_CENSUSES", 2)
-        monkeypatch.setattr(neighbours_module, "MAX_LAYOUTS", 1)
-    random, neighbours, nodes, placed = Random(seed), Neighbours(), {}, []
+        monkeypatch.setattr(inter_task_module, "MAX_QUERIES", 2)
+        monkeypatch.setattr(inter_task_module, "MAX_LAYOUTS", 1)
+    random, neighbours, nodes, placed = Random(seed), InterTaskState(), {}, []
     kinds = [random_constraints(random) for _ in range(12)]
     for _ in range(80):
         name, roll = f"n{random.randrange(6)}", random.random()
@@ -118,7 +118,7 @@ def test_running_counts_agree_with_counting_afresh(seed, monkeypatch):
         elif roll < 0.4:
             trial, on_trial = neighbours, list(placed)
             for step in range(8):
-                trial = trial.trial() if step % 4 == 0 else trial
+                trial = trial.overlay() if step % 4 == 0 else trial
                 move_a_task(random, trial, kinds, nodes, on_trial)
                 compare(random, trial, kinds, nodes, on_trial)
         else:
@@ -131,13 +131,13 @@ def test_every_task_whose_removal_opens_a_node_is_said_to_block():
     for random in map(Random, range(300)):
         nodes = {name: random_node(random, name) for name in ("n1", "n2", "n3")}
         placed = [(random_constraints(random), random.choice(list(nodes.values()))) for _ in range(3)]
-        neighbours, task = Neighbours(), random_constraints(random)
+        neighbours, task = InterTaskState(), random_constraints(random)
         for site in nodes.values():
             neighbours.set_node(site)
         for pair in placed:
             neighbours.add(*pair)
         for other, site in placed:
-            trial = neighbours.trial()
+            trial = neighbours.overlay()
             trial.remove(other, site)
             if site.id in set(open_nodes(trial, task, nodes)) - set(open_nodes(neighbours, task, nodes)):
                 opened += 1

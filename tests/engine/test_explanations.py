@@ -125,7 +125,7 @@ def test_extras_wait_for_their_gang():
 
 def test_before_its_turn_nothing_is_in_its_way():
     world = World(config(), nodes(4))
-    world.apply(J)
+    world.deliver(J)
     assert world.why("j") == "Nothing is in its way; it is about to start."
 
 

@@ -56,7 +56,7 @@ def test_a_zero_in_a_capacity_is_dropped(before):
     """YUNIKORN-2826."""
     world = World(config(), before, node("n1", cpu=4, mem=0, gpu=0), node("n2", cpu=4), job("j", count=4))
     default = world.engine.partitions["default"]
-    assert dict(default.fleet.nodes["n1"].capacity) == {"vcore": 4000}
+    assert dict(default.node_set.nodes["n1"].capacity) == {"vcore": 4000}
     assert dict(default.capacity) == {"vcore": 8000}
     assert world.where("j") == ["n1", "n2", "n1", "n2"]
 
@@ -221,10 +221,10 @@ def test_time_never_runs_backwards():
 
 # name: how to spoil the books of a partition in which j-0 runs and j-1 waits
 CORRUPTIONS = {
-    "a node's room": lambda p: setattr(p.fleet.nodes["n1"], "free", 7),
+    "a node's room": lambda p: setattr(p.node_set.nodes["n1"], "free", 7),
     "a queue's use": lambda p: setattr(p.tree.root, "used", 7),
-    "a count of jobs": lambda p: setattr(p.tree.root, "jobs", 7),
-    "a forgotten task": lambda p: p.backlog.withdraw(p.jobs["j"].tasks["j-1"]),
+    "a count of jobs": lambda p: setattr(p.tree.root, "running_jobs", 7),
+    "a forgotten task": lambda p: p.pending.withdraw(p.jobs["j"].tasks["j-1"]),
     "a task's state": lambda p: setattr(p.jobs["j"].tasks["j-0"], "state", "leaving"),
 }
 

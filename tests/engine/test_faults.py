@@ -20,7 +20,7 @@ def test_episodes_are_spread_over_processes(capsys):
     assert capsys.readouterr().out.endswith(": 0 failed\n")
 
 
-@pytest.mark.parametrize("field", ["used", "jobs"])
+@pytest.mark.parametrize("field", ["used", "running_jobs"])
 def test_the_quick_check_sees_a_wrong_account(field):
     world = World(*builders.nodes(4), builders.config(), builders.job("j"))
     queue = world.engine.job("j").queue

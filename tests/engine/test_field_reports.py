@@ -79,7 +79,7 @@ def test_a_gang_is_whole_again_after_maintenance(recreated, back_at, victims):
 def test_a_task_that_ends_as_it_is_placed_leaves_nothing_behind(placed_first):
     world = World(config(a=queue(max=4, limits=[limit(user="*", max=4)])), nodes(4), checked=False)
     for number in range(1000):
-        world.apply(job(f"j{number}", cpu=4))
+        world.deliver(job(f"j{number}", cpu=4))
         if placed_first:
             world.settle()
         world.apply(end(f"j{number}-0"))

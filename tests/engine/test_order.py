@@ -74,7 +74,7 @@ def test_a_queue_is_reached_again_after_it_and_its_parent_have_emptied():
     assert World(config(p=queue(x=queue(), y=queue())), nodes(1), *jobs).starts() == {"x": 0, "again": 20}
 
 
-def rivals(at):
+def contested_nodes(at):
     return [job(user, at=at, user=user) for user in ("user1", "user2")]
 
 
@@ -83,19 +83,21 @@ def test_past_usage_halves_every_day(days_between, first):
     """User1 has had four times as much, but earlier."""
     later = days_between * DAY
     past = job("p1", user="user1", duration=4000), job("p2", at=later, user="user2", duration=1000)
-    assert list(World(config(a=queue(order="user-fair")), nodes(1), *past, rivals(later + 4000)).running()) == [first]
+    assert list(
+        World(config(a=queue(order="user-fair")), nodes(1), *past, contested_nodes(later + 4000)).running()
+    ) == [first]
 
 
 def test_past_usage_survives_a_restart():
     old = World(config(a=queue(order="user-fair")), nodes(1), job("past", user="user1", duration=1000)).until()
-    new = World(old.engine.memory(), nodes(1), rivals(0), engine=Engine(old.engine.policy))
+    new = World(old.engine.memory(), nodes(1), contested_nodes(0), engine=Engine(old.engine.policy))
     assert list(new.running()) == ["user2"]
 
 
 def test_past_usage_is_weighed_by_the_cluster_of_its_time():
     """User1 had one core in 100 and user2 two, however small the cluster is when user1's task ends."""
     past = job("p1", user="user1", duration=1001), job("p2", user="user2", cpu=2, duration=1000)
-    world = World(config(a=queue(order="user-fair")), nodes(100), *past, nodes(1, at=1000), rivals(2000)[::-1])
+    world = World(config(a=queue(order="user-fair")), nodes(100), *past, nodes(1, at=1000), contested_nodes(2000)[::-1])
     assert list(world.running()) == ["user1"]
 
 

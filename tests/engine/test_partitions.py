@@ -30,7 +30,7 @@ def test_a_task_cannot_be_reported_on_the_node_of_another_partition():
 def test_foreign_use_follows_a_node_that_names_its_partition_later():
     world = World(TWO, foreign("rival", "g1", cpu=1), node("g1", cpu=2, partition="gpu"))
     assert world.apply(job("j", count=2, partition="gpu")).running() == {"j": 1}
-    assert not world.engine.partitions["default"].fleet.nodes
+    assert not world.engine.partitions["default"].node_set.nodes
 
 
 def test_foreign_use_that_moves_to_another_partition_frees_its_old_room():

@@ -44,7 +44,7 @@ def is_stable_and_live(seed):
     assert len(court.until(20_000).victims()) == evictions, "evictions go on"
     court.demand_liveness()
     explanation_oracle.explanations(court)
-    return court.verdicts
+    return court.filter_cache
 
 
 def is_stable_with_holds_and_constraints(seed):
@@ -57,7 +57,7 @@ def is_stable_with_holds_and_constraints(seed):
 
 def is_just_under_churn(seed):
     chance = chance_for(seed)
-    return Court(*chance.script(40), shutdown=chance.choice(SHUTDOWNS)).verdicts
+    return Court(*chance.script(40), shutdown=chance.choice(SHUTDOWNS)).filter_cache
 
 
 def keeps_its_word(seed):

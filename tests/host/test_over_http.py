@@ -4,7 +4,7 @@ from urllib.request import urlopen
 from tests.support import eventually
 
 # The engine retires a job, and so counts it, only after it has been idle for a while.
-SHORT_LINGER = "from moorage.engine import lifecycle; lifecycle.LINGER = 0.1"
+SHORT_LINGER = "from moorage.engine.partition import transitions; transitions.COMPLETING_SECONDS = 0.1"
 
 
 def get(server, path):

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from moorage.engine.constraints.inter_task import Neighbours
+from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.constraints.node_rules import exclusion
 from moorage.model.codec import event_decoder
 from moorage.model.events import SetNode, Submit, Update
@@ -95,7 +95,7 @@ def ask_moorage(lab):
     nodes = {event.id: event for event in events if isinstance(event, SetNode)}
     tasks = [task for event in events if isinstance(event, Submit) for task in event.tasks]
     assert not any(isinstance(event, Update) for event in events)
-    neighbours = Neighbours()
+    neighbours = InterTaskState()
     for node in nodes.values():
         neighbours.set_node(node)
     for task in tasks:
@@ -103,7 +103,7 @@ def ask_moorage(lab):
             neighbours.add(task.constraints, nodes[task.node])
 
     def verdicts(constraints):
-        gate = neighbours.gate(constraints)
+        gate = neighbours.filter_for(constraints)
         return {name: exclusion(constraints, node) or (gate and gate(node)) for name, node in nodes.items()}
 
     return {task.name.split(".")[0]: verdicts(task.constraints) for task in tasks if not task.node}

@@ -70,7 +70,7 @@ def topology(resource, units):
 @pytest.mark.parametrize(("units", "devices"), [(MAX_UNITS, MAX_UNITS), (MAX_UNITS + 1, 0), (10**15, 0)])
 def test_too_many_units_of_a_device_plugin_are_only_counted(driver, units, devices):
     driver.put("nodes", node("n1", resources={GPU: str(units)})).put("noderesourcetopologies", topology(GPU, units))
-    booked = driver.engine.partitions["default"].fleet.nodes["n1"]
+    booked = driver.engine.partitions["default"].node_set.nodes["n1"]
     assert (len(booked.devices), booked.capacity.quantities()[GPU]) == (devices, str(units))
 
 

@@ -10,7 +10,7 @@ from moorage.engine.handlers.reload import obstacle, reload
 from moorage.engine.handlers.router import Router
 from moorage.engine.loop.scheduler import Scheduler
 from moorage.engine.partition.partition import Partition
-from moorage.engine.partition.transitions import LINGER, retire_idle_jobs
+from moorage.engine.partition.transitions import COMPLETING_SECONDS, retire_idle_jobs
 from moorage.engine.pending.job_orders import UserFair
 from moorage.engine.state.jobs import Job
 from moorage.engine.state.queues import Queue
@@ -19,7 +19,7 @@ from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
 from moorage.model.reasons import Explanation, Wait
 
-# An engine that only keeps the books, as a standby's does, still has to clear its notes of what has changed.
+# An engine that only keeps the accounting, as a standby's does, still has to clear its notes of what has changed.
 MAX_UNSCHEDULED = 200_000
 
 
@@ -40,12 +40,12 @@ class Engine:
             self._advance(event.at)
         if route := self._routes.get(type(event)):
             if partition := route(event):
-                partition.stirred = True
+                partition.dirty = True
                 if partition.changed_gangs:
                     regroup_changed(partition)
                 self._unscheduled += 1
                 if self._unscheduled > MAX_UNSCHEDULED:
-                    self._clear_notes()
+                    self._catch_up()
         elif isinstance(event, events.Slice):
             return self.schedule(event.at, event.budget)
         elif isinstance(event, events.Configure):
@@ -75,7 +75,7 @@ class Engine:
             if (own := scheduler.next_wakeup()) < due:
                 due = own
             if housekeeping and partition.completing:
-                due = min(due, next(iter(partition.completing.values())) + LINGER)
+                due = min(due, next(iter(partition.completing.values())) + COMPLETING_SECONDS)
         return None if due == inf else due
 
     def job(self, job_id: str) -> Job | None:
@@ -129,8 +129,8 @@ class Engine:
             if name in event.over_quota_since:
                 partition.over_quota[queue] = event.over_quota_since[name]
         for partition in self.partitions.values():
-            partition.backlog.rerank_all()
-            partition.stirred = True
+            partition.pending.rerank_all()
+            partition.dirty = True
 
     def _queues(self) -> Iterator[tuple[str, Partition, Queue]]:
         """Each with the name that `Restore` has for it."""
@@ -159,7 +159,7 @@ class Engine:
         for name, partition_policy in wanted.items():
             if partition := known.get(name):
                 reload(partition, partition_policy)
-                partition.stirred = True
+                partition.dirty = True
             self.partitions[name] = partition or Partition(partition_policy, self.now, self._decisions)
         self._schedulers = {partition: Scheduler(partition) for partition in self.partitions.values()}
         self._default = self.partitions[policy.main_partition.name]
@@ -169,11 +169,11 @@ class Engine:
     def _advance(self, now: float) -> None:
         self.now = now
         for partition in self.partitions.values():
-            partition.now = partition.backlog.now = now
+            partition.now = partition.pending.now = now
             if partition.completing:
                 retire_idle_jobs(partition)
 
-    def _clear_notes(self) -> None:
+    def _catch_up(self) -> None:
         self._unscheduled = 0
         for scheduler in self._schedulers.values():
             scheduler.wakeups.catch_up()

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from moorage.engine.engine import Engine
-from moorage.engine.state.jobs import LEAVING, RUNNING, Task
+from moorage.engine.state.jobs import RUNNING, TERMINATING, Task
 from moorage.model.decisions import Decision, Place, Preempt, Reject, RejectConfig
 from moorage.model.errors import MoorageError, quoted
 from moorage.model.events import Configure, End, Requeue, Submit
@@ -22,7 +22,7 @@ from moorage.model.views import ConfigPreview, DryRun, Start
 
 MAX_DECISIONS = 500_000
 MAX_ENTRIES = 1000
-MAX_TRIAL_TASKS = 100_000
+MAX_DRY_RUN_TASKS = 100_000
 
 TaskKey = tuple[str, str]
 
@@ -43,13 +43,13 @@ class _Playback:
         self.now = now
         self.until = until
         """It is brought forward if too much happens before it."""
-        booked = [
-            task for part in engine.partitions.values() for node in part.fleet.nodes.values() for task in node.tasks
+        allocated = [
+            task for part in engine.partitions.values() for node in part.node_set.nodes.values() for task in node.tasks
         ]
-        self._ends = [_end_of(task) for task in booked if task.state is RUNNING and task.deadline < inf]
+        self._ends = [_end_of(task) for task in allocated if task.state is RUNNING and task.deadline < inf]
         heapify(self._ends)
-        for task in booked:
-            if task.state is LEAVING:
+        for task in allocated:
+            if task.state is TERMINATING:
                 engine.apply(Requeue(at=now, job=task.job.id, task=task.name))
 
     def instants(self) -> Iterator[list[Decision]]:
@@ -170,8 +170,8 @@ def try_job(engine: Engine, submit: Submit, now: float, until: float) -> DryRun:
     """Submit the job and play on until its first tasks start."""
     if engine.job(submit.id):
         raise MoorageError(f"there is a job {quoted(submit.id)} already; try another id")
-    if not 0 < sum(group.count for group in submit.tasks) <= MAX_TRIAL_TASKS:
-        raise MoorageError(f"a dry run needs from 1 to {MAX_TRIAL_TASKS:,} tasks")
+    if not 0 < sum(group.count for group in submit.tasks) <= MAX_DRY_RUN_TASKS:
+        raise MoorageError(f"a dry run needs from 1 to {MAX_DRY_RUN_TASKS:,} tasks")
     if any(group.node for group in submit.tasks):
         raise MoorageError("a dry run is for tasks that have yet to start; leave out `node`")
     for decision in engine.apply(replace(submit, at=now)):

@@ -139,7 +139,7 @@ class Driver:
         """A standby never saw holds being placed or running out, and would take their gangs for long broken."""
         async with self._mirroring:
             for job_id, job in self._jobs.by_id.items():
-                if job.roles and (booked := self._runtime.engine.job(job_id)) and booked.holds:
+                if job.roles and (booked := self._runtime.engine.job(job_id)) and booked.placeholders:
                     self._jobs.start_afresh(job)
 
     async def _rebuild(self, memory: Memory | None) -> None:

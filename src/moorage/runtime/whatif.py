@@ -27,7 +27,9 @@ class Explainer:
         """As of now, which on an idle engine is later than its last event."""
         engine = self._runtime.engine
         record = engine.job(job)
-        records = sum(len(each.jobs) + len(each.fleet.nodes) + each.timed for each in engine.partitions.values())
+        records = sum(
+            len(each.jobs) + len(each.node_set.nodes) + each.deadline_count for each in engine.partitions.values()
+        )
         if record and len(record.tasks) + records * is_waiting(record) > _EXPLAINED_IN_PLACE:
             async with self._one_at_a_time:
                 explanation = await run_forked(lambda: engine.explain(job))

@@ -73,7 +73,7 @@ class _Snapshot(Collector):
         self._counted = list(_counted(self._counters, self._jobs, self._nodes))
 
     def _read_nodes(self, partition: Partition) -> Iterator[None]:
-        nodes = partition.fleet.by_name()
+        nodes = partition.node_set.by_name()
         self._nodes.update(active=len(nodes), draining=sum(not node.schedulable for node in nodes))
         alike = Counter((node.size.vector, used_by_tasks(node), node.free) for node in nodes)
         for vectors, count in alike.items():
@@ -105,7 +105,7 @@ class _Snapshot(Collector):
                 for name, amount in amounts.items():
                     self._queue_amounts[path, name, state] += amount if name == VCORE else amount / UNIT
             if view.leaf:
-                states = Counter(map(attrgetter("state"), queue.residents.values()))
+                states = Counter(map(attrgetter("state"), queue.jobs.values()))
                 ends = self._counters.queues.get(queue, Counter())
                 self._queue_jobs.update({(path, state): states[state] for state in _LIVE_STATES})
                 self._queue_ends.update({(path, state): ends[state] for state in ("completed", "failed")})

@@ -9,7 +9,7 @@ from math import inf
 from typing import Any, Literal
 
 from moorage.engine.engine import Engine
-from moorage.engine.state.jobs import PROMISED, WAITING, Gang, Job, Task
+from moorage.engine.state.jobs import NOMINATED, WAITING, Gang, Job, Task
 from moorage.model.decisions import (
     Accept,
     Decision,
@@ -25,7 +25,7 @@ from moorage.model.decisions import (
 from moorage.model.events import End, Finish
 from moorage.model.resources import Resources
 
-_NOT_STARTED = WAITING, PROMISED
+_NOT_STARTED = WAITING, NOMINATED
 
 
 def wait_of(task: Task) -> float:

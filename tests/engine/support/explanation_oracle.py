@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from moorage.engine.state.jobs import PROMISED, WAITING
+from moorage.engine.state.jobs import NOMINATED, WAITING
 from moorage.model import reasons
 from moorage.model.resources import NOTHING
 from moorage.model.text import sentences
@@ -23,7 +23,7 @@ def explanations(world):
     waiting = []
     for partition, job in jobs_of(engine):
         explanation = engine.explain(job.id)
-        names = [name for name, task in job.tasks.items() if task.state in (WAITING, PROMISED) and not task.spec.hold]
+        names = [name for name, task in job.tasks.items() if task.state in (WAITING, NOMINATED) and not task.spec.hold]
         assert sorted(name for wait in explanation.waits for name in wait.tasks) == sorted(names), explanation
         assert all(line.endswith(".") for line in sentences.narrate(explanation))
         for wait in explanation.waits:
@@ -32,7 +32,7 @@ def explanations(world):
             about_to_preempt = (
                 isinstance(wait.cause, reasons.NoRoom) and not wait.cause.never and not wait.no_preemption
             )
-            assert not (about_to_preempt and wait.tasks and job.tasks[wait.tasks[0]].strand), wait
+            assert not (about_to_preempt and wait.tasks and job.tasks[wait.tasks[0]].job_entries), wait
         waiting += names
     assert sorted(surveyed) == sorted(waiting)
 
@@ -47,9 +47,9 @@ def _is_true(partition, job, wait):
             return (cause.limit, cause.used, cause.asked) == numbers and used + cause.asked > cause.limit
         case reasons.TooManyJobs():
             account, jobs = _charged(partition, job, cause)
-            return cause.running == sum(each.has_slot for each in jobs) >= cause.limit == account.max_jobs
+            return cause.running == sum(each.counts_as_running for each in jobs) >= cause.limit == account.max_jobs
         case reasons.NoRoom():
-            nodes = partition.fleet.by_name()
+            nodes = partition.node_set.by_name()
             roomy = sum(wait.resources.fits_in(_free(node)) for node in nodes)
             return cause.nodes == len(nodes) and (cause.misalignment or roomy <= sum(cause.ruled_out.values()))
         case reasons.GangIncomplete():
@@ -57,7 +57,7 @@ def _is_true(partition, job, wait):
         case reasons.Reserved():
             return any(task.state is WAITING for task in partition.jobs[cause.holder].tasks.values())
         case reasons.AwaitingVictims():
-            return 0 < cause.leaving <= len(partition.leaving)
+            return 0 < cause.leaving <= len(partition.terminating)
         case reasons.AwaitingGang():
             return bool(job.gangs)
     return False  # At rest, nothing is merely waiting for its turn.
@@ -65,8 +65,8 @@ def _is_true(partition, job, wait):
 
 def _charged(partition, job, cause):
     whose = cause.queue, cause.user, cause.group
-    (account,) = (account for account in job.accounts if (account.path, account.user, account.group) == whose)
-    return account, [other for other in partition.jobs.values() if account in other.accounts]
+    (account,) = (account for account in job.quotas if (account.path, account.user, account.group) == whose)
+    return account, [other for other in partition.jobs.values() if account in other.quotas]
 
 
 def _free(node):
@@ -79,11 +79,13 @@ def only_hopeless_work_waits(world):
     for partition, job in jobs_of(world.engine):
         units = [gang.waiting() for gang in job.gangs]
         units += [
-            [task] for task in job.tasks.values() if not task.gang and not (task.follows and task.follows.members)
+            [task]
+            for task in job.tasks.values()
+            if not task.gang and not (task.elastic_gang and task.elastic_gang.members)
         ]
         for tasks in filter(None, units):
-            exceeds = any(total(tasks).get(n, 0) > a.max[n] for a in job.accounts for n in a.max)
-            lacks_slot = not job.has_slot and any(account.has_no_slot() for account in job.accounts)
+            exceeds = any(total(tasks).get(n, 0) > a.max[n] for a in job.quotas for n in a.max)
+            lacks_slot = not job.counts_as_running and any(account.has_no_slot() for account in job.quotas)
             assert exceeds or lacks_slot or not _could_be_packed(partition, tasks), f"{tasks} could run, but wait"
 
 
@@ -91,7 +93,7 @@ def _could_be_packed(partition, tasks):
     if any(task.spec.constraints for task in tasks):
         return False  # Whether they could is the matter of the tests of constraints.
     same = tasks[0].gang and tasks[0].gang.rules.same
-    options = [[node for node in partition.fleet.by_name() if _holds(node, [task])] for task in tasks]
+    options = [[node for node in partition.node_set.by_name() if _holds(node, [task])] for task in tasks]
     for choice in product(*options):
         if not same or len({node.labels[same] for node in choice}) == 1:
             seats = {node: [task for task, on in zip(tasks, choice, strict=True) if on is node] for node in choice}
@@ -101,7 +103,7 @@ def _could_be_packed(partition, tasks):
 
 
 def _holds(node, tasks):
-    busy = node.busy
+    busy = node.device_usage
     for task in tasks:
         if node.penalty(task.shape) is None or task.shape in node.refused:
             return False

@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from msgspec.structs import replace
 
 from moorage.engine.engine import Engine
-from moorage.engine.state.jobs import HELD
+from moorage.engine.state.jobs import PLACEHOLDER
 from moorage.model.events import End, Requeue, SetForeign, SetNode, Submit, Update
 from tests.engine.support import audit, builders, explanation_oracle
 from tests.engine.support.generators import EVERYTHING, Chance
@@ -102,7 +102,7 @@ class Storm(World):
             return builders.cancel(region.choice(busy[:5]).id, self.now)
         if kind > 4 or not busy:
             return region.event(self.now)
-        if kind == 4 and (machines := [node for node in partition.fleet.nodes.values() if node.machine]):
+        if kind == 4 and (machines := [node for node in partition.node_set.nodes.values() if node.machine]):
             return region.observation(region.choice(machines), self.now)
         job = region.choice(busy)
         task = region.choice(list(job.tasks.values()))
@@ -127,7 +127,7 @@ class Storm(World):
         """Foreign use names no partition, so outside the main one it must not come before its node."""
         if not (isinstance(event, SetForeign) and event.node.startswith("other.")):
             return False
-        return not any(event.node in partition.fleet.nodes for partition in self.engine.partitions.values())
+        return not any(event.node in partition.node_set.nodes for partition in self.engine.partitions.values())
 
     def start(self, place):
         run = super().start(place)
@@ -150,7 +150,7 @@ class Storm(World):
         """A new engine is told all the facts, in a random order, and then the old one's memory."""
         old, facts = self.engine, []
         for name, partition in old.partitions.items():
-            fleet = partition.fleet
+            fleet = partition.node_set
             facts += [[self.report_node(node, name)] for node in fleet.by_name()]
             facts += [[use.report] for node in fleet.nodes.values() for use in node.foreign.values()]
             facts += [list(self.report_job(job, name)) for job in partition.jobs.values()]
@@ -190,7 +190,9 @@ class Storm(World):
         for _ in range(1000):
             self.until(self.now + 1000)
             holds = any(
-                task.state is HELD for _, job in explanation_oracle.jobs_of(self.engine) for task in job.tasks.values()
+                task.state is PLACEHOLDER
+                for _, job in explanation_oracle.jobs_of(self.engine)
+                for task in job.tasks.values()
             )
             if not self.runs and not holds and self.engine.next_wakeup() is None:
                 break

@@ -44,7 +44,7 @@ class Chance(Random):
         self.features, self.prefix = features, prefix
         self.node_ids = [f"{prefix}n{number}" for number in range(self.choice((1, 2, 3, 4, 4, 12)))]
         self.leaves = self.sample(LEAVES, self.choice((1, 2, 3, 6)))
-        self.timed = self.choice((0, 0.5, 1))
+        self.deadline_count = self.choice((0, 0.5, 1))
         self.jobs = 0
 
     def one_in(self, times):
@@ -153,7 +153,7 @@ class Chance(Random):
 
     def traits(self):
         fields = self.request() | self.some(priority=(4, (-1, 1, 2)), selector=(8, ({"rack": ["r"]},)))
-        if self.random() < self.timed:
+        if self.random() < self.deadline_count:
             fields["time_limit"] = self.choice((30, 100, 400, 3000, 20_000))
         fields |= self.some(duration=(2, (10, 90, 500, 5000)))
         if "preemption" in self.features:

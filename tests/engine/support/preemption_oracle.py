@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import combinations, product
 from math import inf
 
-from moorage.engine.state.jobs import LEAVING, WAITING
+from moorage.engine.state.jobs import TERMINATING, WAITING
 from moorage.model.decisions import Nominate, Preempt
 from tests.engine.support.harness import World
 from tests.engine.support.reference_rules import fits, minus, plus, total
@@ -14,7 +14,7 @@ MOST_VICTIMS_TRIED = 3
 
 class Court(World):
     def __init__(self, *events, **options):
-        self.verdicts = defaultdict(int)
+        self.filter_cache = defaultdict(int)
         super().__init__(*events, **options)
 
     @property
@@ -28,13 +28,13 @@ class Court(World):
             if isinstance(decision, Preempt) and decision.cause != "broken-gang":
                 plans[decision.cause, decision.for_job, decision.queue, decision.short].append(self._task(decision))
         for (cause, for_job, path, short), evicted in plans.items():
-            self.verdicts[cause] += 1
-            staying = [task for task in self.tasks if task.node and task.state is not LEAVING]
+            self.filter_cache[cause] += 1
+            staying = [task for task in self.tasks if task.node and task.state is not TERMINATING]
             victims = whole_gangs(evicted)
             assert not any(task.spec.required_node for task in evicted), "a tied task is evicted"
             assert all(total(victim).keys() & short for victim in victims), "a victim holds nothing that is short"
             gangs = {task.gang for task in evicted} - {None}
-            assert not any((task.gang or task.follows) in gangs for task in staying), "a gang is split"
+            assert not any((task.gang or task.elastic_gang) in gangs for task in staying), "a gang is split"
             if cause == "quota":
                 queue = self.engine.partitions["default"].tree.by_path[path]
                 judge_cut(queue, victims, short, staying, alone=len(plans) == 1)
@@ -52,17 +52,19 @@ class Court(World):
         partition = self.engine.partitions["default"]
         running = [task for task in self.tasks if task.node]
         candidates = [v for v in whole_gangs(running) if not any(task.spec.required_node for task in v)]
-        units = {task.gang or task: None for task in self.tasks if task.state is WAITING and (task.gang or task).strand}
+        units = {
+            task.gang or task: None for task in self.tasks if task.state is WAITING and (task.gang or task).job_entries
+        }
         for unit in units:
             tasks = list(unit.members) if hasattr(unit, "members") else [unit]
-            plan = entitled_plan(tasks, candidates, running, partition.fleet.by_name())
+            plan = entitled_plan(tasks, candidates, running, partition.node_set.by_name())
             assert plan is None, f"{tasks} could evict {plan}"
         for queue in partition.tree.by_path.values():
             over = {name for name, amount in usage(queue, running).items() if amount > queue.max.get(name, inf)}
             for victim in candidates if over and queue.policy.properties.quota_preemption_delay else ():
                 leaf = victim[0].job.queue
-                if queue in leaf.lineage and total(victim).keys() & over and is_exposed(leaf):
-                    path = leaf.lineage[: leaf.lineage.index(queue) + 1]
+                if queue in leaf.path_to_root and total(victim).keys() & over and is_exposed(leaf):
+                    path = leaf.path_to_root[: leaf.path_to_root.index(queue) + 1]
                     left = [task for task in running if task not in victim]
                     assert not keeps_guarantees(path, total(victim), left), f"{queue.path} could shed {victim}"
 
@@ -71,12 +73,12 @@ def whole_gangs(tasks):
     """What goes as one. An extra goes with its gang, or by itself if the gang stays."""
     gangs, victims = {task.gang for task in tasks} - {None}, defaultdict(list)
     for task in tasks:
-        victims[task.gang or (task.follows if task.follows in gangs else task)].append(task)
+        victims[task.gang or (task.elastic_gang if task.elastic_gang in gangs else task)].append(task)
     return list(victims.values())
 
 
 def usage(account, tasks):
-    return total(task for task in tasks if account in task.job.accounts)
+    return total(task for task in tasks if account in task.job.quotas)
 
 
 def room(node, tasks):
@@ -104,7 +106,7 @@ def over_quota(accounts, need, others):
 def seats_hold(node, tasks, others):
     if not fits(total(tasks), room(node, others)):
         return False
-    busy = node.foreign_busy + sum(task.grant.load for task in others if task.node is node and task.grant)
+    busy = node.foreign_device_usage + sum(task.grant.load for task in others if task.node is node and task.grant)
     for task in tasks if node.machine else ():
         if not (grant := node.machine.choose(busy, task.shape.request)):
             return False
@@ -116,10 +118,10 @@ def judge_plan(unit, victims, staying):
     assert unit and not (unit[0].gang and unit[0].gang.waiting()), "room is made for less than the whole unit"
     others = [task for task in staying if task not in unit]
     seats = {task.node: [other for other in unit if other.node is task.node] for task in unit}
-    accounts, need = unit[0].job.accounts, total(unit)
+    accounts, need = unit[0].job.quotas, total(unit)
     for node, tasks in seats.items():
         assert fits(total(tasks), room(node, others)), "the victims are not enough"
-        busy = node.foreign_busy + sum(task.grant.load for task in staying if task.node is node and task.grant)
+        busy = node.foreign_device_usage + sum(task.grant.load for task in staying if task.node is node and task.grant)
         assert not any(task.grant and node.machine.overbooked(busy, task.grant) for task in tasks)
     assert not over_quota(accounts, need, others), "the quota is still short"
     for victim in victims:
@@ -144,28 +146,28 @@ def judge_rights(unit, victims, short, staying, cause):
 def judge_cut(queue, victims, short, staying, alone):
     for victim in victims:
         leaf = victim[0].job.queue
-        assert queue in leaf.lineage and is_exposed(leaf)
+        assert queue in leaf.path_to_root and is_exposed(leaf)
         if alone:
             types = total(victim).keys() & short
-            assert keeps_guarantees(leaf.lineage[: leaf.lineage.index(queue) + 1], types, staying)
+            assert keeps_guarantees(leaf.path_to_root[: leaf.path_to_root.index(queue) + 1], types, staying)
             assert any(usage(queue, staying + victim)[name] > queue.max[name] for name in types), f"{victim} may stay"
 
 
 def claim_of(unit, others):
     need = total(unit)
-    claim = next((queue for queue in unit[0].job.queue.lineage if queue.policy.guaranteed.keys() & need), None)
+    claim = next((queue for queue in unit[0].job.queue.path_to_root if queue.policy.guaranteed.keys() & need), None)
     after = plus(need, usage(claim, others))
     return claim and all(after[name] <= claim.policy.guaranteed.get(name, inf) for name in need) and claim
 
 
 def apart(victim, unit):
     """The victim's queues, up to the ancestor that it shares with the asker."""
-    return [queue for queue in victim[0].job.queue.lineage if queue not in unit[0].job.queue.lineage]
+    return [queue for queue in victim[0].job.queue.path_to_root if queue not in unit[0].job.queue.path_to_root]
 
 
 def may_evict(unit, claim, victim, others):
     leaf, priority = victim[0].job.queue, priority_of(unit)
-    if claim in leaf.lineage or not is_exposed(leaf):
+    if claim in leaf.path_to_root or not is_exposed(leaf):
         return False
     for queue in apart(unit, victim):
         properties = queue.policy.properties
@@ -183,8 +185,8 @@ def may_evict(unit, claim, victim, others):
 def entitled_plan(unit, candidates, running, nodes):
     """It asks more than the rules do, so whatever it finds is surely allowed: no guarantee suffers in any type."""
     job, need, tied = unit[0].job, total(unit), unit[0].spec.required_node
-    personal = job.accounts if tied else job.accounts[len(job.queue.lineage) :]
-    if over_quota(personal, need, running) or (not job.has_slot and any(a.has_no_slot() for a in job.accounts)):
+    personal = job.quotas if tied else job.quotas[len(job.queue.path_to_root) :]
+    if over_quota(personal, need, running) or (not job.counts_as_running and any(a.has_no_slot() for a in job.quotas)):
         return None
     if tied:
         eligible = [victim for victim in candidates if priority_of(victim) <= priority_of(unit)]
@@ -196,7 +198,7 @@ def entitled_plan(unit, candidates, running, nodes):
     for victims in (chosen for size in range(MOST_VICTIMS_TRIED + 1) for chosen in combinations(eligible, size)):
         left = [task for task in running if not any(task in victim for victim in victims)]
         is_fair = tied or all(keeps_guarantees(apart(victim, unit), total(victim), left) for victim in victims)
-        if is_fair and not over_quota(job.accounts, need, left) and can_be_seated(unit, nodes, left):
+        if is_fair and not over_quota(job.quotas, need, left) and can_be_seated(unit, nodes, left):
             return victims
     return None
 

@@ -8,20 +8,20 @@ from msgspec import Struct
 
 from moorage.devices.usage import Grant, Usage
 from moorage.engine.partition.partition import Partition
-from moorage.engine.placement.first_fit import emptied, pack
-from moorage.engine.placement.rejected_nodes import Sieve
+from moorage.engine.placement.first_fit import allocatable, pack
+from moorage.engine.placement.rejected_nodes import FilteredHeap
 from moorage.engine.planning.planner import home_of, largest_first
 from moorage.engine.state.jobs import Gang, Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Vector
 
-Seat = tuple[Vector, Usage]
+NodeShare = tuple[Vector, Usage]
 """What a holder will take of one node."""
-Outlook = tuple[float, int, Grant | None]
-"""When a node will have room, which may be past; how many tasks end before that; and the devices that it then gives."""
+Availability = tuple[float, int, Grant | None]
+"""When a node will have capacity, which may be past; how many tasks end before that; and the devices that it gives."""
 
-NO_SEAT: Seat = 0, 0
+NO_SHARE: NodeShare = 0, 0
 _deadline = attrgetter("deadline")
 
 
@@ -36,15 +36,17 @@ class _Offer(Struct, order=True):
     grant: Grant | None
 
 
-class Seating(Struct):
+class EarliestStart(Struct):
     start: float
     """By time limits; infinite where it is unknown."""
-    seats: dict[Node, Seat]
+    shares: dict[Node, NodeShare]
     awaited: int = 0
     """For a gang, how many tasks must end first."""
 
 
-def earliest(partition: Partition, unit: Unit, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
+def earliest(
+    partition: Partition, unit: Unit, nodes: Iterable[Node], held: dict[Node, NodeShare]
+) -> EarliestStart | None:
     """Between equal starts, the nodes that it has `held` before win."""
     if not isinstance(unit, Gang):
         return _seat_task(partition, unit.shape, nodes, held)
@@ -61,38 +63,46 @@ def earliest(partition: Partition, unit: Unit, nodes: Iterable[Node], held: dict
     kept = [only for nodes in places if 0 < len(only := list(filter(held.__contains__, nodes))) < len(nodes)]
     best, lowest = None, (inf, True, inf)
     for nodes in *kept, *places:
-        seating = _seat_gang(partition, unit, nodes, held, lowest[0])
-        if seating and (rank := (seating.start, not seating.seats.keys() <= held.keys(), seating.awaited)) < lowest:
-            best, lowest = seating, rank
+        earliest_start = _seat_gang(partition, unit, nodes, held, lowest[0])
+        if (
+            earliest_start
+            and (
+                rank := (earliest_start.start, not earliest_start.shares.keys() <= held.keys(), earliest_start.awaited)
+            )
+            < lowest
+        ):
+            best, lowest = earliest_start, rank
     return best
 
 
-def outlook(shape: Shape, node: Node, seat: Seat = NO_SEAT) -> Outlook | None:
+def availability(shape: Shape, node: Node, seat: NodeShare = NO_SHARE) -> Availability | None:
     """For one more member beside `seat`."""
-    key = shape if seat is NO_SEAT else (shape, seat)
-    found: Outlook | None = node.memo[key] if key in node.memo else node.remember(key, _look_ahead(shape, node, seat))
+    key = shape if seat is NO_SHARE else (shape, seat)
+    found: Availability | None = (
+        node.memo[key] if key in node.memo else node.remember(key, _look_ahead(shape, node, seat))
+    )
     return found
 
 
-def _look_ahead(shape: Shape, node: Node, seat: Seat) -> Outlook | None:
+def _look_ahead(shape: Shape, node: Node, seat: NodeShare) -> Availability | None:
     probe, types, machine = shape.probe - seat[0], shape.types, node.machine
-    if (node.emptied + probe) & types != types or node.penalty(shape) is None or shape in node.refused:
+    if (node.allocatable + probe) & types != types or node.penalty(shape) is None or shape in node.refused:
         return None
-    if machine and not machine.choose(node.foreign_busy + seat[1], shape.request):
+    if machine and not machine.choose(node.foreign_device_usage + seat[1], shape.request):
         return None
     # `room` is what is free, lifted as `Demand.short` does it.
-    room, busy = node.free + probe, node.busy + seat[1]
-    short, grant = ~room & types, machine.choose(busy, shape.request) if machine else None
+    room, device_usage = node.free + probe, node.device_usage + seat[1]
+    short, grant = ~room & types, machine.choose(device_usage, shape.request) if machine else None
     if not short and (grant or not machine):
         return 0.0, 0, grant
     count = 0
-    for task in _by_deadline(node) if node.timed else node.tasks:
+    for task in _by_deadline(node) if node.deadline_count else node.tasks:
         if task.shape.types & short or (machine and not grant and task.grant and task.grant.load):
             room += task.shape.need
             count += 1
             if machine:
-                busy -= task.grant.load if task.grant else 0
-                grant = machine.choose(busy, shape.request)
+                device_usage -= task.grant.load if task.grant else 0
+                grant = machine.choose(device_usage, shape.request)
             if not (short := ~room & types) and (grant or not machine):
                 return task.deadline, count, grant
     return None
@@ -103,17 +113,29 @@ def _by_deadline(node: Node) -> list[Task]:
     return tasks
 
 
-def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: dict[Node, Seat]) -> Seating | None:
-    now, timed, gate = partition.now, partition.timed, partition.fleet.neighbours.gate(shape.constraints)
+def _seat_task(
+    partition: Partition, shape: Shape, nodes: Iterable[Node], held: dict[Node, NodeShare]
+) -> EarliestStart | None:
+    now, timed, excludes = (
+        partition.now,
+        partition.deadline_count,
+        partition.node_set.inter_task.filter_for(shape.constraints),
+    )
     probe, types = shape.probe, shape.types
     best: _Offer | None = None
     latest = fewest = inf
     for node in nodes:
         found = node.memo.get(shape)
-        if found is None and ((node.emptied + probe) & types != types or (found := outlook(shape, node)) is None):
+        if found is None and (
+            (node.allocatable + probe) & types != types or (found := availability(shape, node)) is None
+        ):
             continue
         start, ending, grant = found
-        if start > latest or (start == latest and ending > fewest and node not in held) or (gate and gate(node)):
+        if (
+            start > latest
+            or (start == latest and ending > fewest and node not in held)
+            or (excludes and excludes(node))
+        ):
             continue
         offer = _Offer(start if start > now else now, node not in held, ending, node.id, node, grant)
         if best is None or offer < best:
@@ -121,52 +143,52 @@ def _seat_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: 
             # With no deadlines only the number of tasks tells nodes apart, and a holder waits for at least one.
             if not timed and ending <= 1 and (node in held or not held):
                 break
-    return Seating(best.start, {best.node: (shape.need, best.grant.load if best.grant else 0)}) if best else None
+    return EarliestStart(best.start, {best.node: (shape.need, best.grant.load if best.grant else 0)}) if best else None
 
 
 def _seat_gang(
-    partition: Partition, gang: Gang, nodes: list[Node], held: dict[Node, Seat], latest: float
-) -> Seating | None:
-    members = largest_first(partition.fleet, gang.shape)
+    partition: Partition, gang: Gang, nodes: list[Node], held: dict[Node, NodeShare], latest: float
+) -> EarliestStart | None:
+    members = largest_first(partition.node_set, gang.shape)
     if len(members) == 1:
         return _seat_members(partition, [(*members[0], nodes)], held, latest)
-    seating = _seat_members(partition, [(shape, count, nodes) for shape, count in members], held)
-    if seating is None and (packed := pack(members, nodes, emptied)):
+    earliest_start = _seat_members(partition, [(shape, count, nodes) for shape, count in members], held)
+    if earliest_start is None and (packed := pack(members, nodes, allocatable)):
         return _seat_members(partition, [(shape, 1, [node]) for shape, (node, _) in packed], held)
-    return seating
+    return earliest_start
 
 
 def _seat_members(
-    partition: Partition, members: list[tuple[Shape, int, list[Node]]], held: dict[Node, Seat], latest: float = inf
-) -> Seating | None:
+    partition: Partition, members: list[tuple[Shape, int, list[Node]]], held: dict[Node, NodeShare], latest: float = inf
+) -> EarliestStart | None:
     """So many of each shape, each on the earliest of its nodes, and none after `latest`."""
     start = now = partition.now
-    seats: dict[Node, Seat] = {}
+    shares: dict[Node, NodeShare] = {}
     awaited: dict[Node, int] = {}
-    neighbours = partition.fleet.neighbours
+    inter_task = partition.node_set.inter_task
     if any(shape.constraints for shape, _, _ in members):
-        neighbours = neighbours.trial()
+        inter_task = inter_task.overlay()
 
     def offers(shape: Shape, nodes: Iterable[Node]) -> list[_Offer]:
         return [
             _Offer(found[0] if found[0] > now else now, node not in held, found[1], node.id, node, found[2])
             for node in nodes
-            if (found := outlook(shape, node, seats.get(node, NO_SEAT))) and found[0] <= latest
+            if (found := availability(shape, node, shares.get(node, NO_SHARE))) and found[0] <= latest
         ]
 
     for shape, count, nodes in members:
-        heap = Sieve(offers(shape, nodes))
+        heap = FilteredHeap(offers(shape, nodes))
         for _ in range(count):
-            heap.review(neighbours.gate(shape.constraints))
+            heap.review(inter_task.filter_for(shape.constraints))
             if not heap.first_admitted():
                 return None
             best = heap.drop_first()
             node, grant = best.node, best.grant
             awaited[node] = best.ending
             if shape.constraints:
-                neighbours.add(shape.constraints, node)
-            need, load = seats.get(node, NO_SEAT)
-            start, seats[node] = max(start, best.start), (need + shape.need, load + (grant.load if grant else 0))
+                inter_task.add(shape.constraints, node)
+            need, load = shares.get(node, NO_SHARE)
+            start, shares[node] = max(start, best.start), (need + shape.need, load + (grant.load if grant else 0))
             for offer in offers(shape, (node,)):
                 heap.put_back(offer)
-    return Seating(start, seats, sum(awaited.values()))
+    return EarliestStart(start, shares, sum(awaited.values()))

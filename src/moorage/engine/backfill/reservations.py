@@ -11,14 +11,14 @@ from itertools import filterfalse
 from math import inf
 from operator import attrgetter
 
-from moorage.engine.backfill.earliest_start import NO_SEAT, Seat, Seating, earliest, outlook
+from moorage.engine.backfill.earliest_start import NO_SHARE, EarliestStart, NodeShare, availability, earliest
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.heaps import Line
+from moorage.engine.pending.heaps import PendingClass
 from moorage.engine.planning.planner import is_possible
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
-from moorage.engine.state.node_set import Fleet
-from moorage.engine.state.plan import Trial
+from moorage.engine.state.node_set import NodeSet
+from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import first_refusing
 from moorage.engine.vectors import Demand, at_least_zero
 
@@ -29,22 +29,22 @@ _is_stalled = attrgetter("stalled")
 
 
 class Reservation:
-    __slots__ = ("job_id", "position", "rivals", "seats", "shape", "since", "start", "version")
+    __slots__ = ("change_seq", "contested_nodes", "job_id", "shape", "shares", "since", "start", "version")
 
-    def __init__(self, unit: Unit, seating: Seating) -> None:
+    def __init__(self, unit: Unit, earliest_start: EarliestStart) -> None:
         self.job_id, self.shape = unit.job.id, unit.shape
-        self.start, self.seats = seating.start, seating.seats
+        self.start, self.shares = earliest_start.start, earliest_start.shares
         self.since = 0.0
-        self.position = self.version = 0
-        self.rivals: list[Node] = []
+        self.change_seq = self.version = 0
+        self.contested_nodes: list[Node] = []
         """Nodes that offered an earlier start but were reserved for others."""
 
-    def withheld(self, node: Node, ends: float) -> Seat:
-        """What a task that would be over at `ends` may not use of the node's free room and devices."""
+    def withheld(self, node: Node, ends: float) -> NodeShare:
+        """What a task that would be over at `ends` may not use of the node's free capacity and devices."""
         if ends <= self.start < inf:
-            return NO_SEAT
-        need, load = seat = self.seats[node]
-        known: Seat | None = node.memo.get(key := (self.start, seat))
+            return NO_SHARE
+        need, load = seat = self.shares[node]
+        known: NodeShare | None = node.memo.get(key := (self.start, seat))
         if known:
             return known
         if self.start < inf:
@@ -52,7 +52,7 @@ class Reservation:
         else:
             # Any of them may end first, so count only on those that the holder cannot start beside.
             holder = Demand(need)
-            room, types = node.emptied + holder.probe, holder.types
+            room, types = node.allocatable + holder.probe, holder.types
             returned = sum([task.shape.need for task in node.tasks if (room - task.shape.need) & types != types])
         return node.remember(key, (at_least_zero(need - returned), load))
 
@@ -61,7 +61,7 @@ class Reservation:
         if self.start < inf:
             return inf
         stirred = self.since
-        for node in self.seats:
+        for node in self.shares:
             if node.last_end > stirred:
                 stirred = node.last_end
         return stirred + STALL_AFTER
@@ -78,7 +78,7 @@ class Reservations:
         self.is_exhausted = False
         """One is always allowed, and more while they hold only a small part of the nodes."""
         self._stalled: set[Node] = set()
-        self._trials: dict[tuple[float, float | None], Trial] = {}
+        self._trials: dict[tuple[float, float | None], Plan] = {}
 
     def clear(self) -> None:
         """For a new round."""
@@ -86,11 +86,11 @@ class Reservations:
         if self.by_node or self._stalled:
             self.by_node, self.by_unit, self.is_exhausted, self._stalled = {}, {}, False, set()
 
-    def trial_for(self, unit: Unit) -> Trial:
+    def plan_for(self, unit: Unit) -> Plan:
         """The present as a unit behind these reservations sees it. Copy it to plan on it."""
         key = self._partition.now, unit.spec.time_limit
         if key not in self._trials:
-            self._trials[key] = Trial.behind(self._partition.fleet, self.by_node, unit, self._partition.now)
+            self._trials[key] = Plan.behind(self._partition.node_set, self.by_node, unit, self._partition.now)
         return self._trials[key]
 
     def may_backfill(self, time_limit: float) -> bool:
@@ -107,9 +107,9 @@ class Reservations:
                 unit.reservation = reservation
             if reservation:
                 self.by_unit[unit] = reservation
-                for node in reservation.seats:
+                for node in reservation.shares:
                     self.by_node[node] = reservation
-                if len(self.by_node) * NODES_PER_RESERVED >= len(self._partition.fleet.nodes):
+                if len(self.by_node) * NODES_PER_RESERVED >= len(self._partition.node_set.nodes):
                     self.is_exhausted = True
                     break
         return len(self.by_unit) > drawn
@@ -120,62 +120,66 @@ class Reservations:
             previous = None
         # Had it been drawn up as soon as it was due, that is when it would have begun.
         since = now if previous else min(now, unit.since + unit.job.queue.order.reserve_after)
-        while reservation := self._plan(unit, previous):
+        while reservation := self._reserve(unit, previous):
             if reservation is not previous:
-                kept = previous and previous.seats.keys() == reservation.seats.keys()
+                kept = previous and previous.shares.keys() == reservation.shares.keys()
                 reservation.since = previous.since if previous and kept else since
             since, previous = reservation.expiry(), None
             if since > now:
                 return reservation
-            self._stalled.update(reservation.seats)
+            self._stalled.update(reservation.shares)
             if self._binding:
-                for node in reservation.seats:
+                for node in reservation.shares:
                     node.stalled = True
         return None
 
-    def _plan(self, unit: Unit, previous: Reservation | None) -> Reservation | None:
-        partition, fleet = self._partition, self._partition.fleet
-        held = previous.seats if previous else {}
+    def _reserve(self, unit: Unit, previous: Reservation | None) -> Reservation | None:
+        partition, node_set = self._partition, self._partition.node_set
+        held = previous.shares if previous else {}
         if previous and self._still_stands(previous):
             return previous
         reservation = None
         nodes: Iterable[Node] = held
         if previous:
             # Only a node where something has ended can have overtaken those that it holds.
-            if partition.timed:
-                nodes = sorted({*held, *previous.rivals, *fleet.changed_since(previous.position)})
+            if partition.deadline_count:
+                nodes = sorted({*held, *previous.contested_nodes, *node_set.changed_since(previous.change_seq)})
             reservation = self._earliest(unit, nodes, held)
         if reservation is None or (
-            previous and partition.timed and reservation.start > max(previous.start, partition.now)
+            previous and partition.deadline_count and reservation.start > max(previous.start, partition.now)
         ):
-            nodes = fleet.candidates(unit.shape)
+            nodes = node_set.candidates(unit.shape)
             reservation = self._earliest(unit, nodes, held)
         if reservation:
-            reservation.position, reservation.version = fleet.position, fleet.version
-            if partition.timed and self.by_node:
+            reservation.change_seq, reservation.version = node_set.change_seq, node_set.version
+            if partition.deadline_count and self.by_node:
                 shape = next(iter(unit.shape.members), unit.shape)
-                outlooks = ((node, outlook(shape, node)) for node in filter(self.by_node.__contains__, nodes))
-                reservation.rivals = [node for node, found in outlooks if found and found[0] < reservation.start]
+                availabilities = (
+                    (node, availability(shape, node)) for node in filter(self.by_node.__contains__, nodes)
+                )
+                reservation.contested_nodes = [
+                    node for node, found in availabilities if found and found[0] < reservation.start
+                ]
         return reservation
 
     def _still_stands(self, previous: Reservation) -> bool:
         """With no deadline anywhere and no devices to choose, nothing can beat the nodes that were held before."""
-        fleet = self._partition.fleet
-        if self._partition.timed or previous.version != fleet.version or previous.start < inf:
+        node_set = self._partition.node_set
+        if self._partition.deadline_count or previous.version != node_set.version or previous.start < inf:
             return False
-        for node in previous.seats:
+        for node in previous.shares:
             if node.machine or node.stalled or node.refused or node in self.by_node:
                 return False
-        return not previous.shape.members and fleet.neighbours.gate(previous.shape.constraints) is None
+        return not previous.shape.members and node_set.inter_task.filter_for(previous.shape.constraints) is None
 
-    def _earliest(self, unit: Unit, nodes: Iterable[Node], held: dict[Node, Seat]) -> Reservation | None:
+    def _earliest(self, unit: Unit, nodes: Iterable[Node], held: dict[Node, NodeShare]) -> Reservation | None:
         usable = filterfalse(_is_stalled, filterfalse(self.by_node.__contains__, nodes))
         if self._stalled:
             usable = filterfalse(self._stalled.__contains__, usable)
-        seating = earliest(self._partition, unit, usable, held)
-        return Reservation(unit, seating) if seating else None
+        earliest_start = earliest(self._partition, unit, usable, held)
+        return Reservation(unit, earliest_start) if earliest_start else None
 
 
-def may_reserve(fleet: Fleet, line: Line) -> bool:
-    """For a ripe line that cannot start."""
-    return first_refusing(line.accounts, line.shape, line.needs_slot) is None and is_possible(fleet, line.shape)
+def may_reserve(node_set: NodeSet, line: PendingClass) -> bool:
+    """For a reserving line that cannot start."""
+    return first_refusing(line.quotas, line.shape, line.needs_slot) is None and is_possible(node_set, line.shape)

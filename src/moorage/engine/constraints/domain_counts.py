@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from moorage.engine.constraints.node_rules import Site, barring_taint
-from moorage.engine.constraints.overlay_counter import Tally, adjust
+from moorage.engine.constraints.node_rules import NodeInfo, barring_taint
+from moorage.engine.constraints.overlay_counter import OverlayCounter, adjust
 from moorage.model.constraints import AnyOf, Constraints, Identity, Peers, Rule, Spread, Toleration, selects_node
 
 
@@ -17,7 +17,7 @@ class Layout(Rule, frozen=True):
     affinity: AnyOf | None = None
     tolerations: tuple[Toleration, ...] | None = None
 
-    def domain_of(self, node: Site) -> str | None:
+    def domain_of(self, node: NodeInfo) -> str | None:
         if self.other_keys and not all(key in node.labels for key in self.other_keys):
             return None
         if self.affinity is not None and not selects_node(self.affinity, node.id, node.labels):
@@ -27,7 +27,7 @@ class Layout(Rule, frozen=True):
         return node.labels.get(self.key)
 
 
-class Question(Rule, frozen=True):
+class CountQuery(Rule, frozen=True):
     """Where are the tasks that all of `peers` include?"""
 
     peers: tuple[Peers, ...]
@@ -38,7 +38,7 @@ class Question(Rule, frozen=True):
         return (self.count_leaving or not identity.leaving) and all(each.include(identity) for each in self.peers)
 
 
-def spread_question(spread: Spread, constraints: Constraints) -> Question:
+def spread_query(spread: Spread, constraints: Constraints) -> CountQuery:
     key = spread.peers.topology_key
     layout = Layout(
         key,
@@ -46,22 +46,22 @@ def spread_question(spread: Spread, constraints: Constraints) -> Question:
         affinity=constraints.nodes.affinity if spread.honour_affinity else None,
         tolerations=constraints.nodes.tolerations if spread.honour_taints else None,
     )
-    return Question((spread.peers,), layout, count_leaving=False)
+    return CountQuery((spread.peers,), layout, count_leaving=False)
 
 
-class Census(Struct, eq=False):
+class DomainCounts(Struct, eq=False):
     """The running answer to a question."""
 
-    question: Question
-    by_domain: Tally[str]
+    query: CountQuery
+    by_domain: OverlayCounter[str]
     domains_by_count: dict[int, int]
     """Of the occupied domains. A spread keeps the counts close together, so there are few of them."""
 
-    def fork(self) -> "Census":
-        return Census(self.question, Tally(self.by_domain), dict(self.domains_by_count))
+    def fork(self) -> "DomainCounts":
+        return DomainCounts(self.query, OverlayCounter(self.by_domain), dict(self.domains_by_count))
 
-    def change(self, node: Site, by: int) -> None:
-        domain = self.question.layout.domain_of(node)
+    def change(self, node: NodeInfo, by: int) -> None:
+        domain = self.query.layout.domain_of(node)
         if domain is None:
             return
         after = self.by_domain.change(domain, by)

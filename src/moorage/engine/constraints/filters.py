@@ -1,4 +1,4 @@
-"""What a task's neighbours have against each node, at one moment."""
+"""What a task's inter-task rules have against each node, at one moment."""
 
 from collections.abc import Hashable, Sequence
 from math import inf
@@ -6,8 +6,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from moorage.engine.constraints.node_rules import Site
-from moorage.engine.constraints.overlay_counter import Tally
+from moorage.engine.constraints.node_rules import NodeInfo
+from moorage.engine.constraints.overlay_counter import OverlayCounter
 
 
 class Check(Protocol):
@@ -17,9 +17,9 @@ class Check(Protocol):
     def rule(self) -> Hashable:
         """The same for the checks of this rule at other moments."""
 
-    def exclusion(self, node: Site) -> str | None: ...
+    def exclusion(self, node: NodeInfo) -> str | None: ...
 
-    def domain_of(self, node: Site) -> str | None: ...
+    def domain_of(self, node: NodeInfo) -> str | None: ...
 
     def stamp(self) -> object:
         """While this stays equal, a closed domain stays closed."""
@@ -31,28 +31,28 @@ class CountCheck(Struct):
     rule: Hashable
     phrase: str
     key: str
-    counts: Tally[str]
+    counts: OverlayCounter[str]
     least: int = 0
     most: float = inf
     needs_label: bool = True
 
-    def exclusion(self, node: Site) -> str | None:
+    def exclusion(self, node: NodeInfo) -> str | None:
         domain = node.labels.get(self.key)
         if domain is None:
             return self.phrase if self.needs_label else None
         return None if self.least <= self.counts[domain] <= self.most else self.phrase
 
-    def domain_of(self, node: Site) -> str | None:
+    def domain_of(self, node: NodeInfo) -> str | None:
         return node.labels.get(self.key)
 
     def stamp(self) -> object:
         return self.counts, self.counts.rises if self.least else self.counts.falls, self.least, self.most
 
 
-class Gate(Struct):
+class Filter(Struct):
     checks: Sequence[Check]
 
-    def __call__(self, node: Site) -> str | None:
+    def __call__(self, node: NodeInfo) -> str | None:
         """Why the task may not run on the node, in a short phrase."""
         for check in self.checks:
             if phrase := check.exclusion(node):

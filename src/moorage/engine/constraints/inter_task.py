@@ -1,7 +1,7 @@
 """The rules whose answer depends on who runs where.
 
 A count is taken when a rule first asks for it, and kept current from then on, so a placement costs one update for each
-count that includes the task. A trial holds only its differences from the `Neighbours` that it was made from.
+count that includes the task. A plan holds only its differences from the `InterTaskState` that it was made from.
 """
 
 from collections import Counter
@@ -9,16 +9,16 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from msgspec import Struct
 
-from moorage.engine.constraints.domain_counts import Census, Layout, Question, spread_question
-from moorage.engine.constraints.filters import Check, CountCheck, Gate
-from moorage.engine.constraints.node_rules import Site
-from moorage.engine.constraints.overlay_counter import Tally, adjust
-from moorage.engine.constraints.ports_and_volumes import Fittings, FittingsCheck, compete
-from moorage.engine.constraints.selector_index import Residents, Watchers
+from moorage.engine.constraints.domain_counts import CountQuery, DomainCounts, Layout, spread_query
+from moorage.engine.constraints.filters import Check, CountCheck, Filter
+from moorage.engine.constraints.node_rules import NodeInfo
+from moorage.engine.constraints.overlay_counter import OverlayCounter, adjust
+from moorage.engine.constraints.ports_and_volumes import PortsAndVolumes, PortsAndVolumesCheck, compete
+from moorage.engine.constraints.selector_index import PlacedIdentities, SelectorIndex
 from moorage.model.constraints import UNCONSTRAINED, Constraints, Identity, Peers, Spread, Taint
 
 # Counts that nothing asks for any more are forgotten, oldest first. One that is needed again is taken again.
-MAX_CENSUSES = 4096
+MAX_QUERIES = 4096
 MAX_LAYOUTS = 256
 
 
@@ -31,44 +31,44 @@ class _Snapshot(Struct, frozen=True):
     schedulable: bool = True
 
 
-class Neighbours:
-    def __init__(self, base: "Neighbours | None" = None) -> None:
+class InterTaskState:
+    def __init__(self, base: "InterTaskState | None" = None) -> None:
         self._base = base
         self._nodes: dict[str, _Snapshot] = base._nodes if base else {}
         self._domains: dict[Layout, dict[str, int]] = base._domains if base else {}
         """How many nodes each domain has."""
         self._tasks_on: dict[str, dict[Constraints, int]] = {}
-        self._residents = Residents()
-        self._fittings: Fittings = Fittings(base._fittings if base else None)
-        self._censuses: dict[Question, Census] = {}
-        self._counting = Watchers[Census]()
-        self.barred: dict[Peers, Tally[str]] = {}
+        self._placed = PlacedIdentities()
+        self._ports_and_volumes: PortsAndVolumes = PortsAndVolumes(base._ports_and_volumes if base else None)
+        self._counts: dict[CountQuery, DomainCounts] = {}
+        self._counting = SelectorIndex[DomainCounts]()
+        self.barred: dict[Peers, OverlayCounter[str]] = {}
         """For each anti-affinity term of a placed task, the domains that it closes."""
-        self._barring = Watchers[Peers]()
+        self._barring = SelectorIndex[Peers]()
 
-    def trial(self) -> "Neighbours":
-        """An overlay to add and remove tasks on, valid until the real ones change. That of a trial is a copy of it."""
+    def overlay(self) -> "InterTaskState":
+        """An overlay to add and remove tasks on, valid until the real ones change. That of a plan is a copy of it."""
         if not self._base:
-            return Neighbours(self)
-        copy = Neighbours(self._base)
+            return InterTaskState(self)
+        copy = InterTaskState(self._base)
         for node, tasks in self._tasks_on.items():
             copy._tasks_on[node] = tasks.copy()
             copy._count_tasks_on(self._nodes[node], 1)
         return copy
 
-    def add(self, constraints: Constraints, node: Site) -> None:
+    def add(self, constraints: Constraints, node: NodeInfo) -> None:
         if node.id not in self._nodes:
             self.set_node(node)
         adjust(self._tasks_on.setdefault(node.id, {}), constraints, 1)
         self._count(constraints, self._nodes[node.id], 1)
 
-    def remove(self, constraints: Constraints, node: Site) -> None:
+    def remove(self, constraints: Constraints, node: NodeInfo) -> None:
         # The tasks of a removed node went with it.
         if node.id in self._nodes:
             adjust(self._tasks_on.setdefault(node.id, {}), constraints, -1)
             self._count(constraints, self._nodes[node.id], -1)
 
-    def set_node(self, node: Site) -> None:
+    def set_node(self, node: NodeInfo) -> None:
         """Note a new node, or a change of labels or taints. Every node counts: an empty domain limits a spread."""
         old, new = self._nodes.get(node.id), _Snapshot(node.id, dict(node.labels), tuple(node.taints))
         if old != new:
@@ -77,12 +77,12 @@ class Neighbours:
             self._nodes[node.id] = new
             self._count_node(new, 1)
 
-    def remove_node(self, node: Site) -> None:
+    def remove_node(self, node: NodeInfo) -> None:
         if node.id in self._nodes:
             self._count_node(self._nodes.pop(node.id), -1)
             self._tasks_on.pop(node.id, None)
 
-    def gate(self, constraints: Constraints | None) -> Gate | None:
+    def filter_for(self, constraints: Constraints | None) -> Filter | None:
         """What excludes the task from a node, until the next change. None if nothing can."""
         if constraints is None and not self.barred and self._base is None:
             return None
@@ -91,13 +91,13 @@ class Neighbours:
         if task.affinity:
             checks += self._affinity_checks(task)
         for peers in task.anti_affinity:
-            question = Question((peers,), Layout(peers.topology_key))
-            checks.append(_avoid(question, "pod anti-affinity", peers, self._census(question).by_domain))
+            query = CountQuery((peers,), Layout(peers.topology_key))
+            checks.append(_avoid(query, "pod anti-affinity", peers, self._counts_for(query).by_domain))
         for peers, counts in self._bars_against(task.identity):
             checks.append(_avoid(peers, "another pod's anti-affinity", peers, counts))
         if task.ports or task.volumes:
-            checks.append(FittingsCheck(self._fittings, task))
-        return Gate(checks) if checks else None
+            checks.append(PortsAndVolumesCheck(self._ports_and_volumes, task))
+        return Filter(checks) if checks else None
 
     @staticmethod
     def blocks(constraints: Constraints | None, other: Constraints | None) -> bool:
@@ -106,7 +106,7 @@ class Neighbours:
         return (
             any(peers.include(other.identity) for peers in task.anti_affinity)
             or any(peers.include(task.identity) for peers in other.anti_affinity)
-            or any(spread_question(spread, task).counts(other.identity) for spread in task.spread)
+            or any(spread_query(spread, task).counts(other.identity) for spread in task.spread)
             or compete(task, other)
         )
 
@@ -114,42 +114,44 @@ class Neighbours:
         key = spread.peers.topology_key
         if not spread.peers.selector:
             # kube-scheduler counts no pods for an empty selector, so only the label is needed.
-            return CountCheck(spread, "topology spread", key, Tally())
-        census = self._census(spread_question(spread, task))
-        domains = self._domains_of(census.question.layout)
-        fewest = census.fewest(domains) if len(domains) >= spread.min_domains else 0
+            return CountCheck(spread, "topology spread", key, OverlayCounter())
+        domain_counts = self._counts_for(spread_query(spread, task))
+        domains = self._domains_of(domain_counts.query.layout)
+        fewest = domain_counts.fewest(domains) if len(domains) >= spread.min_domains else 0
         most = fewest + spread.max_skew - spread.peers.include(task.identity)
-        return CountCheck(spread, "topology spread", key, census.by_domain, most=most)
+        return CountCheck(spread, "topology spread", key, domain_counts.by_domain, most=most)
 
     def _affinity_checks(self, task: Constraints) -> list[Check]:
         keys = [peers.topology_key for peers in task.affinity]
-        counts = {key: self._census(Question(task.affinity, Layout(key))).by_domain for key in keys}
+        counts = {key: self._counts_for(CountQuery(task.affinity, Layout(key))).by_domain for key in keys}
         is_first = not any(tally.occupied for tally in counts.values()) and all(
             peers.include(task.identity) for peers in task.affinity
         )
         least = 0 if is_first else 1
         return [CountCheck((task.affinity, key), "pod affinity", key, tally, least) for key, tally in counts.items()]
 
-    def _bars_against(self, identity: Identity) -> Iterator[tuple[Peers, Tally[str]]]:
+    def _bars_against(self, identity: Identity) -> Iterator[tuple[Peers, OverlayCounter[str]]]:
         if self._base:
             yield from (bar for bar in self._base._bars_against(identity) if bar[0] not in self.barred)
         for peers in self._barring.candidates(identity):
             if peers.include(identity):
                 yield peers, self.barred[peers]
 
-    def _census(self, question: Question) -> Census:
-        if census := self._censuses.get(question):
-            return census
-        if len(self._censuses) >= MAX_CENSUSES and not self._base:
-            self._counting.remove(self._censuses.pop(next(iter(self._censuses))))
-        census = self._base._census(question).fork() if self._base else Census(question, Tally(), {})
-        for identity, by_node in self._residents.candidates(question.peers[0]):
-            if question.counts(identity):
+    def _counts_for(self, query: CountQuery) -> DomainCounts:
+        if domain_counts := self._counts.get(query):
+            return domain_counts
+        if len(self._counts) >= MAX_QUERIES and not self._base:
+            self._counting.remove(self._counts.pop(next(iter(self._counts))))
+        domain_counts = (
+            self._base._counts_for(query).fork() if self._base else DomainCounts(query, OverlayCounter(), {})
+        )
+        for identity, by_node in self._placed.candidates(query.peers[0]):
+            if query.counts(identity):
                 for node, count in by_node.items():
-                    census.change(self._nodes[node], count)
-        self._censuses[question] = census
-        self._counting.add(census, question.peers[0])
-        return census
+                    domain_counts.change(self._nodes[node], count)
+        self._counts[query] = domain_counts
+        self._counting.add(domain_counts, query.peers[0])
+        return domain_counts
 
     def _domains_of(self, layout: Layout) -> dict[str, int]:
         if layout not in self._domains:
@@ -170,26 +172,26 @@ class Neighbours:
             self._count(constraints, node, by * count)
 
     def _count(self, task: Constraints, node: _Snapshot, by: int) -> None:
-        self._residents.change(task.identity, node.id, by)
-        for census in self._counting.candidates(task.identity):
-            if census.question.counts(task.identity):
-                census.change(node, by)
+        self._placed.change(task.identity, node.id, by)
+        for domain_counts in self._counting.candidates(task.identity):
+            if domain_counts.query.counts(task.identity):
+                domain_counts.change(node, by)
         for peers in task.anti_affinity:
             if (domain := node.labels.get(peers.topology_key)) is not None:
                 self._bar(peers, domain, by)
         if task.ports or task.volumes:
-            self._fittings.change(task, node.id, by)
+            self._ports_and_volumes.change(task, node.id, by)
 
     def _bar(self, peers: Peers, domain: str, by: int) -> None:
         if peers not in self.barred:
-            self.barred[peers] = Tally(self._base.barred.get(peers) if self._base else None)
+            self.barred[peers] = OverlayCounter(self._base.barred.get(peers) if self._base else None)
             self._barring.add(peers, peers)
         self.barred[peers].change(domain, by)
-        # A trial keeps an emptied tally, which hides the one beneath it.
+        # A plan keeps an empty tally, which hides the one beneath it.
         if not self.barred[peers].occupied and not self._base:
             del self.barred[peers]
             self._barring.remove(peers)
 
 
-def _avoid(rule: Hashable, phrase: str, peers: Peers, counts: Tally[str]) -> Check:
+def _avoid(rule: Hashable, phrase: str, peers: Peers, counts: OverlayCounter[str]) -> Check:
     return CountCheck(rule, phrase, peers.topology_key, counts, most=0, needs_label=False)

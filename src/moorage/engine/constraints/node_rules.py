@@ -8,7 +8,7 @@ from moorage.model.constraints import ANYWHERE, UNCONSTRAINED, Constraints, Tain
 CORDON = Taint("node.kubernetes.io/unschedulable")
 
 
-class Site(Protocol):
+class NodeInfo(Protocol):
     """What constraints see of a node."""
 
     @property
@@ -31,7 +31,7 @@ def static_key(constraints: Constraints | None) -> Hashable | None:
     return None if constraints is None or constraints.nodes == ANYWHERE else constraints.nodes
 
 
-def exclusion(constraints: Constraints | None, node: Site) -> str | None:
+def exclusion(constraints: Constraints | None, node: NodeInfo) -> str | None:
     """Why the task may not run on the node, in a short phrase."""
     rules = constraints.nodes if constraints else ANYWHERE
     if not node.schedulable and not any(toleration.covers(CORDON) for toleration in rules.tolerations):
@@ -46,7 +46,7 @@ def exclusion(constraints: Constraints | None, node: Site) -> str | None:
     return None
 
 
-def preference(constraints: Constraints | None, node: Site) -> int:
+def preference(constraints: Constraints | None, node: NodeInfo) -> int:
     """Higher is better. One `PreferNoSchedule` taint outweighs all of the task's preferred affinities."""
     rules = constraints.nodes if constraints else ANYWHERE
     if not rules.preferred and not node.taints:
@@ -56,9 +56,9 @@ def preference(constraints: Constraints | None, node: Site) -> int:
     return liking - warnings * (1 + sum(each.weight for each in rules.preferred))
 
 
-def barring_taint(tolerations: Sequence[Toleration], node: Site) -> Taint | None:
+def barring_taint(tolerations: Sequence[Toleration], node: NodeInfo) -> Taint | None:
     return next((taint for taint in _untolerated(tolerations, node) if taint.effect != "PreferNoSchedule"), None)
 
 
-def _untolerated(tolerations: Sequence[Toleration], node: Site) -> Iterator[Taint]:
+def _untolerated(tolerations: Sequence[Toleration], node: NodeInfo) -> Iterator[Taint]:
     return (taint for taint in node.taints if not any(toleration.covers(taint) for toleration in tolerations))

@@ -1,4 +1,4 @@
-"""Counts that can be changed on trial."""
+"""Counts that can be changed in a plan."""
 
 from collections.abc import Hashable
 from typing import TypeVar
@@ -6,12 +6,12 @@ from typing import TypeVar
 K = TypeVar("K", bound=Hashable)
 
 
-class Tally(dict[K, int]):
+class OverlayCounter(dict[K, int]):
     """Counts by key; a missing key counts zero. One made over a `base` reads through to it and never changes it."""
 
     __slots__ = ("_base", "falls", "occupied", "rises")
 
-    def __init__(self, base: "Tally[K] | None" = None) -> None:
+    def __init__(self, base: "OverlayCounter[K] | None" = None) -> None:
         self._base = base
         self.occupied: int = 0 if base is None else base.occupied
         """How many keys count above zero."""

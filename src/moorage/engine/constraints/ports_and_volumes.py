@@ -4,19 +4,19 @@ from collections.abc import Hashable
 
 from msgspec import Struct
 
-from moorage.engine.constraints.node_rules import Site
-from moorage.engine.constraints.overlay_counter import Tally
+from moorage.engine.constraints.node_rules import NodeInfo
+from moorage.engine.constraints.overlay_counter import OverlayCounter
 from moorage.model.constraints import ATTACH_LIMIT, EVERY_ADDRESS, Constraints, HostPort, Volume, integer_in
 
 
-class Fittings:
-    def __init__(self, base: "Fittings | None" = None) -> None:
-        self._ports: Tally[Hashable] = Tally(base._ports if base else None)
+class PortsAndVolumes:
+    def __init__(self, base: "PortsAndVolumes | None" = None) -> None:
+        self._ports: OverlayCounter[Hashable] = OverlayCounter(base._ports if base else None)
         """By node, protocol, port and address; the address None sums all addresses."""
-        self._users: Tally[Hashable] = Tally(base._users if base else None)
+        self._users: OverlayCounter[Hashable] = OverlayCounter(base._users if base else None)
         """By node (None sums all nodes) and volume."""
-        self._sole_users: Tally[Hashable] = Tally(base._sole_users if base else None)
-        self._attached: Tally[Hashable] = Tally(base._attached if base else None)
+        self._sole_users: OverlayCounter[Hashable] = OverlayCounter(base._sole_users if base else None)
+        self._attached: OverlayCounter[Hashable] = OverlayCounter(base._attached if base else None)
         """By node, driver and volume; the volume None counts the distinct ones."""
 
     def change(self, constraints: Constraints, node: str, by: int) -> None:
@@ -32,7 +32,7 @@ class Fittings:
                 users = self._attached.change((node, volume.driver, volume.id), by)
                 self._attached.change((node, volume.driver, None), (users > 0) - (users - by > 0))
 
-    def exclusion(self, constraints: Constraints, node: Site) -> str | None:
+    def exclusion(self, constraints: Constraints, node: NodeInfo) -> str | None:
         for port in constraints.ports:
             if self._is_taken(port, node.id):
                 return f"host port {port.port} in use"
@@ -65,19 +65,19 @@ class Fittings:
         return bool(self._sole_users[node, volume.id] or self._sole_users[None, volume.id])
 
 
-class FittingsCheck(Struct):
-    fittings: Fittings
+class PortsAndVolumesCheck(Struct):
+    ports_and_volumes: PortsAndVolumes
     task: Constraints
     rule: Hashable = "ports and volumes"
 
-    def exclusion(self, node: Site) -> str | None:
-        return self.fittings.exclusion(self.task, node)
+    def exclusion(self, node: NodeInfo) -> str | None:
+        return self.ports_and_volumes.exclusion(self.task, node)
 
-    def domain_of(self, node: Site) -> str:
+    def domain_of(self, node: NodeInfo) -> str:
         return node.id
 
     def stamp(self) -> object:
-        return self.fittings.stamp(self.task)
+        return self.ports_and_volumes.stamp(self.task)
 
 
 def compete(one: Constraints, other: Constraints) -> bool:

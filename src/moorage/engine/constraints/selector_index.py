@@ -18,7 +18,7 @@ def _traits(identity: Identity) -> list[Trait]:
     return [*identity.labels.items(), (identity.namespace,), ()]
 
 
-class _Shelves(dict[Trait, dict[T, None]]):
+class _LabelIndex(dict[Trait, dict[T, None]]):
     """Items by trait, in the order of their arrival."""
 
     def put(self, traits: list[Trait], item: T) -> None:
@@ -43,43 +43,43 @@ class _Shelves(dict[Trait, dict[T, None]]):
         return min(anchors, key=lambda anchor: sum(len(self.get(trait, ())) for trait in anchor))
 
 
-class Residents:
-    """How many tasks of each identity are on each node. In a trial these are differences, and may be negative."""
+class PlacedIdentities:
+    """How many tasks of each identity are on each node. In a plan these are differences, and may be negative."""
 
     def __init__(self) -> None:
         self._counts: dict[Identity, dict[str, int]] = {}
-        self._shelves = _Shelves[Identity]()
+        self._index = _LabelIndex[Identity]()
 
     def change(self, identity: Identity, node: str, by: int) -> None:
         by_node = self._counts.get(identity)
         if by_node is None:
             by_node = self._counts[identity] = {}
-            self._shelves.put(_traits(identity), identity)
+            self._index.put(_traits(identity), identity)
         adjust(by_node, node, by)
         if not by_node:
             del self._counts[identity]
-            self._shelves.take(_traits(identity), identity)
+            self._index.take(_traits(identity), identity)
 
     def candidates(self, peers: Peers) -> Iterator[tuple[Identity, dict[str, int]]]:
         """At least the identities that `peers` includes, with their counts by node."""
-        for identity in self._shelves.under(self._shelves.rarest_anchor(peers)):
+        for identity in self._index.under(self._index.rarest_anchor(peers)):
             yield identity, self._counts[identity]
 
 
-class Watchers(Generic[T]):
+class SelectorIndex(Generic[T]):
     """Items that each wait for the tasks of one selector."""
 
     def __init__(self) -> None:
         self._anchors: dict[T, list[Trait]] = {}
-        self._shelves = _Shelves[T]()
+        self._index = _LabelIndex[T]()
 
     def add(self, item: T, peers: Peers) -> None:
-        self._anchors[item] = self._shelves.rarest_anchor(peers)
-        self._shelves.put(self._anchors[item], item)
+        self._anchors[item] = self._index.rarest_anchor(peers)
+        self._index.put(self._anchors[item], item)
 
     def remove(self, item: T) -> None:
-        self._shelves.take(self._anchors.pop(item), item)
+        self._index.take(self._anchors.pop(item), item)
 
     def candidates(self, identity: Identity) -> list[T]:
         """At least the items whose selector includes the identity."""
-        return self._shelves.under(_traits(identity)) if self._anchors else []
+        return self._index.under(_traits(identity)) if self._anchors else []

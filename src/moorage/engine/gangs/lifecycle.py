@@ -1,9 +1,9 @@
-"""The life of a gang: standing in line as one unit, being broken, and timing out."""
+"""The life of a gang: standing in the pending queue as one unit, being broken, and timing out."""
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end, evict, notify
 from moorage.engine.pending.pending_queue import batches
-from moorage.engine.state.jobs import HELD, LEAVING, PROMISED, RUNNING, WAITING, Gang, Task, protection_of
+from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Gang, Task, protection_of
 from moorage.model.decisions import Drop
 from moorage.model.events import GangSpec, TaskGroup
 
@@ -11,15 +11,15 @@ from moorage.model.events import GangSpec, TaskGroup
 def form_gang(partition: Partition, tasks: list[Task], rules: GangSpec) -> Gang:
     first = tasks[0]
     members, rest = tasks[: rules.min], tasks[rules.min or len(tasks) :]
-    # Room is held only so that the gang can be whole, so a hold is never an extra.
+    # Capacity is held only so that the gang can be whole, so a placeholder is never an elastic task.
     members += [task for task in rest if task.spec.hold]
-    extras = [task for task in rest if not task.spec.hold]
+    elastic_tasks = [task for task in rest if not task.spec.hold]
     gang = Gang(first.job, rules, first.number, first.spec, first.shape, min(task.since for task in members))
-    gang.members, gang.extras = dict.fromkeys(members), dict.fromkeys(extras)
+    gang.members, gang.elastic_tasks = dict.fromkeys(members), dict.fromkeys(elastic_tasks)
     for task in members:
         task.gang = gang
-    for task in extras:
-        task.follows = gang
+    for task in elastic_tasks:
+        task.elastic_gang = gang
     first.job.gangs[gang] = partition.changed_gangs[gang] = None
     return gang
 
@@ -33,46 +33,46 @@ def regroup_changed(partition: Partition) -> None:
 
 def _regroup(partition: Partition, gang: Gang) -> None:
     """Put the gang where the states of its members say that it belongs."""
-    if gang.strand:
-        partition.backlog.withdraw(gang)
-    partition.repairs.pop(gang, None)
+    if gang.job_entries:
+        partition.pending.withdraw(gang)
+    partition.degraded_gangs.pop(gang, None)
     states = {member.state for member in gang.members}
-    placed = RUNNING in states or HELD in states
+    placed = RUNNING in states or PLACEHOLDER in states
     _share_protection(gang)
 
-    if WAITING in states and LEAVING not in states and PROMISED not in states:
+    if WAITING in states and TERMINATING not in states and NOMINATED not in states:
         _describe_waiting(partition, gang)
         if placed:
-            partition.repairs[gang] = None
+            partition.degraded_gangs[gang] = None
         else:
-            partition.backlog.enqueue((gang,))
+            partition.pending.enqueue((gang,))
     else:
         gang.reservation = None
 
-    if not placed or not states & {WAITING, PROMISED}:
+    if not placed or not states & {WAITING, NOMINATED}:
         gang.broken_since, gang.lost_member = None, False
     elif gang.broken_since is None:
         since = gang.broken_since = partition.now
         deadline = since + gang.rules.timeout
-        partition.timers.add(deadline, lambda: gang.broken_since == since, lambda: _give_up_repair(partition, gang))
+        partition.timers.add(deadline, lambda: gang.broken_since == since, lambda: _give_up_degraded(partition, gang))
 
-    if HELD not in states:
-        gang.holds_since = None
-    elif gang.holds_since is None:
-        held = gang.holds_since = partition.now
+    if PLACEHOLDER not in states:
+        gang.placeholders_since = None
+    elif gang.placeholders_since is None:
+        held = gang.placeholders_since = partition.now
         partition.timers.add(
-            held + gang.rules.timeout, lambda: gang.holds_since == held, lambda: _expire(partition, gang)
+            held + gang.rules.timeout, lambda: gang.placeholders_since == held, lambda: _expire(partition, gang)
         )
 
-    waiting_extras = [task for task in gang.extras if task.state is WAITING]
-    if states <= {RUNNING, HELD}:
-        for batch in batches(task for task in waiting_extras if not task.strand):
-            partition.backlog.enqueue(batch)
+    waiting_elastic = [task for task in gang.elastic_tasks if task.state is WAITING]
+    if states <= {RUNNING, PLACEHOLDER}:
+        for batch in batches(task for task in waiting_elastic if not task.job_entries):
+            partition.pending.enqueue(batch)
     else:
-        for task in waiting_extras:
-            if task.strand:
-                partition.backlog.withdraw(task)
-    if not gang.members and not gang.extras:
+        for task in waiting_elastic:
+            if task.job_entries:
+                partition.pending.withdraw(task)
+    if not gang.members and not gang.elastic_tasks:
         gang.job.gangs.pop(gang, None)
 
 
@@ -82,15 +82,15 @@ def _share_protection(gang: Gang) -> None:
         specs = {id(member.spec): member.spec for member in gang.members}.values()
         level = max(map(protection_of, specs)), max(spec.priority for spec in specs)
         for member in gang.members:
-            _set_tier(member, *level)
+            _set_victim_class(member, *level)
 
 
-def _set_tier(task: Task, protection: int, priority: int) -> None:
-    if task.tier.protection != protection or task.tier.priority != priority:
-        old, task.tier = task.tier, task.job.queue.tier(protection, priority, task.shape)
+def _set_victim_class(task: Task, protection: int, priority: int) -> None:
+    if task.victim_class.protection != protection or task.victim_class.priority != priority:
+        old, task.victim_class = task.victim_class, task.job.queue.victim_class(protection, priority, task.shape)
         if task.node:
-            old.booked -= 1
-            task.tier.booked += 1
+            old.allocated -= 1
+            task.victim_class.allocated += 1
 
 
 def _describe_waiting(partition: Partition, gang: Gang) -> None:
@@ -106,35 +106,35 @@ def _describe_waiting(partition: Partition, gang: Gang) -> None:
     )
 
 
-def repairs_in_order(partition: Partition) -> list[Gang]:
+def degraded_in_order(partition: Partition) -> list[Gang]:
     """The gang that has been broken longest goes first."""
-    return sorted(partition.repairs, key=lambda gang: (gang.broken_since, gang.job.serial, gang.number))
+    return sorted(partition.degraded_gangs, key=lambda gang: (gang.broken_since, gang.job.serial, gang.number))
 
 
 def placed_tasks(gang: Gang) -> list[Task]:
     """All that goes when the gang is evicted."""
-    return [task for task in (*gang.members, *gang.extras) if task.state is RUNNING or task.state is HELD]
+    return [task for task in (*gang.members, *gang.elastic_tasks) if task.state is RUNNING or task.state is PLACEHOLDER]
 
 
-def _give_up_repair(partition: Partition, gang: Gang) -> None:
+def _give_up_degraded(partition: Partition, gang: Gang) -> None:
     if gang.lost_member:
         notify(partition, gang.job, "Its gang did not become whole again in time, so all of it waits again.")
         evict(partition, placed_tasks(gang), "broken-gang")
     else:
         notify(partition, gang.job, "No room was found again for its gang in time, so the rest of it starts singly.")
-        _let_go(partition, gang, gang.waiting())
+        _split_off(partition, gang, gang.waiting())
 
 
 def _expire(partition: Partition, gang: Gang) -> None:
-    gang.holds_since = None
+    gang.placeholders_since = None
     if not gang.lost_member:
-        unused = [member for member in gang.members if member.state is HELD]
+        unused = [member for member in gang.members if member.state is PLACEHOLDER]
         notify(partition, gang.job, f"{len(unused)} declared members never came, so their room is no longer held.")
-        for hold in unused:
-            end(partition, hold)
+        for placeholder in unused:
+            end(partition, placeholder)
 
 
-def time_gathering(partition: Partition, gang: Gang) -> None:
+def start_gang_timeout(partition: Partition, gang: Gang) -> None:
     """Start the timeout of a gang with a `style`, which has come to the front of its queue and fits only in part."""
     since = gang.since
 
@@ -142,7 +142,7 @@ def time_gathering(partition: Partition, gang: Gang) -> None:
         job = gang.job
         if gang.rules.style == "soft":
             notify(partition, job, "Its gang did not fit whole in time, so its tasks now start singly.")
-            _let_go(partition, gang, list(gang.members))
+            _split_off(partition, gang, list(gang.members))
             return
         notify(partition, job, "Its gang did not fit whole in time.")
         job.failed = True
@@ -152,20 +152,20 @@ def time_gathering(partition: Partition, gang: Gang) -> None:
             end(partition, task)
 
     partition.timers.add(
-        partition.now + gang.rules.timeout, lambda: bool(gang.strand) and gang.since == since, time_out
+        partition.now + gang.rules.timeout, lambda: bool(gang.job_entries) and gang.since == since, time_out
     )
 
 
-def _let_go(partition: Partition, gang: Gang, members: list[Task]) -> None:
+def _split_off(partition: Partition, gang: Gang, members: list[Task]) -> None:
     """Turn waiting members into ordinary tasks. Those that are only declared are dropped."""
-    if gang.strand:
-        partition.backlog.withdraw(gang)
+    if gang.job_entries:
+        partition.pending.withdraw(gang)
     for task in members:
         if task.spec.hold:
             end(partition, task)
         else:
             del gang.members[task]
             task.gang = None
-            _set_tier(task, protection_of(task.spec), task.spec.priority)
-            partition.backlog.enqueue((task,))
+            _set_victim_class(task, protection_of(task.spec), task.spec.priority)
+            partition.pending.enqueue((task,))
     partition.changed_gangs[gang] = None

@@ -2,24 +2,24 @@
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import recheck
-from moorage.engine.state.jobs import LEAVING, RUNNING, Task
+from moorage.engine.state.jobs import RUNNING, TERMINATING, Task
 from moorage.engine.state.node import Foreign
 from moorage.model.events import Observe, SetForeign
 
 
 def observe(partition: Partition, event: Observe) -> None:
-    fleet, node = partition.fleet, partition.fleet.nodes[event.node]
+    node_set, node = partition.node_set, partition.node_set.nodes[event.node]
     unexplained = f"unexplained use of {node.id}"
-    fleet.remove_foreign(unexplained, partition.now)
+    node_set.remove_foreign(unexplained, partition.now)
     if node.machine is None:
         return
-    users: list[tuple[str, Task | Foreign]] = [(t.name, t) for t in node.tasks if t.state in (RUNNING, LEAVING)]
+    users: list[tuple[str, Task | Foreign]] = [(t.name, t) for t in node.tasks if t.state in (RUNNING, TERMINATING)]
     users += node.foreign.items()
     seen = [(user, user.grant) for name, user in users if user.grant and name in event.started]
     unseen = [user.grant for name, user in users if user.grant and name not in event.started]
     grants, rest = node.machine.reconcile(event.used, [grant for _, grant in seen], unseen)
     for (user, predicted), grant in zip(seen, grants, strict=True):
-        fleet.regrant(node, user, predicted, grant)
+        node_set.regrant(node, user, predicted, grant)
     if rest.load:
-        fleet.add_foreign(SetForeign(unexplained, node.id, devices=rest.devices, cpus=rest.cpus, at=event.at))
+        node_set.add_foreign(SetForeign(unexplained, node.id, devices=rest.devices, cpus=rest.cpus, at=event.at))
     recheck(partition, node)

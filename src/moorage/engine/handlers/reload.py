@@ -3,7 +3,7 @@
 from moorage.config.policy import PartitionPolicy, QueuePolicy
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import retire
-from moorage.engine.pending.pending_queue import Backlog, batches
+from moorage.engine.pending.pending_queue import PendingQueue, batches
 from moorage.engine.placement.node_order import node_choice
 from moorage.engine.vectors import MAX_TYPES, Lanes
 
@@ -11,7 +11,7 @@ from moorage.engine.vectors import MAX_TYPES, Lanes
 def obstacle(partition: Partition | None, policy: PartitionPolicy | None) -> str | None:
     """Why the partition cannot take this policy, where None for either is a partition that is added or removed."""
     if policy is None:
-        if partition and (partition.fleet.nodes or any(job.tasks for job in partition.jobs.values())):
+        if partition and (partition.node_set.nodes or any(job.tasks for job in partition.jobs.values())):
             return f"partition {partition.policy.name} still has nodes or tasks, so it cannot be removed"
         return None
     if not (partition.lanes if partition else Lanes()).has_room_for(_types_in(policy.root)):
@@ -23,26 +23,26 @@ def obstacle(partition: Partition | None, policy: PartitionPolicy | None) -> str
 
 def reload(partition: Partition, policy: PartitionPolicy) -> None:
     old, tree = partition.policy, partition.tree
-    units = partition.backlog.dissolve()
+    units = partition.pending.dissolve()
     orders = {queue.order for queue in tree.by_path.values()}
     for order in orders:
-        order.settle(partition.now)
+        order.flush_usage(partition.now)
     partition.policy = policy
     tree.load(policy.root)
     for job in list(partition.jobs.values()):
-        tree.open_accounts(job)
+        tree.open_quotas(job)
         if job.queue.order not in orders:
             job.queue.order.charge(job, job.used, partition.now)
         if not job.queue.policy.is_leaf:
             retire(partition, job, partition.now)
 
     if (old.node_order, old.node_weights) != (policy.node_order, policy.node_weights):
-        partition.fleet.set_policy(policy)
+        partition.node_set.set_policy(policy)
         if old.node_order != policy.node_order:
-            partition.choice = node_choice(partition.fleet, policy.node_order)
-    partition.backlog = Backlog(tree.root, policy.preemption, partition.now)
+            partition.choice = node_choice(partition.node_set, policy.node_order)
+    partition.pending = PendingQueue(tree.root, policy.preemption, partition.now)
     for batch in batches(units):
-        partition.backlog.enqueue(batch)
+        partition.pending.enqueue(batch)
     partition.maybe_over_quota.update(dict.fromkeys(tree.by_path.values()))
 
 

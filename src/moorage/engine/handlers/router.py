@@ -46,7 +46,7 @@ class Router:
             if task := job.tasks.get(event.task):
                 reports.requeue(partition, task, event.avoid_node)
         elif isinstance(event, events.Update):
-            if fault := self._stray(partition, event.task):
+            if fault := self._wrong_partition(partition, event.task):
                 partition.decisions.append(Notice(partition.now, job.id, fault))
             elif task := job.tasks.get(event.task.name or ""):
                 reports.update(partition, task, event.task)
@@ -65,14 +65,14 @@ class Router:
                 submit.reject(self._main, event, f"there is no partition {event.partition}")
                 return None
             partition = named
-        if len(self._partitions) > 1 and (fault := self._stray(partition, *event.tasks)):
+        if len(self._partitions) > 1 and (fault := self._wrong_partition(partition, *event.tasks)):
             submit.reject(partition, event, fault)
         else:
             submit.submit(partition, event)
         return partition
 
-    def _stray(self, partition: Partition, *groups: events.TaskGroup) -> str | None:
-        """A node is in the books of one partition only, or its room would be given out twice."""
+    def _wrong_partition(self, partition: Partition, *groups: events.TaskGroup) -> str | None:
+        """A node is in the accounting of one partition only, or its capacity would be given out twice."""
         for group in groups:
             if group.node and (home := self._with_node(group.node)) and home is not partition:
                 return f"node {group.node} belongs to partition {home.policy.name}, not to {partition.policy.name}"
@@ -80,18 +80,18 @@ class Router:
 
     def _set_node(self, event: events.SetNode) -> Partition | None:
         home, named = self._with_node(event.id), self._named(event.partition)
-        if home and (event.partition is None or named is home or home.fleet.nodes[event.id].known):
+        if home and (event.partition is None or named is home or home.node_set.nodes[event.id].registered):
             reports.set_node(home, event)
             return home
         if named is None:
             return self._refuse(event, f"there is no partition {event.partition}")
         if home:
             # Its use was reported before the node said where it belongs.
-            node = home.fleet.nodes[event.id]
+            node = home.node_set.nodes[event.id]
             if node.tasks:
                 return self._refuse(event, f"tasks of partition {home.policy.name} run on node {event.id}")
             for use in list(node.foreign.values()):
-                home.fleet.remove_foreign(use.report.id, home.now)
+                home.node_set.remove_foreign(use.report.id, home.now)
                 reports.set_foreign(named, use.report)
         reports.set_node(named, event)
         return named
@@ -108,15 +108,15 @@ class Router:
     def _set_foreign(self, event: events.SetForeign) -> Partition:
         partition = self._with_node(event.node) or self._main
         for other in self._partitions:
-            if other is not partition and event.id in other.fleet.foreign:
-                other.fleet.remove_foreign(event.id, other.now)
-                other.stirred = True
+            if other is not partition and event.id in other.node_set.foreign:
+                other.node_set.remove_foreign(event.id, other.now)
+                other.dirty = True
         reports.set_foreign(partition, event)
         return partition
 
     def _remove_foreign(self, event: events.RemoveForeign) -> Partition | None:
-        if partition := next((each for each in self._partitions if event.id in each.fleet.foreign), None):
-            partition.fleet.remove_foreign(event.id, partition.now)
+        if partition := next((each for each in self._partitions if event.id in each.node_set.foreign), None):
+            partition.node_set.remove_foreign(event.id, partition.now)
         return partition
 
     def _observe(self, event: events.Observe) -> Partition | None:
@@ -126,7 +126,7 @@ class Router:
 
     def _with_node(self, node_id: str) -> Partition | None:
         for partition in self._partitions:
-            if node_id in partition.fleet.nodes:
+            if node_id in partition.node_set.nodes:
                 return partition
         return None
 

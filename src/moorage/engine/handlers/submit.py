@@ -5,14 +5,14 @@ from operator import attrgetter
 from moorage.config.dynamic import with_namespace_tags
 from moorage.config.placement import RECOVERY_QUEUE, Refused, place
 from moorage.engine.gangs.lifecycle import form_gang
-from moorage.engine.gangs.placeholders import take_place_of_hold
+from moorage.engine.gangs.placeholders import replace_placeholder
 from moorage.engine.handlers import reports
 from moorage.engine.partition.new_tasks import new_tasks, shape_of
 from moorage.engine.partition.partition import Partition
-from moorage.engine.partition.transitions import end, line_up, remember, retire, set_state
-from moorage.engine.pending.pending_queue import units_in_line
-from moorage.engine.state.jobs import DONE, HELD, Job, PastJob, Task
-from moorage.engine.state.queues import Queue, note_quotas
+from moorage.engine.partition.transitions import end, enqueue, remember, retire, set_state
+from moorage.engine.pending.pending_queue import pending_units
+from moorage.engine.state.jobs import DONE, PLACEHOLDER, Job, PastJob, Task
+from moorage.engine.state.queues import Queue, update_limiting_quotas
 from moorage.model.decisions import Accept, Drop, Reject
 from moorage.model.errors import MoorageError
 from moorage.model.events import GangSpec, Submit
@@ -104,8 +104,8 @@ def _accept(partition: Partition, event: Submit, path: str) -> Job:
     job = Job(event, partition.submissions, queue, now)
     if past := partition.past.pop(event.id, None):
         job.next_number = past.next_number
-    partition.jobs[job.id] = queue.residents[job.id] = job
-    partition.tree.open_accounts(job)
+    partition.jobs[job.id] = queue.jobs[job.id] = job
+    partition.tree.open_quotas(job)
     partition.decisions.append(Accept(now, job.id, path))
     return job
 
@@ -117,17 +117,17 @@ def _apply_namespace_tags(partition: Partition, queue: Queue, tags: dict[str, st
     if policy is queue.policy:
         return
     # One namespace must not set the quota of a queue that it shares with another.
-    if any(job.tags.get("namespace") != tags.get("namespace") for job in queue.residents.values()):
+    if any(job.tags.get("namespace") != tags.get("namespace") for job in queue.jobs.values()):
         return
     if not partition.lanes.has_room_for({*policy.max, *policy.guaranteed}):
         return
-    queue.order.settle(partition.now)
+    queue.order.flush_usage(partition.now)
     partition.tree.set_policy(queue, policy)
     partition.maybe_over_quota[queue] = None
-    for job in queue.residents.values():
-        note_quotas(job)
-    partition.backlog.refile(unit for job in queue.residents.values() for unit in units_in_line(job))
-    partition.relieved.update(dict.fromkeys(queue.residents.values()))
+    for job in queue.jobs.values():
+        update_limiting_quotas(job)
+    partition.pending.refile(unit for job in queue.jobs.values() for unit in pending_units(job))
+    partition.usage_changed.update(dict.fromkeys(queue.jobs.values()))
 
 
 def _add_tasks(partition: Partition, job: Job, event: Submit, groups: list[list[Task]]) -> None:
@@ -136,28 +136,28 @@ def _add_tasks(partition: Partition, job: Job, event: Submit, groups: list[list[
         set_state(partition, job, "accepted")
     if event.gang:
         held_roles = {spec.role for spec in event.tasks if spec.hold and spec.role}
-        members = [task for tasks in groups if not _is_heir(tasks[0], held_roles) for task in tasks]
+        members = [task for tasks in groups if not _is_replacement(tasks[0], held_roles) for task in tasks]
         if members:
             form_gang(partition, members, event.gang if isinstance(event.gang, GangSpec) else _PLAIN_GANG)
     for tasks in groups:
         spec = tasks[0].spec
         partition.choice.observe(tasks[0].shape, len(tasks))
         if spec.node is None:
-            line_up(partition, tasks)
+            enqueue(partition, tasks)
             continue
         for task in tasks:
             if not spec.hold:
-                take_place_of_hold(partition, task)
+                replace_placeholder(partition, task)
             reports.force(partition, task, spec.node)
 
 
-def _is_heir(task: Task, held_roles: set[str]) -> bool:
+def _is_replacement(task: Task, held_roles: set[str]) -> bool:
     return task.spec.role in held_roles and not task.spec.hold and task.spec.node is None
 
 
 def _set_patience(partition: Partition, tasks: list[Task], seconds: float) -> None:
     def unstarted(task: Task) -> bool:
-        return task.started is None and task.state is not DONE and task.state is not HELD
+        return task.started is None and task.state is not DONE and task.state is not PLACEHOLDER
 
     def drop() -> None:
         for task in [task for task in tasks if unstarted(task)]:

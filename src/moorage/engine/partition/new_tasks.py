@@ -16,26 +16,26 @@ def shape_of(partition: Partition, spec: TaskGroup) -> Shape:
     if spec.node is None and not partition.lanes.has_room_for(resources, MAX_TYPES_ASKED):
         raise MoorageError(f"it asks for resource types that no node has, and at most {MAX_TYPES_ASKED} can be known")
     if spec.gpu_memory and not any(map(is_gpu, resources)):
-        resources += partition.fleet.gpu_share(spec.gpu_memory)
+        resources += partition.node_set.gpu_share(spec.gpu_memory)
     return partition.shapes.of_task(spec, resources)
 
 
 def new_tasks(partition: Partition, job: Job, spec: TaskGroup, shape: Shape | None = None) -> list[Task]:
-    """Add the group's tasks to the job. They wait, but are not yet in line."""
+    """Add the group's tasks to the job. They wait, but are not yet in the pending queue."""
     shape = shape or shape_of(partition, spec)
-    tier = job.queue.tier(protection_of(spec), spec.priority, shape)
+    victim_class = job.queue.victim_class(protection_of(spec), spec.priority, shape)
     since = partition.now if spec.since is None else min(spec.since, partition.now)
     if spec.name is None:
         tasks, by_name, prefix = [], job.tasks, job.id + "-"
         for number in range(job.next_number, job.next_number + spec.count):
             name = f"{prefix}{number!r}"
-            task = by_name[name] = Task(job, name, number, spec, shape, tier, since)
+            task = by_name[name] = Task(job, name, number, spec, shape, victim_class, since)
             tasks.append(task)
         job.next_number += spec.count
     elif spec.name in job.tasks:
         return []
     else:
-        tasks = [Task(job, spec.name, job.next_number, spec, shape, tier, since)]
+        tasks = [Task(job, spec.name, job.next_number, spec, shape, victim_class, since)]
         # A name such as a restart reports again must not be given to a later task.
         stem, _, digits = spec.name.rpartition("-")
         taken = int(digits) if stem == job.id and digits.isdecimal() else 0
@@ -45,11 +45,11 @@ def new_tasks(partition: Partition, job: Job, spec: TaskGroup, shape: Shape | No
         for task in tasks:
             add_task(task)
     if shape.alternatives:
-        partition.undecided.update(dict.fromkeys(tasks))
+        partition.with_alternatives.update(dict.fromkeys(tasks))
     return tasks
 
 
 def add_task(task: Task) -> None:
     task.job.tasks[task.name] = task
     if task.spec.hold:
-        task.job.holds.setdefault(task.spec.role, {})[task] = None
+        task.job.placeholders.setdefault(task.spec.role, {})[task] = None

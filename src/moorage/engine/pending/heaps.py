@@ -1,6 +1,6 @@
 """The order of waiting work, as a tree of heaps.
 
-    Branch (a queue) -> Branch -> ... -> Line (interchangeable units) -> Strand (one job's) -> units by number
+    Branch (a queue) -> Branch -> ... -> Line (interchangeable units) -> Job entry (one job's) -> units by number
 
 The first unit of all is reached by following the top of each heap, and a placement changes one path. Whatever stops
 a line's first unit stops all of it, so a line is parked and woken as one, however long it is.
@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any
 
 from moorage.engine.state.jobs import Job, Unit
 from moorage.engine.state.queues import Queue
-from moorage.engine.state.quota import Account
+from moorage.engine.state.quota import Quota
 from moorage.engine.state.shapes import Shape
 
 if TYPE_CHECKING:
-    from moorage.engine.preemption.preempt import Hopeless
+    from moorage.engine.preemption.preempt import FailedNodeCache
 
 Entry = tuple[int, float, tuple[Any, ...], Any]
-"""A `lead`, a measure that follows usage, `ties`, and the strand or branch that they rank.
+"""A `lead`, a measure that follows usage, `ties`, and the job entry or branch that they rank.
 
 It is stale, and skipped, once that has another.
 """
-Waitlist = dict["Line", None]
+Waitlist = dict["PendingClass", None]
 
 _INT32 = 2**31
 _STALE_ENTRIES = 32
@@ -44,13 +44,13 @@ class Ranked:
         return False
 
 
-class Strand(Ranked):
-    __slots__ = ("job", "line", "units")
+class JobEntries(Ranked):
+    __slots__ = ("job", "pending_class", "units")
 
-    def __init__(self, job: Job, line: Line) -> None:
+    def __init__(self, job: Job, line: PendingClass) -> None:
         self.entry = None
         self.job = job
-        self.line = line
+        self.pending_class = line
         self.units: deque[Unit] = deque()
 
     def is_behind(self) -> bool:
@@ -59,7 +59,7 @@ class Strand(Ranked):
 
     def reorder(self, now: float) -> None:
         """Its job's priority or its first unit has changed."""
-        job, line = self.job, self.line
+        job, line = self.job, self.pending_class
         assert job.priority is not None
         if line.branch.by_priority:
             self.lead, self.ties = -job.priority, (job.serial, -line.priority, self.units[0].number)
@@ -69,94 +69,94 @@ class Strand(Ranked):
 
     def rerank(self, now: float) -> None:
         """Bring its place in its line, and that line's in the leaf, up to date."""
-        line = self.line
+        line = self.pending_class
         entry = self.lead, line.branch.order.strand_key(self), self.ties, self
         heap = line.heap
         if heap and heap[0] is self.entry:
             heapreplace(heap, entry)
         else:
-            if len(heap) > 2 * line.strands + _STALE_ENTRIES:
+            if len(heap) > 2 * line.job_count + _STALE_ENTRIES:
                 heap[:] = sorted(line.entries())
             heappush(heap, entry)
         self.entry = entry
         line.rerank(now)
 
 
-Identity = tuple[Shape, tuple[Account, ...], bool, int, float | None, Hashable, bool, bool, bool]
+Identity = tuple[Shape, tuple[Quota, ...], bool, int, float | None, Hashable, bool, bool, bool]
 
 
-class Line:
+class PendingClass:
     __slots__ = (
-        "accounts",
         "branch",
-        "claims",
-        "cohort",
         "entry",
-        "gathers",
+        "fairness_key",
+        "has_gang_timeout",
         "heap",
         "hopeless",
         "identity",
+        "job_count",
         "key",
+        "may_preempt",
+        "may_reserve",
         "needs_slot",
         "priority",
+        "quotas",
         "ranked_at",
-        "ripe",
         "shape",
-        "strands",
         "time_limit",
         "units",
         "waitlists",
     )
     key: Entry
-    """Its place in the leaf, which ends with its first strand."""
+    """Its place in the leaf, which ends with its first job entry."""
     ranked_at: float
-    ripe: bool
+    may_reserve: bool
     """Its units have waited long enough to reserve."""
-    claims: bool
+    may_preempt: bool
     """Its units may preempt."""
-    gathers: bool
+    has_gang_timeout: bool
     """Its units are gangs with a timeout on gathering."""
 
-    def __init__(self, branch: Branch, identity: Identity) -> None:
+    def __init__(self, branch: QueueHeap, identity: Identity) -> None:
         self.branch = branch
         self.identity = identity
         (
             self.shape,
-            self.accounts,
+            self.quotas,
             self.needs_slot,
             self.priority,
             self.time_limit,
-            self.cohort,
-            self.ripe,
-            self.claims,
-            self.gathers,
+            self.fairness_key,
+            self.may_reserve,
+            self.may_preempt,
+            self.has_gang_timeout,
         ) = identity
-        self.strands = self.units = 0
+        self.job_count = self.units = 0
         self.heap: list[Entry] = []
         self.entry: Entry | None = None
         """The same while the line is open, and None while it is parked."""
         self.waitlists: dict[int, Waitlist] = {}
-        self.hopeless: Hopeless | None = None
+        self.hopeless: FailedNodeCache | None = None
 
     def first(self) -> Unit:
-        strand: Strand = self.key[3]
-        return strand.units[0]
+        job_entries: JobEntries = self.key[3]
+        return job_entries.units[0]
 
     def entries(self) -> list[Entry]:
         return [entry for entry in self.heap if entry[3].entry is entry]
 
     def sort_key(self, strand_key: Entry, now: float) -> Entry:
         """The place in the leaf of one of its strands."""
-        if self.cohort is None:
+        if self.fairness_key is None:
             return strand_key
-        lead, measure, ties, strand = strand_key
-        return lead, measure + self.branch.order.line_key(self, now), ties, strand
+        lead, measure, ties, job_entries = strand_key
+        return lead, measure + self.branch.order.line_key(self, now), ties, job_entries
 
     def rerank(self, now: float) -> None:
         heap = self.heap
         while (key := heap[0])[3].entry is not key:
             heappop(heap)
-        if self.cohort is not None:
+        if self.fairness_key is not None:
             key, self.ranked_at = self.sort_key(key, now), now
         self.key = key
         if (old := self.entry) is not None and old is not key:
@@ -168,27 +168,27 @@ class Line:
 
     def has_drifted(self, now: float) -> bool:
         """Time only moves a line back, so its key need not be right until it seems to be the first."""
-        if self.cohort is None or self.ranked_at == now or not self.branch.order.drifts:
+        if self.fairness_key is None or self.ranked_at == now or not self.branch.order.key_ages:
             return False
         self.rerank(now)
         return True
 
 
-def owner_of(entry: Entry) -> Branch | Line:
+def owner_of(entry: Entry) -> QueueHeap | PendingClass:
     """Of an entry in a branch's heap."""
     item = entry[3]
-    owner: Branch | Line = item if type(item) is Branch else item.line
+    owner: QueueHeap | PendingClass = item if type(item) is QueueHeap else item.pending_class
     return owner
 
 
-class Branch(Ranked):
+class QueueHeap(Ranked):
     """A queue while anything waits in it. Priority and age count all of that work, parked or not."""
 
     __slots__ = (
         "_ages",
         "_priorities",
+        "by_fairness_key",
         "by_priority",
-        "cohorts",
         "epoch",
         "follows_usage",
         "heap",
@@ -203,14 +203,14 @@ class Branch(Ranked):
         "waiting",
     )
 
-    def __init__(self, queue: Queue, parent: Branch | None) -> None:
+    def __init__(self, queue: Queue, parent: QueueHeap | None) -> None:
         self.queue = queue
         self.parent = parent
-        self.path: tuple[Branch, ...] = (*parent.path, self) if parent else ()
+        self.path: tuple[QueueHeap, ...] = (*parent.path, self) if parent else ()
         """From a child of the root down to itself."""
         self.by_priority = queue.policy.properties.by_priority
         self.order = queue.order
-        self.follows_usage = queue.order.follows_usage or queue.order.remembers
+        self.follows_usage = queue.order.follows_usage or queue.order.tracks_usage
         """Whether a start changes the order within it."""
         self.heap: list[Entry] = []
         self.lead, self.ties = 0, ()
@@ -218,12 +218,12 @@ class Branch(Ranked):
         """Its place among its siblings."""
         self.entry = None
         """The same while any line below it is open."""
-        self.lines: dict[Identity, Line] = {}
-        self.cohorts: dict[Hashable, Waitlist] = {}
+        self.lines: dict[Identity, PendingClass] = {}
+        self.by_fairness_key: dict[Hashable, Waitlist] = {}
         self.priority: int | None = None
         """As its parent sees it."""
         self.waiting: set[int] = set()
-        """The serials of the jobs that are in line below it."""
+        """The serials of the jobs that are in the pending queue below it."""
         self.oldest = 0
         self.epoch = 0
         """At the root, it counts the changes by which a line may have moved forward. A start moves lines only back."""
@@ -232,14 +232,14 @@ class Branch(Ranked):
 
     def rerank_job(self, job: Job, now: float) -> None:
         """The usage of a job in this leaf has changed."""
-        if self.cohorts:
-            self.rerank_cohort(self.order.cohort(job), now)
+        if self.by_fairness_key:
+            self.rerank_cohort(self.order.fairness_key(job), now)
         if self.order.follows_usage:
-            for strand in job.strands.values():
-                strand.rerank(now)
+            for job_entries in job.entries_by_class.values():
+                job_entries.rerank(now)
 
-    def rerank_cohort(self, cohort: Hashable, now: float) -> None:
-        for line in self.cohorts.get(cohort, ()):
+    def rerank_cohort(self, fairness_key: Hashable, now: float) -> None:
+        for line in self.by_fairness_key.get(fairness_key, ()):
             line.rerank(now)
 
     def rerank(self) -> None:
@@ -265,7 +265,7 @@ class Branch(Ranked):
             heapify(heap)
 
     def count_job(self, serial: int, old: int | None, new: int | None) -> None:
-        """A job of this leaf has another priority, where None is nothing in line."""
+        """A job of this leaf has another priority, where None is nothing in the pending queue."""
         branch, comes, goes = self, old is None, new is None
         while (parent := branch.parent) is not None:
             if old != new:

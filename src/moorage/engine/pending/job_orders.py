@@ -1,7 +1,7 @@
 """The orders of jobs within a leaf. To add one, subclass `Fifo` and name it in `JOB_ORDERS`.
 
 A waiting unit's key is its `strand_key` plus its `line_key`, and the lowest goes first. What many jobs have in common,
-such as their user's past usage, belongs in the `line_key` of their `cohort`: it can then change without touching each.
+such as their user's past usage, belongs in the `line_key` of their `fairness_key`, and changes for all at once.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from moorage.engine.vectors import Vector
 
 if TYPE_CHECKING:
     from moorage.config.policy import JobOrder
-    from moorage.engine.pending.heaps import Line, Strand
+    from moorage.engine.pending.heaps import JobEntries, PendingClass
     from moorage.engine.state.jobs import Job, Task
     from moorage.engine.state.queues import Queue
 
@@ -29,30 +29,30 @@ class Fifo:
     reserve_after = 60.0
     """Any sooner, and reservations would leave nodes idle that a wave of arrivals could have used."""
     follows_usage = False
-    """Whether a `strand_key` depends on what its job has booked."""
+    """Whether a `strand_key` depends on what its job has allocated."""
     follows_age = False
-    """Whether the `strand_key` of a ripe line depends on its first unit."""
-    remembers = False
+    """Whether the `strand_key` of a reserving line depends on its first unit."""
+    tracks_usage = False
     """Whether it wants to hear `charge` and `finished`."""
-    drifts = False
+    key_ages = False
     """Whether time alone can raise a `line_key`. It must never lower one."""
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
 
-    def cohort(self, job: Job) -> Hashable:
+    def fairness_key(self, job: Job) -> Hashable:
         return None
 
-    def strand_key(self, strand: Strand) -> float:
-        return strand.job.serial
+    def strand_key(self, job_entries: JobEntries) -> float:
+        return job_entries.job.serial
 
-    def line_key(self, line: Line, now: float) -> float:
+    def line_key(self, line: PendingClass, now: float) -> float:
         return 0.0
 
     def charge(self, job: Job, amount: Vector, now: float) -> None:
         """The job's usage has changed by `amount`."""
 
-    def settle(self, now: float) -> None:
+    def flush_usage(self, now: float) -> None:
         """What a whole share is, is about to change."""
 
     def finished(self, task: Task, seconds: float) -> None:
@@ -64,8 +64,8 @@ class Fair(Fifo):
 
     follows_usage = True
 
-    def strand_key(self, strand: Strand) -> float:
-        used = strand.job.used
+    def strand_key(self, job_entries: JobEntries) -> float:
+        used = job_entries.job.used
         return self.queue.share(used) if used else 0.0
 
 
@@ -79,8 +79,8 @@ class Usage(Struct):
 class UserFair(Fifo):
     """The user who has had the least of this queue lately first."""
 
-    remembers = True
-    drifts = True
+    tracks_usage = True
+    key_ages = True
     half_life = 24 * 3600.0
     present_weight = 600.0
 
@@ -88,15 +88,15 @@ class UserFair(Fifo):
         super().__init__(queue)
         self.usage: dict[str, Usage] = {}
 
-    def cohort(self, job: Job) -> Hashable:
+    def fairness_key(self, job: Job) -> Hashable:
         return job.user
 
-    def strand_key(self, strand: Strand) -> float:
+    def strand_key(self, job_entries: JobEntries) -> float:
         return 0.0
 
-    def line_key(self, line: Line, now: float) -> float:
+    def line_key(self, line: PendingClass, now: float) -> float:
         # The logarithm of usage scaled to a fixed epoch: time then changes no idle user's key, and lowers none.
-        usage = self.usage.get(str(line.cohort))
+        usage = self.usage.get(str(line.fairness_key))
         if usage is None:
             return -inf
         at = now if usage.present else usage.updated
@@ -111,7 +111,7 @@ class UserFair(Fifo):
     def charge(self, job: Job, amount: Vector, now: float) -> None:
         self._bring_up_to(job.user, now).present += amount
 
-    def settle(self, now: float) -> None:
+    def flush_usage(self, now: float) -> None:
         for user in [user for user, usage in self.usage.items() if usage.present]:
             self._bring_up_to(user, now)
 
@@ -132,7 +132,7 @@ class Responsive(Fifo):
 
     reserve_after = 200_000.0
     follows_age = True
-    remembers = True
+    tracks_usage = True
     assumed_limit = 365 * 24 * 3600.0
     """Stands in for a missing time limit, so that size and history still order such tasks."""
     overdue = -2e12
@@ -142,19 +142,19 @@ class Responsive(Fifo):
         super().__init__(queue)
         self._last_runs: dict[Hashable, tuple[float, ...]] = {}
 
-    def cohort(self, job: Job) -> Hashable:
+    def fairness_key(self, job: Job) -> Hashable:
         return job.user
 
-    def strand_key(self, strand: Strand) -> float:
-        return self.overdue + strand.units[0].since if strand.line.ripe else 0.0
+    def strand_key(self, job_entries: JobEntries) -> float:
+        return self.overdue + job_entries.units[0].since if job_entries.pending_class.may_reserve else 0.0
 
-    def line_key(self, line: Line, now: float) -> float:
-        if line.ripe:
+    def line_key(self, line: PendingClass, now: float) -> float:
+        if line.may_reserve:
             return 0.0
         limit = self.assumed_limit if line.time_limit is None else line.time_limit
-        runs = self._last_runs.get(line.cohort)
+        runs = self._last_runs.get(line.fairness_key)
         expected = min(sum(runs) / len(runs), limit) if runs else limit
-        return limit * expected * self.queue.lineage[-1].share(line.shape.need)
+        return limit * expected * self.queue.path_to_root[-1].share(line.shape.need)
 
     def finished(self, task: Task, seconds: float) -> None:
         earlier = self._last_runs.pop(task.job.user, ())

@@ -8,7 +8,7 @@ from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Vector
 
-MAX_SECOND_THOUGHTS = 2000
+MAX_BACKTRACKING = 2000
 """How many more nodes are asked after the first dead end. That is exact for small gangs, and quick for all."""
 MAX_ORDERS = 6
 """On one machine each member's devices are chosen without a look at the next, so another order may fit."""
@@ -16,21 +16,21 @@ MAX_ORDERS = 6
 Room = tuple[Vector, Usage]
 
 
-def emptied(node: Node) -> Room:
-    return node.emptied, node.foreign_busy
+def allocatable(node: Node) -> Room:
+    return node.allocatable, node.foreign_device_usage
 
 
 def pack(
     members: list[tuple[Shape, int]], nodes: list[Node], room_of: Callable[[Node], Room]
 ) -> list[tuple[Shape, Fit]] | None:
-    """First fit with backtracking, the member with the fewest nodes to choose from first. Neighbours are ignored."""
+    """First fit with backtracking, the member with the fewest nodes first. Inter-task rules are ignored."""
     if len(members) < 2:
         return _first_fit(members, {shape: nodes for shape, _ in members}, room_of, patience=0)
     options = {shape: [n for n in nodes if _fit(shape, n, room_of(n))] for shape, _ in members}
     machines = [node for node in chain(*options.values()) if node.machine]
     order_matters = all(options.values()) and len(set(machines)) < len(machines)
     orders = permutations(sorted(members, key=lambda member: len(options[member[0]])))
-    tries = (_first_fit(order, options, room_of, MAX_SECOND_THOUGHTS) for order in orders)
+    tries = (_first_fit(order, options, room_of, MAX_BACKTRACKING) for order in orders)
     return next(filter(None, islice(tries, MAX_ORDERS if order_matters else 1)), None)
 
 
@@ -42,28 +42,28 @@ def _first_fit(
 ) -> list[tuple[Shape, Fit]] | None:
     queue = [shape for shape, count in members for _ in range(count)]
     rooms: dict[Node, Room] = {}
-    seated: list[tuple[int, Room, Fit]] = []
+    placed: list[tuple[int, Room, Fit]] = []
     index, has_failed = 0, False
-    while len(seated) < len(queue):
-        shape = queue[len(seated)]
+    while len(placed) < len(queue):
+        shape = queue[len(placed)]
         if has_failed and (patience := patience - 1) < 0:
             return None
         if index < len(options[shape]):
             node = options[shape][index]
-            free, busy = room = rooms.get(node) or room_of(node)
+            free, device_usage = room = rooms.get(node) or room_of(node)
             if fit := _fit(shape, node, room):
-                seated.append((index, room, fit))
-                rooms[node] = free - shape.need, busy + (fit[1].load if fit[1] else 0)
+                placed.append((index, room, fit))
+                rooms[node] = free - shape.need, device_usage + (fit[1].load if fit[1] else 0)
                 # Equal members take their nodes in order, or every dead end would be met in each permutation.
-                index = index if queue[len(seated) % len(queue)] is shape else 0
+                index = index if queue[len(placed) % len(queue)] is shape else 0
             else:
                 index += 1
-        elif seated:
-            index, room, (node, _) = seated.pop()
+        elif placed:
+            index, room, (node, _) = placed.pop()
             rooms[node], index, has_failed = room, index + 1, True
         else:
             return None
-    return [(shape, fit) for shape, (_, _, fit) in zip(queue, seated, strict=True)]
+    return [(shape, fit) for shape, (_, _, fit) in zip(queue, placed, strict=True)]
 
 
 def _fit(shape: Shape, node: Node, room: Room) -> Fit | None:

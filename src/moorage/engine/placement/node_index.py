@@ -7,17 +7,17 @@ from math import nan
 
 from msgspec import Struct
 
-from moorage.engine.constraints.filters import Gate
-from moorage.engine.placement.rejected_nodes import Pens
+from moorage.engine.constraints.filters import Filter
+from moorage.engine.placement.rejected_nodes import RejectedNodes
 from moorage.engine.state.node import Node
-from moorage.engine.state.node_set import Fleet
+from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand
 
 _STALE_ENTRIES = 64
-_NOBODY = Node("")
+_VOID = Node("")
 """Takes the place of the node in an entry that is void. Its rank equals none."""
-_NOBODY.rank = nan
+_VOID.rank = nan
 
 
 class Entry(Struct, order=True):
@@ -29,32 +29,32 @@ class Entry(Struct, order=True):
     node: Node
 
 
-class Ranking:
+class NodeIndex:
     """The nodes that pass a filter and have at least `floor` free.
 
-    A node that has become better is in the fleet's change log. One that has become worse is found out when it
-    reaches the top, so a placement costs nothing in the rankings that are not being read.
+    A node that has become better is in the cluster's change log. One that has become worse is found out when it
+    reaches the top, so a placement costs nothing in the indexes that are not being read.
     """
 
     __slots__ = (
-        "_aside",
-        "_fleet",
+        "_change_seq",
         "_floor",
         "_heap",
         "_listed",
-        "_position",
+        "_node_set",
         "_probe",
         "_run",
         "_sample",
         "_search",
+        "_skipped",
         "_top",
         "_types",
-        "pens",
+        "rejected",
         "size",
     )
 
-    def __init__(self, fleet: Fleet, sample: Shape, floor: Demand) -> None:
-        self._fleet = fleet
+    def __init__(self, node_set: NodeSet, sample: Shape, floor: Demand) -> None:
+        self._node_set = node_set
         self._sample = sample
         self._floor = floor
         self._probe, self._types = floor.probe, floor.types
@@ -64,27 +64,27 @@ class Ranking:
         """Entries that came in ascending order, and so need no heap. Equal nodes that take turns all come so."""
         self._heap: list[Entry] = []
         self._listed: dict[Node, Entry] = {}
-        self._position = fleet.position
-        self._aside: list[Node] = []
+        self._change_seq = node_set.change_seq
+        self._skipped: list[Node] = []
         self._search: object = None
-        self.pens: Pens[Entry] | None = None
-        nodes = fleet.candidates(sample) if sample.selector else fleet.nodes.values()
+        self.rejected: RejectedNodes[Entry] | None = None
+        nodes = node_set.candidates(sample) if sample.selector else node_set.nodes.values()
         self.size = len(nodes)
         self._list(nodes)
         self._sort()
 
-    def twin(self) -> "Ranking":
-        return Ranking(self._fleet, self._sample, self._floor)
+    def empty_copy(self) -> "NodeIndex":
+        return NodeIndex(self._node_set, self._sample, self._floor)
 
     def rewind(self, search: object = None) -> None:
         """Bring back the nodes that were passed over, unless the same search goes on, which they would fail again."""
-        if self._aside and (search is None or search != self._search):
-            self._list(self._aside)
-            self._aside = []
+        if self._skipped and (search is None or search != self._search):
+            self._list(self._skipped)
+            self._skipped = []
         self._search = search
 
     def first(self) -> Entry | None:
-        if self._position != self._fleet.position:
+        if self._change_seq != self._node_set.change_seq:
             self._catch_up()
         entry, heap, run, types = self._top, self._heap, self._run, self._types
         while True:
@@ -95,7 +95,7 @@ class Ranking:
                 elif entry.rank == node.rank:
                     self._top = entry
                     return entry
-                elif node is not _NOBODY:
+                elif node is not _VOID:
                     entry.rank = node.rank
                     if run and entry < run[-1]:
                         heappush(heap, entry)
@@ -109,19 +109,19 @@ class Ranking:
                 self._top = None
                 return None
 
-    def review(self, gate: Gate | None) -> None:
-        """Have `first_admitted` judge by this gate."""
+    def review(self, excludes: Filter | None) -> None:
+        """Have `first_admitted` judge by this filter."""
         # A node that changes while it is in a pen is listed anew, and may so be penned many times over.
-        if self.pens and self.pens.size > 4 * len(self._fleet.nodes):
-            self.pens = None
-            self._list(self._fleet.nodes.values())
-        if gate and not self.pens:
-            self.pens = Pens()
-        if self.pens:
-            self.pens.review(gate)
+        if self.rejected and self.rejected.size > 4 * len(self._node_set.nodes):
+            self.rejected = None
+            self._list(self._node_set.nodes.values())
+        if excludes and not self.rejected:
+            self.rejected = RejectedNodes()
+        if self.rejected:
+            self.rejected.review(excludes)
 
     def first_admitted(self) -> Entry | None:
-        return self.pens.first(self) if self.pens else self.first()
+        return self.rejected.first(self) if self.rejected else self.first()
 
     def drop_first(self) -> Node:
         assert self._top
@@ -133,18 +133,18 @@ class Ranking:
         self._list((entry.node,))
 
     def pass_over(self) -> None:
-        """Hide the first node until the next search, or until it gains room."""
-        self._aside.append(self.drop_first())
-        if len(self._aside) > 2 * len(self._fleet.nodes):
-            self._aside = list(dict.fromkeys(self._aside))
+        """Hide the first node until the next search, or until it gains capacity."""
+        self._skipped.append(self.drop_first())
+        if len(self._skipped) > 2 * len(self._node_set.nodes):
+            self._skipped = list(dict.fromkeys(self._skipped))
 
     def _catch_up(self) -> None:
-        fleet = self._fleet
-        if fleet.has_forgotten(self._position):
+        node_set = self._node_set
+        if node_set.has_forgotten(self._change_seq):
             self._listed.clear()  # Nodes may have been removed meanwhile.
             self._sort()
-        self._list(fleet.changed_since(self._position))
-        self._position = fleet.position
+        self._list(node_set.changed_since(self._change_seq))
+        self._change_seq = node_set.change_seq
 
     def _list(self, nodes: Iterable[Node]) -> None:
         heap, listed, sample = self._heap, self._listed, self._sample
@@ -153,14 +153,14 @@ class Ranking:
             heappush(heap, self._top)
             self._top = None
         for node in nodes:
-            if types and (node.free + probe) & types != types and node.known:
+            if types and (node.free + probe) & types != types and node.registered:
                 continue  # If it is listed, it is found out at the top.
-            penalty = 0 if node.welcomes and sample.filter is None else node.penalty(sample)
+            penalty = 0 if node.accepts_any and sample.filter is None else node.penalty(sample)
             if node in listed:
                 old = listed[node]
                 if old.rank <= node.rank and old.penalty == penalty:
                     continue
-                old.node = _NOBODY
+                old.node = _VOID
                 del listed[node]
             if penalty is not None:
                 listed[node] = entry = Entry(penalty, node.rank, node.id, node)

@@ -6,73 +6,78 @@ Alternatives differ in what they are charged, so to quotas, gangs, preemption an
 from collections.abc import Sequence
 
 from moorage.engine.partition.partition import Partition
-from moorage.engine.partition.transitions import line_up, step_out
-from moorage.engine.placement.first_fit import emptied, pack
+from moorage.engine.partition.transitions import dequeue, enqueue
+from moorage.engine.placement.first_fit import allocatable, pack
 from moorage.engine.planning.planner import is_possible
 from moorage.engine.state.jobs import WAITING, Gang, Task
-from moorage.engine.state.plan import Trial
-from moorage.engine.state.quota import Account, first_refusing
+from moorage.engine.state.plan import Plan
+from moorage.engine.state.quota import Quota, first_refusing
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand
 
 
 def choose_alternatives(partition: Partition) -> bool:
     """Says whether any task has changed its shape. The waiting members of a gang that are alike change together."""
-    partition.undecided = {task: None for task in partition.undecided if task.shape.alternatives and _lives(task)}
-    alike: dict[tuple[Shape, tuple[Account, ...], Gang | None], list[Task]] = {}
-    for task in partition.undecided:
-        if task.state is WAITING and task not in partition.heirs:
-            alike.setdefault((task.shape.alternatives[0], task.job.accounts, task.gang), []).append(task)
+    partition.with_alternatives = {
+        task: None for task in partition.with_alternatives if task.shape.alternatives and _lives(task)
+    }
+    alike: dict[tuple[Shape, tuple[Quota, ...], Gang | None], list[Task]] = {}
+    for task in partition.with_alternatives:
+        if task.state is WAITING and task not in partition.replacements:
+            alike.setdefault((task.shape.alternatives[0], task.job.quotas, task.gang), []).append(task)
     changed = False
-    for (_, accounts, gang), tasks in alike.items():
-        shape = _best(partition, tasks[0].shape, accounts, len(tasks) if gang else 1)
+    for (_, quotas, gang), tasks in alike.items():
+        shape = _best(partition, tasks[0].shape, quotas, len(tasks) if gang else 1)
         for task in tasks:
             if task.shape is not shape:
-                was_in_line = task.strand is not None
-                step_out(partition, task)
+                was_in_line = task.job_entries is not None
+                dequeue(partition, task)
                 reshape(task, shape)
-                # With a role, lining up would have it look for a hold again, in a round that may never come.
+                # With a role, lining up would have it look for a placeholder again, in a round that may never come.
                 if was_in_line:
-                    partition.backlog.enqueue((task,))
+                    partition.pending.enqueue((task,))
                 else:
-                    line_up(partition, (task,))
+                    enqueue(partition, (task,))
                 changed = True
     return changed
 
 
-def choose_beside(partition: Partition, task: Task, hold: Task) -> None:
-    """Make a task that takes over a hold the alternative that fits in the hold's place, or else anywhere."""
-    if hold.shape in task.shape.alternatives:
-        reshape(task, hold.shape)
-    elif hold.node:
-        trial = Trial(partition.fleet)
-        trial.evict((hold,))
-        here = (shape for shape in task.shape.alternatives if trial.admits(shape, hold.node))
-        reshape(task, next(here, None) or _best(partition, task.shape, task.job.accounts, 1))
+def choose_beside(partition: Partition, task: Task, placeholder: Task) -> None:
+    """Give a task that replaces a placeholder the alternative that fits on the placeholder's node, or else anywhere."""
+    if placeholder.shape in task.shape.alternatives:
+        reshape(task, placeholder.shape)
+    elif placeholder.node:
+        plan = Plan(partition.node_set)
+        plan.evict((placeholder,))
+        here = (shape for shape in task.shape.alternatives if plan.admits(shape, placeholder.node))
+        reshape(task, next(here, None) or _best(partition, task.shape, task.job.quotas, 1))
 
 
 def reshape(task: Task, shape: Shape) -> None:
-    task.shape, task.tier = shape, task.job.queue.tier(*task.tier.level, shape)
+    task.shape, task.victim_class = shape, task.job.queue.victim_class(*task.victim_class.level, shape)
 
 
 def _lives(task: Task) -> bool:
     return task.job.tasks.get(task.name) is task
 
 
-def _best(partition: Partition, present: Shape, accounts: Sequence[Account], count: int) -> Shape:
+def _best(partition: Partition, present: Shape, quotas: Sequence[Quota], count: int) -> Shape:
     """If none can start, one that ever could, for that is the one to reserve and preempt for."""
-    fleet = partition.fleet
+    node_set = partition.node_set
     for shape in present.alternatives:
-        if first_refusing(accounts, Demand(shape.need * count), needs_slot=False):
+        if first_refusing(quotas, Demand(shape.need * count), needs_slot=False):
             continue
         if partition.choice.best(shape) and (
-            count == 1 or pack([(shape, count)], fleet.candidates(shape), lambda node: (node.free, node.busy))
+            count == 1
+            or pack([(shape, count)], node_set.candidates(shape), lambda node: (node.free, node.device_usage))
         ):
             return shape
     for shape in present, *present.alternatives:
         whole = Demand(shape.need * count)
-        if any(whole.short(account.ceiling) & account.limited for account in accounts):
+        if any(whole.short(quota.max_vector) & quota.limited_mask for quota in quotas):
             continue
-        if is_possible(fleet, shape) and (count == 1 or pack([(shape, count)], fleet.candidates(shape), emptied)):
+        if is_possible(node_set, shape) and (
+            count == 1 or pack([(shape, count)], node_set.candidates(shape), allocatable)
+        ):
             return shape
     return present

@@ -5,23 +5,23 @@ from math import inf
 
 from moorage.engine.constraints.gang_affinity import turns
 from moorage.engine.partition.partition import Partition
-from moorage.engine.placement.first_fit import emptied, pack
-from moorage.engine.state.jobs import PROMISED, Gang, Task, Unit, tasks_of
+from moorage.engine.placement.first_fit import allocatable, pack
+from moorage.engine.state.jobs import NOMINATED, Gang, Task, Unit, tasks_of
 from moorage.engine.state.node import Node
-from moorage.engine.state.node_set import Fleet
-from moorage.engine.state.plan import Trial
+from moorage.engine.state.node_set import NodeSet
+from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Vector, amount_in, at_least_zero
 
 
-def largest_first(fleet: Fleet, shape: Shape) -> list[tuple[Shape, int]]:
+def largest_first(node_set: NodeSet, shape: Shape) -> list[tuple[Shape, int]]:
     """A shape's members with their counts, by their largest fraction of the cluster. A task is its own one member.
 
     However large, a member with an affinity comes after those that it must join.
     """
     if len(shape.members) < 2:
         return list(shape.members.items()) or [(shape, 1)]
-    capacity = fleet.lanes.unpack(fleet.capacity)
+    capacity = node_set.lanes.unpack(node_set.capacity)
 
     def size(member: tuple[Shape, int]) -> list[float]:
         resources = member[0].resources.items()
@@ -36,65 +36,67 @@ def largest_first(fleet: Fleet, shape: Shape) -> list[tuple[Shape, int]]:
     return members
 
 
-def members_by_shape(fleet: Fleet, unit: Unit) -> dict[Shape, list[Task]]:
-    members: dict[Shape, list[Task]] = {shape: [] for shape, _ in largest_first(fleet, unit.shape)}
+def members_by_shape(node_set: NodeSet, unit: Unit) -> dict[Shape, list[Task]]:
+    members: dict[Shape, list[Task]] = {shape: [] for shape, _ in largest_first(node_set, unit.shape)}
     for task in tasks_of(unit):
         members[task.shape].append(task)
     return members
 
 
-def plan_unit(partition: Partition, unit: Unit, base: Trial) -> Trial | None:
+def plan_unit(partition: Partition, unit: Unit, base: Plan) -> Plan | None:
     """A copy of `base` with the whole unit assigned."""
-    members = members_by_shape(partition.fleet, unit)
+    members = members_by_shape(partition.node_set, unit)
     for nodes in domains(unit, base, with_room=True):
-        trial = base.copy()
-        trial.among = nodes
-        stuck = first_without_room(partition, members, trial)
+        plan = base.copy()
+        plan.candidate_nodes = nodes
+        stuck = first_without_room(partition, members, plan)
         if stuck is None:
-            trial.among = None
-            return trial
-        # Only members of another shape can have taken room that this one needed and they did not.
+            plan.candidate_nodes = None
+            return plan
+        # Only members of another shape can have taken capacity that this one needed and they did not.
         if stuck.shape is not next(iter(members)) and (packed := _packed(members, nodes, base)):
             return packed
     return None
 
 
-def _packed(members: dict[Shape, list[Task]], nodes: list[Node] | None, base: Trial) -> Trial | None:
+def _packed(members: dict[Shape, list[Task]], nodes: list[Node] | None, base: Plan) -> Plan | None:
     counts = [(shape, len(tasks)) for shape, tasks in members.items()]
-    seats = pack(counts, base.fleet.by_name() if nodes is None else nodes, lambda n: (base.free(n), base.busy(n)))
-    if seats is None:
+    shares = pack(
+        counts, base.node_set.by_name() if nodes is None else nodes, lambda n: (base.free(n), base.device_usage(n))
+    )
+    if shares is None:
         return None
-    trial, unseated = base.copy(), {shape: iter(tasks) for shape, tasks in members.items()}
-    for shape, fit in seats:
-        if (gate := trial.gate(shape)) and gate(fit[0]):
+    plan, unplaced = base.copy(), {shape: iter(tasks) for shape, tasks in members.items()}
+    for shape, fit in shares:
+        if (excludes := plan.filter_for(shape)) and excludes(fit[0]):
             return None
-        trial.assign(next(unseated[shape]), fit)
-    return trial
+        plan.assign(next(unplaced[shape]), fit)
+    return plan
 
 
-def first_without_room(partition: Partition, members: dict[Shape, list[Task]], trial: Trial) -> Task | None:
+def first_without_room(partition: Partition, members: dict[Shape, list[Task]], plan: Plan) -> Task | None:
     """Assign members until one has no place."""
     for shape, tasks in members.items():
-        picks = partition.choice.picks(shape, trial)
+        picks = partition.choice.picks(shape, plan)
         for task in tasks:
             fit = next(picks, None)
             if fit is None:
                 return task
-            trial.assign(task, fit)
+            plan.assign(task, fit)
     return None
 
 
-def domains(unit: Unit, trial: Trial, with_room: bool = False) -> Iterator[list[Node] | None]:
+def domains(unit: Unit, plan: Plan, with_room: bool = False) -> Iterator[list[Node] | None]:
     """The sets of nodes to try in turn, tightest first, where None is all of them."""
     shape = unit.shape
     if label := shape.same or shape.prefer_same or shape.tied_by:
         assert isinstance(unit, Gang)
-        by_value = trial.fleet.domains(label)
+        by_value = plan.node_set.domains(label)
         if (home := home_of(unit)) is not None:
             yield by_value.get(home, [])
         else:
-            shifts = [(trial.fleet.lanes.shift(name), amount) for name, amount in shape.resources.items()]
-            rooms = _rooms(shape, label, trial)
+            shifts = [(plan.node_set.lanes.shift(name), amount) for name, amount in shape.resources.items()]
+            rooms = _rooms(shape, label, plan)
             if not with_room:
                 rooms = dict.fromkeys(by_value, 0) | rooms
             copies = {
@@ -110,16 +112,16 @@ def domains(unit: Unit, trial: Trial, with_room: bool = False) -> Iterator[list[
 def home_of(gang: Gang) -> str | None:
     """The label value of the nodes that its placed members are on."""
     label = gang.rules.same or gang.rules.prefer_same
-    placed = next((member.node for member in gang.members if member.node and member.state is not PROMISED), None)
+    placed = next((member.node for member in gang.members if member.node and member.state is not NOMINATED), None)
     return placed.labels.get(label) if placed and label else None
 
 
-def _rooms(shape: Shape, label: str, trial: Trial) -> dict[str, Vector]:
+def _rooms(shape: Shape, label: str, plan: Plan) -> dict[str, Vector]:
     """By label value, all that is free on the nodes where any member fits."""
-    altered, rooms = trial.altered(), dict[str, Vector]()
-    for node in set(altered).union(*[trial.fleet.with_room(member.probe, member.types) for member in shape.members]):
-        free = trial.free(node) if node in altered else node.free
-        if node in altered and not (node.known and any(member.fits(free) for member in shape.members)):
+    altered, rooms = plan.altered(), dict[str, Vector]()
+    for node in set(altered).union(*[plan.node_set.with_room(member.probe, member.types) for member in shape.members]):
+        free = plan.free(node) if node in altered else node.free
+        if node in altered and not (node.registered and any(member.fits(free) for member in shape.members)):
             continue
         if (value := node.labels.get(label)) is not None:
             overdrawn = len(shape.members) > 1 and shape.overdrawn(free)
@@ -127,10 +129,10 @@ def _rooms(shape: Shape, label: str, trial: Trial) -> dict[str, Vector]:
     return rooms
 
 
-def is_possible(fleet: Fleet, shape: Shape) -> bool:
+def is_possible(node_set: NodeSet, shape: Shape) -> bool:
     """Whether the shape would fit on the schedulable nodes if none of our tasks ran."""
-    if shape.possible[0] != fleet.version:
-        members = largest_first(fleet, shape)
-        places = fleet.domains(shape.same).values() if shape.same else [fleet.candidates(shape)]
-        shape.possible = fleet.version, any(pack(members, nodes, emptied) for nodes in places)
+    if shape.possible[0] != node_set.version:
+        members = largest_first(node_set, shape)
+        places = node_set.domains(shape.same).values() if shape.same else [node_set.candidates(shape)]
+        shape.possible = node_set.version, any(pack(members, nodes, allocatable) for nodes in places)
     return shape.possible[1]

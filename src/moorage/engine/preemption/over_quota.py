@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import evict
-from moorage.engine.planning.commit import after_departures
+from moorage.engine.planning.commit import after_terminations
 from moorage.engine.preemption.eligibility import demand_of
 from moorage.engine.preemption.victims import Victim, newest_first, victims_among
 from moorage.engine.state.jobs import NEVER_A_VICTIM, Task
-from moorage.engine.state.plan import Trial
+from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import GUARD, Types, Vector, amount_in
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 HOUR = 3600
 
-Debt = dict[int, "Fraction"]
+Excess = dict[int, "Fraction"]
 """What a queue has to give up, by lane."""
 
 
@@ -33,10 +33,10 @@ def deadline_of(partition: Partition, queue: Queue) -> float | None:
 
 def review_quotas(partition: Partition) -> None:
     """Start the grace of queues that have gone over their maximum, and clear that of queues that fit again."""
-    trial = after_departures(partition)
+    plan = after_terminations(partition)
     for queue in [*partition.over_quota, *partition.maybe_over_quota]:
         enforced = partition.policy.quota_preemption and queue.policy.properties.quota_preemption_delay is not None
-        if enforced and _exceeded(queue, trial):
+        if enforced and _exceeded(queue, plan):
             partition.over_quota.setdefault(queue, partition.now)
         else:
             partition.over_quota.pop(queue, None)
@@ -45,11 +45,11 @@ def review_quotas(partition: Partition) -> None:
 
 def enforce_quotas(partition: Partition, tried: dict[Queue, Vector]) -> None:
     """`tried` is each queue's usage when nothing more could be taken from it, which is not worth trying again."""
-    for queue in sorted(partition.over_quota, key=lambda queue: (-len(queue.lineage), queue.path)):
+    for queue in sorted(partition.over_quota, key=lambda queue: (-len(queue.path_to_root), queue.path)):
         deadline = deadline_of(partition, queue)
         if deadline is not None and deadline <= partition.now and tried.get(queue) != queue.used:
             tried[queue] = queue.used
-            cut = Cut(partition, queue)
+            cut = OverQuotaEviction(partition, queue)
             if victims := cut.choose():
                 short = tuple(partition.lanes.names(cut.exceeded))
                 evict(partition, [task for victim in victims for task in victim], "quota", None, queue.path, short)
@@ -57,30 +57,30 @@ def enforce_quotas(partition: Partition, tried: dict[Queue, Vector]) -> None:
         del tried[queue]
 
 
-def _exceeded(queue: Queue, trial: Trial) -> Types:
-    return (trial.used(queue) + queue.trip) & queue.limited
+def _exceeded(queue: Queue, plan: Plan) -> Types:
+    return (plan.used(queue) + queue.overflow_bias) & queue.limited_mask
 
 
-class Cut:
+class OverQuotaEviction:
     def __init__(self, partition: Partition, queue: Queue) -> None:
         from fractions import Fraction  # Few runs cut a quota, and all would pay for the import.
 
         self._now = partition.now
         self._top = queue
-        self._trial = trial = after_departures(partition)
-        self.exceeded = _exceeded(queue, trial)
+        self._plan = plan = after_terminations(partition)
+        self.exceeded = _exceeded(queue, plan)
         self._shifts = [partition.lanes.shift(name) for name in partition.lanes.names(self.exceeded)]
-        self._excess = {shift: amount_in(trial.used(queue) - queue.ceiling, shift) for shift in self._shifts}
-        self._debts: dict[Queue, Debt] = {}
+        self._excess = {shift: amount_in(plan.used(queue) - queue.max_vector, shift) for shift in self._shifts}
+        self._debts: dict[Queue, Excess] = {}
         self._candidates: dict[Queue, list[Victim]] = {}
         self._taken: set[Task] = set()
         self._apportion(queue, {shift: Fraction(excess) for shift, excess in self._excess.items()})
 
     def choose(self) -> list[Victim]:
-        trial, victims = self._trial, []
-        while (over := _exceeded(self._top, trial)) and (victim := self._next(self._top, over)):
+        plan, victims = self._plan, []
+        while (over := _exceeded(self._top, plan)) and (victim := self._next(self._top, over)):
             victims.append(victim)
-            trial.evict(victim)
+            plan.evict(victim)
             self._taken.update(victim)
             need = demand_of(victim).need
             for queue in self._path(victim):
@@ -90,20 +90,20 @@ class Cut:
         needed: list[Victim] = []
         gangs = Counter(victim[0].gang for victim in victims)
         for victim in reversed(victims):
-            trial.spare(victim)
-            leader = victim[0].follows
-            if _exceeded(self._top, trial) & demand_of(victim).types or (leader and gangs[leader]):
-                trial.evict(victim)
+            plan.unevict(victim)
+            leader = victim[0].elastic_gang
+            if _exceeded(self._top, plan) & demand_of(victim).types or (leader and gangs[leader]):
+                plan.evict(victim)
                 needed.append(victim)
             else:
                 gangs[victim[0].gang] -= 1
         return needed[::-1]
 
-    def _apportion(self, queue: Queue, debt: Debt) -> None:
+    def _apportion(self, queue: Queue, debt: Excess) -> None:
         """Share a queue's debt among its children by what each uses above its guarantee."""
         self._debts[queue] = debt
         above = {
-            child: {shift: max(0, amount_in(self._trial.used(child) - child.guarantee, shift)) for shift in debt}
+            child: {shift: max(0, amount_in(self._plan.used(child) - child.guarantee, shift)) for shift in debt}
             for child in queue.children.values()
             if child.used
         }
@@ -115,7 +115,7 @@ class Cut:
         """One of the queue's own tasks, or else one from below, trying the child with the largest debt first."""
         if queue not in self._candidates:
             exposed = () if queue.policy.properties.preemption_disabled else queue.tasks()
-            tasks = (task for task in exposed if task.tier.protection != NEVER_A_VICTIM)
+            tasks = (task for task in exposed if task.victim_class.protection != NEVER_A_VICTIM)
             self._candidates[queue] = sorted(victims_among(tasks), key=self._order, reverse=True)
         candidates = self._candidates[queue]
         while candidates:
@@ -136,16 +136,25 @@ class Cut:
         demand, first = demand_of(victim), victim[0]
         matching = (demand.types & self.exceeded).bit_count() / (demand.types.bit_count() or 1)
         hours = 0 if first.started is None else (self._now - first.started) // HOUR
-        shares = [amount_in(demand.need, shift) / (amount_in(self._top.ceiling, shift) or 1) for shift in self._shifts]
-        return first.tier.protection, -matching, first.tier.priority, hours, sorted(shares)[::-1], newest_first(victim)
+        shares = [
+            amount_in(demand.need, shift) / (amount_in(self._top.max_vector, shift) or 1) for shift in self._shifts
+        ]
+        return (
+            first.victim_class.protection,
+            -matching,
+            first.victim_class.priority,
+            hours,
+            sorted(shares)[::-1],
+            newest_first(victim),
+        )
 
     def _keeps_guarantees(self, victim: Victim) -> bool:
         demand = demand_of(victim)
         return not any(
-            demand.short(self._trial.used(queue) - queue.guarantee) & queue.guaranteed & self.exceeded
+            demand.short(self._plan.used(queue) - queue.guarantee) & queue.guarantee_mask & self.exceeded
             for queue in self._path(victim)
         )
 
     def _path(self, victim: Victim) -> Iterable[Queue]:
-        lineage = victim[0].job.queue.lineage
+        lineage = victim[0].job.queue.path_to_root
         return lineage[: lineage.index(self._top) + 1]

@@ -19,18 +19,18 @@ from moorage.model.reasons import JobState
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
     from moorage.engine.backfill.reservations import Reservation
-    from moorage.engine.pending.heaps import Line, Strand
+    from moorage.engine.pending.heaps import JobEntries, PendingClass
     from moorage.engine.state.node import Node
     from moorage.engine.state.queues import Queue
-    from moorage.engine.state.quota import Account
+    from moorage.engine.state.quota import Quota
     from moorage.engine.state.shapes import Shape
 
-# A task is booked, on a node and in its accounts, in every state but the first and the last.
+# A task is allocated, on a node and in its quotas, in every state but the first and the last.
 WAITING: Final = "waiting"
-PROMISED: Final = "promised"  # It starts when its victims have left.
-HELD: Final = "held"  # A declared gang member that does not exist yet.
+NOMINATED: Final = "promised"  # It starts when its victims have left.
+PLACEHOLDER: Final = "held"  # A declared gang member that does not exist yet.
 RUNNING: Final = "running"
-LEAVING: Final = "leaving"  # Evicted, but not yet reported gone.
+TERMINATING: Final = "leaving"  # Evicted, but not yet reported gone.
 DONE: Final = "done"
 TaskState = Literal["waiting", "promised", "held", "running", "leaving", "done"]
 
@@ -42,11 +42,11 @@ def protection_of(spec: TaskGroup) -> int:
     return NEVER_A_VICTIM if spec.required_node else spec.originator + 2 * (not spec.preemptible)
 
 
-class Tier:
+class VictimClass:
     """The tasks of one queue that are equally good victims."""
 
     __slots__ = (
-        "booked",
+        "allocated",
         "largest",
         "level",
         "priority",
@@ -60,7 +60,7 @@ class Tier:
         self.priority = priority
         self.level = protection, priority
         """The lowest goes first."""
-        self.booked = 0
+        self.allocated = 0
         self.largest: Vector = 0
         """No task in it needs more of any type."""
 
@@ -71,30 +71,30 @@ class Task(Struct, eq=False):
     number: int
     spec: TaskGroup
     shape: Shape
-    tier: Tier
+    victim_class: VictimClass
     since: float
     """When its latest wait began."""
     state: TaskState = WAITING
     gang: Gang | None = None
     """The gang that it is a member of."""
-    follows: Gang | None = None
-    """The gang that it is an elastic extra of."""
+    elastic_gang: Gang | None = None
+    """The gang that it is an elastic task of."""
 
-    strand: Strand | None = None
+    job_entries: JobEntries | None = None
     reservation: Reservation | None = None
 
     node: Node | None = None
     grant: Grant | None = None
     started: float | None = None
     deadline: float = inf
-    """When its room will be free again, by its time limit."""
+    """When its capacity will be free again, by its time limit."""
 
     def __repr__(self) -> str:
         return f"<task {self.name} {self.state}>"
 
 
 class Gang(Struct, eq=False):
-    """Tasks that start together. As a unit in line, `spec`, `shape` and `number` describe its waiting members."""
+    """Tasks that start together. While it is pending, `spec`, `shape` and `number` describe its waiting members."""
 
     job: Job
     rules: GangSpec
@@ -103,15 +103,15 @@ class Gang(Struct, eq=False):
     shape: Shape
     since: float
     members: dict[Task, None] = {}
-    extras: dict[Task, None] = {}
+    elastic_tasks: dict[Task, None] = {}
 
-    strand: Strand | None = None
+    job_entries: JobEntries | None = None
     reservation: Reservation | None = None
 
     broken_since: float | None = None
     """Set while some members are placed and others wait."""
     lost_member: bool = False
-    holds_since: float | None = None
+    placeholders_since: float | None = None
 
     def waiting(self) -> list[Task]:
         return [member for member in self.members if member.state is WAITING]
@@ -127,24 +127,24 @@ by_number = attrgetter("number")
 
 class Job:
     __slots__ = (
-        "accounts",
+        "counts_as_running",
+        "entries_by_class",
         "evictions",
         "failed",
         "gangs",
         "groups",
-        "has_slot",
-        "holds",
         "id",
         "is_capped",
+        "limiting_quotas",
         "log",
         "message",
         "next_number",
+        "placeholders",
         "priority",
         "queue",
         "quotas",
         "serial",
         "state",
-        "strands",
         "submitted",
         "tags",
         "tasks",
@@ -167,23 +167,23 @@ class Job:
         self.next_number = 0
         self.tasks: dict[str, Task] = {}
         """Those that are not done, in the order of their numbers."""
-        self.holds: dict[str | None, dict[Task, None]] = {}
+        self.placeholders: dict[str | None, dict[Task, None]] = {}
         """Its declared members that do not exist yet, by role."""
         self.gangs: dict[Gang, None] = {}
 
-        self.accounts: tuple[Account, ...] = ()
+        self.quotas: tuple[Quota, ...] = ()
         """Everything that it is charged to: the queues from its leaf up, then its user's and group's limits."""
-        self.quotas: tuple[Account, ...] = ()
+        self.limiting_quotas: tuple[Quota, ...] = ()
         """Those of them that can refuse it."""
         self.is_capped = False
         """Whether any of them has `maxapplications`."""
         self.used: Vector = 0
-        self.has_slot = False
-        """It counts against `maxapplications`: from its first booking until it has no task left."""
+        self.counts_as_running = False
+        """It counts against `maxapplications`: from its first allocation until it has no task left."""
 
-        self.strands: dict[Line, Strand] = {}
+        self.entries_by_class: dict[PendingClass, JobEntries] = {}
         self.priority: int | None = None
-        """That of its highest task in line."""
+        """That of its highest task in the pending queue."""
 
         self.evictions: tuple[Preempt, ...] = ()
         self.message: str | None = None
@@ -214,5 +214,5 @@ class PastJob(Struct, frozen=True):
 def tasks_of(unit: Unit) -> list[Task]:
     """The tasks that starting this unit would place."""
     if isinstance(unit, Gang):
-        return [member for member in unit.members if member.state is WAITING or member.state is PROMISED]
+        return [member for member in unit.members if member.state is WAITING or member.state is NOMINATED]
     return [unit]

@@ -1,4 +1,4 @@
-"""One node: its size, what is booked on it, and whether a shape may run there."""
+"""One node: its size, what is allocated on it, and whether a shape may run there."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_RANKS = 256
-MAX_VERDICTS = 256
+MAX_CACHED = 256
 
 
 class Size(Struct, frozen=True, eq=False):
@@ -31,7 +31,7 @@ class Size(Struct, frozen=True, eq=False):
 
     capacity: Resources = NOTHING
     vector: Vector = 0
-    gauges: tuple[tuple[int, float, float], ...] = ()
+    weighted_lanes: tuple[tuple[int, float, float], ...] = ()
     """The lane, capacity and weight of each weighted type that it has."""
     total_weight: float = 1.0
     """Negative where the fullest node is to come first."""
@@ -43,7 +43,7 @@ class Size(Struct, frozen=True, eq=False):
         """The weighted mean of the used fractions, signed so that the lowest is the best."""
         used = self.vector - free
         total = 0.0
-        for shift, capacity, weight in self.gauges:
+        for shift, capacity, weight in self.weighted_lanes:
             total += (used >> shift & LANE) / capacity * weight
         total /= self.total_weight
         return self.ranks.setdefault(free, total) if len(self.ranks) < MAX_RANKS else total
@@ -60,15 +60,17 @@ _NO_SIZE = Size()
 
 class Node:
     __slots__ = (
-        "busy",
+        "accepts_any",
+        "allocatable",
+        "deadline_count",
         "declared",
+        "device_usage",
         "devices",
-        "emptied",
+        "filter_cache",
         "foreign",
-        "foreign_busy",
+        "foreign_device_usage",
         "free",
         "id",
-        "known",
         "labels",
         "last_end",
         "machine",
@@ -76,26 +78,24 @@ class Node:
         "numa",
         "rank",
         "refused",
+        "registered",
         "schedulable",
         "size",
         "stalled",
         "taints",
         "tasks",
-        "timed",
         "topology_policy",
         "topology_scope",
-        "verdicts",
-        "welcomes",
     )
 
     def __init__(self, node_id: str) -> None:
         self.id = node_id
-        self.known = False
+        self.registered = False
         """False while only tasks on it have been reported, and after its removal."""
         self.declared = NOTHING
         """Its capacity without the devices."""
         self.schedulable = True
-        self.welcomes = False
+        self.accepts_any = False
         """It is known and schedulable and has no taints, so a shape without a filter has no `penalty` here."""
         self.labels: dict[str, str] = {}
         self.taints: tuple[Taint, ...] = ()
@@ -107,28 +107,28 @@ class Node:
         self.size = _NO_SIZE
 
         self.tasks: dict[Task, int] = {}
-        """With the serial of each one's booking, which tells apart those of one instant."""
-        self.timed = 0
+        """With the serial of each one's allocation, which tells apart those of one instant."""
+        self.deadline_count = 0
         """How many of them have a deadline."""
         self.foreign: dict[str, Foreign] = {}
         self.free: Vector = 0
         """Negative where facts have overfilled it."""
-        self.busy: Usage = 0
-        self.emptied: Vector = 0
+        self.device_usage: Usage = 0
+        self.allocatable: Vector = 0
         """What would be free without our tasks."""
-        self.foreign_busy: Usage = 0
+        self.foreign_device_usage: Usage = 0
         self.rank = 0.0
 
         self.last_end = 0.0
         self.stalled = False
         """A reservation on it ran out, and nothing has ended here since."""
         self.refused: tuple[Shape, ...] = ()
-        self.verdicts: dict[Hashable, int | None] = {}
+        self.filter_cache: dict[Hashable, int | None] = {}
         self.memo: dict[Hashable, Any] = {}
         """What has been worked out from its tasks and their deadlines, until anything on it changes."""
 
     def remember(self, key: Hashable, value: T) -> T:
-        if len(self.memo) >= MAX_VERDICTS:
+        if len(self.memo) >= MAX_CACHED:
             self.memo.clear()
         self.memo[key] = value
         return value
@@ -140,15 +140,15 @@ class Node:
     def penalty(self, shape: Shape) -> int | None:
         """How much the shape dislikes this node, whatever is free on it. None if it may not run here."""
         if shape.filter is None and not self.taints:
-            return 0 if self.welcomes else None
-        if shape.filter not in self.verdicts:
-            if len(self.verdicts) >= MAX_VERDICTS:
-                self.verdicts.clear()
-            self.verdicts[shape.filter] = None if self.exclusion(shape) else -preference(shape.constraints, self)
-        return self.verdicts[shape.filter]
+            return 0 if self.accepts_any else None
+        if shape.filter not in self.filter_cache:
+            if len(self.filter_cache) >= MAX_CACHED:
+                self.filter_cache.clear()
+            self.filter_cache[shape.filter] = None if self.exclusion(shape) else -preference(shape.constraints, self)
+        return self.filter_cache[shape.filter]
 
     def exclusion(self, shape: Shape) -> str | None:
-        if not self.known:
+        if not self.registered:
             return "not registered"
         if shape.required_node not in (None, self.id):
             return "required node"
@@ -163,19 +163,19 @@ class Node:
             return exclusion(shape.constraints, uncordoned)
         return exclusion(shape.constraints, self)
 
-    def fit(self, shape: Shape, free: Vector, busy: Usage) -> Fit | None:
-        """Room and devices for the shape, were `free` and `busy` this node's state."""
+    def fit(self, shape: Shape, free: Vector, device_usage: Usage) -> Fit | None:
+        """Capacity and devices for the shape, were `free` and `device_usage` this node's state."""
         types = shape.types
         if (free + shape.probe) & types != types or shape in self.refused:
             return None
         if self.machine is None:
             return self, None
-        grant = self.machine.choose(busy, shape.request)
+        grant = self.machine.choose(device_usage, shape.request)
         return None if grant is None else (self, grant)
 
     def force(self, request: Request, devices: tuple[str, ...], cpus: tuple[int, ...] = ()) -> Grant | None:
         """The grant for a use that is reported, and so cannot be refused."""
-        return self.machine.force(self.busy, request, devices, cpus) if self.machine else None
+        return self.machine.force(self.device_usage, request, devices, cpus) if self.machine else None
 
     def __lt__(self, other: Node) -> bool:
         return self.id < other.id

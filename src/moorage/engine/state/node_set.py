@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS, PartitionPolicy
 from moorage.devices.usage import EMPTY_GRANT, Grant, Request
-from moorage.engine.constraints.inter_task import Neighbours
+from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.state.node import Foreign, Node, Size
 from moorage.engine.vectors import Lanes, Types, Vector
 from moorage.model.events import SetForeign, SetNode
@@ -27,17 +27,17 @@ MAX_ROOMS_KEPT = 32
 _Layout = tuple[tuple[NumaNode, ...], tuple[Device, ...], TopologyPolicy, TopologyScope]
 
 
-class Fleet:
+class NodeSet:
     def __init__(self, lanes: Lanes, policy: PartitionPolicy) -> None:
         self.lanes = lanes
         self.nodes: dict[str, Node] = {}
         self.foreign: dict[str, Node] = {}
         self.capacity: Vector = 0
-        self.neighbours = Neighbours()
-        self.neighbours_changed = False
+        self.inter_task = InterTaskState()
+        self.inter_task_changed = False
         self.version = 0
-        """Counts every change but the booking and release of tasks."""
-        self.position = 0
+        """Counts every change but the allocation and release of tasks."""
+        self.change_seq = 0
         """The end of the change log, to give to `changed_since` later."""
         self._changes: list[Node] = []
         self._forgotten = 0
@@ -52,65 +52,65 @@ class Fleet:
         self._sizes: dict[Resources, Size] = {}
         for node in self.nodes.values():
             node.size = self._sizes.get(node.capacity) or self._new_size(node.capacity)
-            self._altered(node)
+            self._changed(node)
 
-    def changed_since(self, position: int) -> Collection[Node]:
-        """The nodes that may have gained room or a better rank, each once, removed ones among them.
+    def changed_since(self, change_seq: int) -> Collection[Node]:
+        """The nodes that may have gained capacity or a better rank, each once, removed ones among them.
 
         Unless the emptiest node comes first, every placement improves a rank, so this then has every changed node.
         After too long, or from position -1, it is simply all the nodes.
         """
-        if position < self._forgotten:
+        if change_seq < self._forgotten:
             return self.nodes.values()
-        # Many rankings tend to have last been read at one position.
-        if self._last_asked[:2] != (position, self.position):
-            self._last_asked = position, self.position, dict.fromkeys(self._changes[position - self._forgotten :])
+        # Many indexes tend to have last been read at one position.
+        if self._last_asked[:2] != (change_seq, self.change_seq):
+            self._last_asked = change_seq, self.change_seq, dict.fromkeys(self._changes[change_seq - self._forgotten :])
         return self._last_asked[2]
 
     def with_room(self, probe: Vector, types: Types) -> set[Node]:
         """The registered nodes where a demand with this `probe` and these `types` fits."""
-        position, before = self._roomy.pop((probe, types), (-1, ()))
-        maybe = chain(before, self.changed_since(position))
-        nodes = {node for node in maybe if (node.free + probe) & types == types and node.known}
+        change_seq, before = self._roomy.pop((probe, types), (-1, ()))
+        maybe = chain(before, self.changed_since(change_seq))
+        nodes = {node for node in maybe if (node.free + probe) & types == types and node.registered}
         if len(self._roomy) >= MAX_ROOMS_KEPT:
             del self._roomy[next(iter(self._roomy))]
-        self._roomy[probe, types] = self.position, nodes
+        self._roomy[probe, types] = self.change_seq, nodes
         return nodes
 
-    def has_forgotten(self, position: int) -> bool:
-        return position < self._forgotten
+    def has_forgotten(self, change_seq: int) -> bool:
+        return change_seq < self._forgotten
 
     def log(self, node: Node) -> None:
         self._changes.append(node)
-        self.position += 1
-        if not self.position % 4096 and (surplus := len(self._changes) - 2 * len(self.nodes) - 4096) > 0:
+        self.change_seq += 1
+        if not self.change_seq % 4096 and (surplus := len(self._changes) - 2 * len(self.nodes) - 4096) > 0:
             del self._changes[:surplus]
             self._forgotten += surplus
 
-    def give_back(self, node: Node, need: Vector, grant: Grant | None, now: float) -> None:
+    def release(self, node: Node, need: Vector, grant: Grant | None, now: float) -> None:
         node.free = free = node.free + need
         node.rank = node.size.ranks.get(free) or node.size.rank(free)
         if grant is not None:
-            node.busy -= grant.load
+            node.device_usage -= grant.load
         node.last_end = now
         if node.stalled or node.refused:
             node.stalled, node.refused = False, ()
         if node.memo:
             node.memo.clear()
         self.log(node)
-        if not (node.known or node.tasks or node.foreign):
+        if not (node.registered or node.tasks or node.foreign):
             self.nodes.pop(node.id, None)
 
     def regrant(self, node: Node, user: Task | Foreign, old: Grant, new: Grant) -> None:
         if new is not old:
             user.grant = new
-            node.busy += new.load - old.load
+            node.device_usage += new.load - old.load
             if isinstance(user, Foreign):
-                node.foreign_busy += new.load - old.load
-            self._altered(node)
+                node.foreign_device_usage += new.load - old.load
+            self._changed(node)
 
     def node(self, node_id: str) -> Node:
-        """The node of that id. Use of a node can be reported before the node itself, and must be booked even so."""
+        """The node of that id. Use of a node can be reported before the node itself, and must be allocated even so."""
         node = self.nodes.get(node_id)
         if node is None:
             node = self.nodes[node_id] = Node(node_id)
@@ -127,9 +127,9 @@ class Fleet:
 
         # Nothing above has changed anything, and nothing below can fail.
         self.nodes[event.id] = node
-        if not node.known:
+        if not node.registered:
             # Nothing is known of its past, so it must not look as if nothing had ended there for hours.
-            node.known, node.last_end = True, now
+            node.registered, node.last_end = True, now
         node.declared = declared
         if layout:
             node.numa, node.devices, node.topology_policy, node.topology_scope = layout
@@ -142,44 +142,44 @@ class Fleet:
         growth = size.vector - node.size.vector
         node.size = size
         node.free += growth
-        node.emptied += growth
+        node.allocatable += growth
         self.capacity += growth
         if machine is not node.machine:
             _move_to(node, machine)
         if event.labels is not None or event.taints is not None:
-            self.neighbours.set_node(node)
-        self._described(node)
+            self.inter_task.set_node(node)
+        self._spec_changed(node)
         return node
 
     def remove_node(self, node: Node) -> None:
         """Its tasks and foreign users must have been released."""
         self.nodes.pop(node.id, None)
         self.capacity -= node.size.vector
-        node.known = False
-        self.neighbours.remove_node(node)
-        self._described(node)
+        node.registered = False
+        self.inter_task.remove_node(node)
+        self._spec_changed(node)
 
     def add_foreign(self, report: SetForeign) -> Node:
         node = self.foreign[report.id] = self.node(report.node)
         use = node.foreign[report.id] = Foreign(report, self.lanes.pack(report.resources))
         _grant_foreign(node, use)
-        node.busy += use.grant.load if use.grant else 0
+        node.device_usage += use.grant.load if use.grant else 0
         node.free -= use.need
-        node.emptied -= use.need
+        node.allocatable -= use.need
         if report.constraints:
-            self.neighbours.add(report.constraints, node)
-        self._altered(node)
+            self.inter_task.add(report.constraints, node)
+        self._changed(node)
         return node
 
     def remove_foreign(self, foreign_id: str, now: float) -> None:
         if node := self.foreign.pop(foreign_id, None):
             use = node.foreign.pop(foreign_id)
-            node.emptied += use.need
-            node.foreign_busy -= use.grant.load if use.grant else 0
+            node.allocatable += use.need
+            node.foreign_device_usage -= use.grant.load if use.grant else 0
             if use.report.constraints:
-                self.neighbours.remove(use.report.constraints, node)
-            self.give_back(node, use.need, use.grant, now)
-            self._altered(node)
+                self.inter_task.remove(use.report.constraints, node)
+            self.release(node, use.need, use.grant, now)
+            self._changed(node)
 
     def by_name(self) -> list[Node]:
         return self.domains(None).get("", [])
@@ -190,7 +190,7 @@ class Fleet:
             domains = self._views[label] = {}
             for _, node in sorted(self.nodes.items()):
                 value = "" if label is None else node.labels.get(label)
-                if node.known and value is not None:
+                if node.registered and value is not None:
                     domains.setdefault(value, []).append(node)
         return self._views[label]
 
@@ -211,28 +211,28 @@ class Fleet:
         smallest = min(gpus, key=lambda gpu: (gpu.resource != GPU, gpu.resource, gpu.memory), default=None)
         return Resources({smallest.resource: -(-memory * UNIT // smallest.memory)} if smallest else {GPU: UNIT})
 
-    def _described(self, node: Node) -> None:
-        node.welcomes = node.known and node.schedulable and not node.taints
-        node.verdicts.clear()
+    def _spec_changed(self, node: Node) -> None:
+        node.accepts_any = node.registered and node.schedulable and not node.taints
+        node.filter_cache.clear()
         node.refused = ()
         self._views.clear()
-        self._altered(node)
+        self._changed(node)
 
-    def _altered(self, node: Node) -> None:
+    def _changed(self, node: Node) -> None:
         rank = node.size.ranks.get(node.free)
         node.rank = node.size.rank(node.free) if rank is None else rank
         node.memo.clear()
         self.version += 1
-        self.neighbours_changed = True
+        self.inter_task_changed = True
         self.log(node)
 
     def _new_size(self, capacity: Resources) -> Size:
         if len(self._sizes) > len(self.nodes):
             self._sizes.clear()
         weighted = [(name, weight) for name, weight in sorted(self._weights.items()) if name in capacity]
-        gauges = tuple((self.lanes.shift(name), float(capacity[name]), weight) for name, weight in weighted)
+        weighted_lanes = tuple((self.lanes.shift(name), float(capacity[name]), weight) for name, weight in weighted)
         total = sum(weight for _, weight in weighted) or 1.0
-        size = Size(capacity, self.lanes.pack(capacity), gauges, -total if self.fullest_first else total)
+        size = Size(capacity, self.lanes.pack(capacity), weighted_lanes, -total if self.fullest_first else total)
         self._sizes[capacity] = size
         return size
 
@@ -254,18 +254,18 @@ def _grant_foreign(node: Node, use: Foreign) -> None:
     report, known = use.report, use.grant or EMPTY_GRANT
     request = Request(report.resources, containers=report.containers)
     use.grant = node.force(request, report.devices or known.devices, report.cpus or known.cpus)
-    node.foreign_busy += use.grant.load if use.grant else 0
+    node.foreign_device_usage += use.grant.load if use.grant else 0
 
 
 def _move_to(node: Node, machine: Machine | None) -> None:
     """Book what is in use anew, because a usage has meaning only on the machine that it was made for."""
-    node.machine, node.busy, node.foreign_busy = machine, 0, 0
+    node.machine, node.device_usage, node.foreign_device_usage = machine, 0, 0
     for task in node.tasks:
         devices, cpus = (task.grant.devices, task.grant.cpus) if task.grant else (task.spec.devices, task.spec.cpus)
         if task.spec.claims:
             devices += task.spec.devices  # A claim keeps its devices even while the node does not list them.
         task.grant = node.force(task.shape.request, devices, cpus)
-        node.busy += task.grant.load if task.grant else 0
+        node.device_usage += task.grant.load if task.grant else 0
     for use in node.foreign.values():
         _grant_foreign(node, use)
-        node.busy += use.grant.load if use.grant else 0
+        node.device_usage += use.grant.load if use.grant else 0

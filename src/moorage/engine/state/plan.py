@@ -1,7 +1,7 @@
-"""The one way to plan: a sparse overlay on nodes, devices, neighbours and quotas.
+"""The one way to plan: a sparse overlay on nodes, devices, inter-task rules and quotas.
 
-A gang, a preemption, a reservation and an estimate are each worked out on a trial. It is then committed whole
-(`promises.commit`) or dropped, so nothing is ever undone.
+A gang, a preemption, a reservation and an estimate are each worked out on a plan. It is then committed whole
+(`nominations.commit`) or dropped, so nothing is ever undone.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from moorage.devices.usage import Grant, Usage
-from moorage.engine.constraints.filters import Gate
+from moorage.engine.constraints.filters import Filter
 from moorage.engine.state.jobs import Job, Task, Unit
 from moorage.engine.state.node import Fit, Node
-from moorage.engine.state.node_set import Fleet
-from moorage.engine.state.quota import Account
+from moorage.engine.state.node_set import NodeSet
+from moorage.engine.state.quota import Quota
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand, Types, Vector
 
@@ -23,89 +23,102 @@ if TYPE_CHECKING:
     from moorage.engine.backfill.reservations import Reservation
 
 
-class Trial:
+class Plan:
     __slots__ = (
-        "_busy",
-        "_neighbours",
-        "_unbooked",
+        "_device_usage",
+        "_inter_task",
+        "_uncharged",
         "_used",
-        "among",
+        "candidate_nodes",
         "ends",
-        "fleet",
+        "node_set",
         "placements",
         "reserved",
         "touched",
     )
 
-    def __init__(self, fleet: Fleet, reserved: dict[Node, Reservation] | None = None, ends: float = inf) -> None:
-        self.fleet = fleet
+    def __init__(self, node_set: NodeSet, reserved: dict[Node, Reservation] | None = None, ends: float = inf) -> None:
+        self.node_set = node_set
         self.reserved = {} if reserved is None else reserved
         """The reservations that bind what is planned here, which would be over at `ends`."""
         self.ends = ends
-        self.among: list[Node] | None = None
+        self.candidate_nodes: list[Node] | None = None
         """If set, the only nodes to choose from."""
         self.touched: dict[Node, Vector] = {}
         """How much more is free on each node than in reality."""
         self.placements: dict[Task, Fit] = {}
-        self._busy: dict[Node, Usage] = {}
-        self._used: dict[Account, Vector] = {}
-        self._unbooked: dict[Job, Vector] = {}
-        """Not yet in `_used`. Most trials never ask about an account."""
-        self._neighbours = fleet.neighbours
+        self._device_usage: dict[Node, Usage] = {}
+        self._used: dict[Quota, Vector] = {}
+        self._uncharged: dict[Job, Vector] = {}
+        """Not yet in `_used`. Most trials never ask about a quota."""
+        self._inter_task = node_set.inter_task
 
     @classmethod
-    def behind(cls, fleet: Fleet, reserved: dict[Node, Reservation], unit: Unit, now: float) -> Trial:
+    def behind(cls, node_set: NodeSet, reserved: dict[Node, Reservation], unit: Unit, now: float) -> Plan:
         """For a unit that these reservations bind, were it to start now."""
         limit = unit.spec.time_limit
-        return cls(fleet, reserved, inf if limit is None else now + limit)
+        return cls(node_set, reserved, inf if limit is None else now + limit)
 
-    def copy(self) -> Trial:
-        other = Trial(self.fleet, self.reserved, self.ends)
-        other.among, other.touched, other.placements = self.among, self.touched.copy(), self.placements.copy()
-        other._busy, other._used, other._unbooked = self._busy.copy(), self._used.copy(), self._unbooked.copy()
-        if self._neighbours is not self.fleet.neighbours:
-            other._neighbours = self._neighbours.trial()
+    def copy(self) -> Plan:
+        other = Plan(self.node_set, self.reserved, self.ends)
+        other.candidate_nodes, other.touched, other.placements = (
+            self.candidate_nodes,
+            self.touched.copy(),
+            self.placements.copy(),
+        )
+        other._device_usage, other._used, other._uncharged = (
+            self._device_usage.copy(),
+            self._used.copy(),
+            self._uncharged.copy(),
+        )
+        if self._inter_task is not self.node_set.inter_task:
+            other._inter_task = self._inter_task.overlay()
         return other
 
     def altered(self) -> Collection[Node]:
-        """The nodes for which `free` or `busy` may differ from the node's own."""
+        """The nodes for which `free` or `device_usage` may differ from the node's own."""
         return self.touched | self.reserved if self.reserved else self.touched
 
     def free(self, node: Node) -> Vector:
         free = node.free + self.touched[node] if node in self.touched else node.free
         return free - self.reserved[node].withheld(node, self.ends)[0] if node in self.reserved else free
 
-    def busy(self, node: Node) -> Usage:
-        busy = node.busy + self._busy.get(node, 0)
-        return busy + self.reserved[node].withheld(node, self.ends)[1] if node in self.reserved else busy
+    def device_usage(self, node: Node) -> Usage:
+        device_usage = node.device_usage + self._device_usage.get(node, 0)
+        return (
+            device_usage + self.reserved[node].withheld(node, self.ends)[1] if node in self.reserved else device_usage
+        )
 
     def rank(self, node: Node) -> float:
         return node.size.rank(node.free + self.touched[node]) if node in self.touched else node.rank
 
-    def used(self, account: Account) -> Vector:
+    def used(self, quota: Quota) -> Vector:
         used = self._used
-        while self._unbooked:
-            job, amount = self._unbooked.popitem()
-            for each in job.accounts:
+        while self._uncharged:
+            job, amount = self._uncharged.popitem()
+            for each in job.quotas:
                 used[each] = used.get(each, 0) + amount
-        return account.used + used[account] if account in used else account.used
+        return quota.used + used[quota] if quota in used else quota.used
 
-    def short(self, account: Account, demand: Demand) -> Types:
-        """The types in which `demand` would take the account past its maximum."""
-        return account.limited and (self.used(account) + demand.need + account.trip) & account.limited & demand.types
+    def short(self, quota: Quota, demand: Demand) -> Types:
+        """The types in which `demand` would take the quota past its maximum."""
+        return (
+            quota.limited_mask
+            and (self.used(quota) + demand.need + quota.overflow_bias) & quota.limited_mask & demand.types
+        )
 
-    def gate(self, shape: Shape) -> Gate | None:
-        """What the shape's neighbours have against each node, until the trial next changes."""
-        return self._neighbours.gate(shape.constraints)
+    def filter_for(self, shape: Shape) -> Filter | None:
+        """What the shape's inter-task rules have against each node, until the plan next changes."""
+        return self._inter_task.filter_for(shape.constraints)
 
     def fit(self, shape: Shape, node: Node) -> Fit | None:
-        """Room and devices; `Node.penalty` and `gate` say whether it may run there at all."""
-        return node.fit(shape, self.free(node), self.busy(node) if node.machine else 0)
+        """Capacity and devices; `Node.penalty` and `excludes` say whether it may run there at all."""
+        return node.fit(shape, self.free(node), self.device_usage(node) if node.machine else 0)
 
     def admits(self, shape: Shape, node: Node) -> Fit | None:
         """`fit`, if the shape may also run there."""
         fit = self.fit(shape, node)
-        if fit is None or node.penalty(shape) is None or ((gate := self.gate(shape)) and gate(node)):
+        if fit is None or node.penalty(shape) is None or ((excludes := self.filter_for(shape)) and excludes(node)):
             return None
         return fit
 
@@ -119,27 +132,27 @@ class Trial:
         return fit
 
     def evict(self, tasks: Iterable[Task]) -> None:
-        """Take booked tasks off their nodes."""
+        """Take allocated tasks off their nodes."""
         for task in tasks:
             assert task.node
             self._count(task, task.node, task.grant, -1)
 
-    def spare(self, tasks: Iterable[Task]) -> None:
+    def unevict(self, tasks: Iterable[Task]) -> None:
         """Put evicted tasks back."""
         for task in tasks:
             assert task.node
             self._count(task, task.node, task.grant, 1)
 
     def charge(self, job: Job, amount: Vector) -> None:
-        self._unbooked[job] = self._unbooked.get(job, 0) + amount
+        self._uncharged[job] = self._uncharged.get(job, 0) + amount
 
     def _count(self, task: Task, node: Node, grant: Grant | None, times: int) -> None:
         amount = task.shape.need * times
         self.touched[node] = self.touched.get(node, 0) - amount
         if grant:
-            self._busy[node] = self._busy.get(node, 0) + grant.load * times
+            self._device_usage[node] = self._device_usage.get(node, 0) + grant.load * times
         self.charge(task.job, amount)
         if constraints := task.spec.constraints:
-            if self._neighbours is self.fleet.neighbours:
-                self._neighbours = self._neighbours.trial()
-            (self._neighbours.add if times > 0 else self._neighbours.remove)(constraints, node)
+            if self._inter_task is self.node_set.inter_task:
+                self._inter_task = self._inter_task.overlay()
+            (self._inter_task.add if times > 0 else self._inter_task.remove)(constraints, node)

@@ -1,4 +1,4 @@
-"""The live tree of queues, and the accounts that a job in it is charged to."""
+"""The live tree of queues, and the quotas that a job in it is charged to."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from moorage.config.dynamic import after_reload, dynamic_queue
 from moorage.config.policy import Allowance, QueuePolicy
 from moorage.engine.pending.job_orders import JOB_ORDERS, Fifo
-from moorage.engine.state.jobs import Job, Task, Tier
-from moorage.engine.state.quota import Account
+from moorage.engine.state.jobs import Job, Task, VictimClass
+from moorage.engine.state.quota import Quota
 from moorage.engine.vectors import ALL, LANE, WIDTH, Demand, Lanes, Types, Vector, larger_of
 from moorage.model.resources import NOTHING, UNLIMITED, Limit, Resources
 
@@ -18,32 +18,32 @@ if TYPE_CHECKING:
     from moorage.engine.pending.heaps import Waitlist
 
 WILDCARD = "*"
-MAX_IDLE_TIERS = 64
+MAX_IDLE_VICTIM_CLASSES = 64
 
 
-class Queue(Account):
+class Queue(Quota):
     __slots__ = (
         "_first_whole",
         "_forbidden",
         "_tidy_at",
         "_wholes",
-        "allowances",
         "always_asked",
+        "blocked_preemptors",
         "children",
-        "claimants",
         "draining",
         "guarantee",
-        "guarantee_trip",
-        "guaranteed",
-        "lineage",
+        "guarantee_bias",
+        "guarantee_mask",
+        "jobs",
         "managed",
         "name",
         "order",
         "parent",
+        "path_to_root",
         "policy",
-        "remembers",
-        "residents",
-        "tiers",
+        "tracks_usage",
+        "user_quotas",
+        "victim_classes",
     )
 
     def __init__(self, policy: QueuePolicy, parent: Queue | None) -> None:
@@ -51,26 +51,26 @@ class Queue(Account):
         self.policy = policy
         self.name = policy.path.rpartition(".")[2]
         self.parent = parent
-        self.lineage: tuple[Queue, ...] = (self, *(parent.lineage if parent else ()))
+        self.path_to_root: tuple[Queue, ...] = (self, *(parent.path_to_root if parent else ()))
         """Itself, then its ancestors up to the root."""
         self.children: dict[str, Queue] = {}
         self.managed = True
         self.draining = False
         self.guarantee: Vector = 0
-        self.guaranteed: Types = 0
-        self.guarantee_trip: Vector = 0
+        self.guarantee_mask: Types = 0
+        self.guarantee_bias: Vector = 0
         self.order = Fifo(self)
-        self.remembers = False
-        """That of its order, where every booking can read it quickly."""
-        self.residents: dict[str, Job] = {}
-        self.allowances: dict[tuple[str | None, str | None], Account] = {}
+        self.tracks_usage = False
+        """That of its order, where every allocation can read it quickly."""
+        self.jobs: dict[str, Job] = {}
+        self.user_quotas: dict[tuple[str | None, str | None], Quota] = {}
         """By user and group, of which one is None."""
-        self.tiers: dict[tuple[int, int], Tier] = {}
-        self._tidy_at = MAX_IDLE_TIERS
+        self.victim_classes: dict[tuple[int, int], VictimClass] = {}
+        self._tidy_at = MAX_IDLE_VICTIM_CLASSES
         self.always_asked: Types = ALL
         """Every task in or below it asks for these."""
-        self.claimants: Waitlist = {}
-        """Lines that may preempt once this queue's guarantee has room for them."""
+        self.blocked_preemptors: Waitlist = {}
+        """Lines that may preempt once this queue's guarantee has capacity for them."""
         self._first_whole = inf
         self._wholes: list[float] = []
         """A whole share, in the lanes after the first."""
@@ -82,7 +82,7 @@ class Queue(Account):
             yield from child.walk()
 
     def tasks(self) -> Iterator[Task]:
-        return (task for job in self.residents.values() if job.used for task in job.tasks.values())
+        return (task for job in self.jobs.values() if job.used for task in job.tasks.values())
 
     def effective_max(self) -> Limit:
         """The least maximum along the path, for each type that any level names."""
@@ -91,7 +91,7 @@ class Queue(Account):
     def weigh(self, lanes: Lanes, capacity: Resources) -> None:
         """Fix what a whole share is: for each type the guarantee, else the nearest maximum, else the cluster."""
         whole = dict(capacity.items())
-        for queue in reversed(self.lineage):
+        for queue in reversed(self.path_to_root):
             whole.update(queue.max.items())
         whole.update(self.policy.guaranteed.items())
         by_shift = {lanes.shift(name): amount for name, amount in whole.items()}
@@ -114,24 +114,24 @@ class Queue(Account):
                 largest = fraction
         return largest
 
-    def tier(self, protection: int, priority: int, demand: Demand) -> Tier:
-        tier = self.tiers.get((protection, priority))
-        if tier is None:
-            if len(self.tiers) >= self._tidy_at:
-                self._drop_idle_tiers()
-            tier = self.tiers[protection, priority] = Tier(self, protection, priority)
-        if (tier.largest + demand.probe) & demand.types != demand.types:
-            tier.largest = larger_of(tier.largest, demand.need)
+    def victim_class(self, protection: int, priority: int, demand: Demand) -> VictimClass:
+        victim_class = self.victim_classes.get((protection, priority))
+        if victim_class is None:
+            if len(self.victim_classes) >= self._tidy_at:
+                self._drop_idle_victim_classes()
+            victim_class = self.victim_classes[protection, priority] = VictimClass(self, protection, priority)
+        if (victim_class.largest + demand.probe) & demand.types != demand.types:
+            victim_class.largest = larger_of(victim_class.largest, demand.need)
         if self.always_asked & demand.types != self.always_asked:
-            for queue in self.lineage:
+            for queue in self.path_to_root:
                 queue.always_asked &= demand.types
-        return tier
+        return victim_class
 
-    def _drop_idle_tiers(self) -> None:
+    def _drop_idle_victim_classes(self) -> None:
         """Where each job has a priority of its own, such as its deadline, they would pile up."""
-        in_use = [task.tier for job in self.residents.values() for task in job.tasks.values()]
-        self.tiers = {tier.level: tier for tier in dict.fromkeys(in_use)}
-        self._tidy_at = 2 * len(self.tiers) + MAX_IDLE_TIERS + len(in_use) // MAX_IDLE_TIERS
+        in_use = [task.victim_class for job in self.jobs.values() for task in job.tasks.values()]
+        self.victim_classes = {victim_class.level: victim_class for victim_class in dict.fromkeys(in_use)}
+        self._tidy_at = 2 * len(self.victim_classes) + MAX_IDLE_VICTIM_CLASSES + len(in_use) // MAX_IDLE_VICTIM_CLASSES
 
 
 class QueueTree:
@@ -147,7 +147,7 @@ class QueueTree:
         """The leaves with tasks that this configuration would turn into parents."""
         queue = self.by_path.get(policy.path)
         if queue:
-            if not policy.is_leaf and any(job.tasks for job in queue.residents.values()):
+            if not policy.is_leaf and any(job.tasks for job in queue.jobs.values()):
                 yield queue
             for child in policy.children:
                 yield from self.stranded_by(child)
@@ -156,9 +156,9 @@ class QueueTree:
         """Make the tree what a fresh load would give, and keep the other queues while they have jobs."""
         self._load(self.root, policy)
         for queue in list(self.by_path.values()):
-            queue.allowances.clear()
+            queue.user_quotas.clear()
             queue.parked.clear()
-            queue.claimants.clear()
+            queue.blocked_preemptors.clear()
             self.prune(queue)
 
     def _load(self, queue: Queue, policy: QueuePolicy) -> None:
@@ -175,7 +175,7 @@ class QueueTree:
 
     def set_policy(self, queue: Queue, policy: QueuePolicy) -> None:
         queue.set_limits(self._lanes, policy.max, policy.max_jobs)
-        queue.guarantee, queue.guaranteed, queue.guarantee_trip = self._lanes.bound(policy.guaranteed)
+        queue.guarantee, queue.guarantee_mask, queue.guarantee_bias = self._lanes.bound(policy.guaranteed)
         # Lanes are made now, so that admitting a job later cannot run into the limit on them.
         for later in (*policy.user_limits.values(), *policy.group_limits.values()):
             self._lanes.bound(later.max)
@@ -185,12 +185,12 @@ class QueueTree:
         queue.weigh(self._lanes, self.capacity)
         order = JOB_ORDERS[policy.properties.job_order]
         if type(queue.order) is not order:
-            queue.order, queue.remembers = order(queue), order.remembers
+            queue.order, queue.tracks_usage = order(queue), order.tracks_usage
 
     def set_capacity(self, capacity: Resources, now: float) -> None:
         self.capacity = capacity
         for queue in self.by_path.values():
-            queue.order.settle(now)
+            queue.order.flush_usage(now)
             queue.weigh(self._lanes, capacity)
 
     def leaf(self, path: str) -> Queue:
@@ -213,55 +213,55 @@ class QueueTree:
     def prune(self, leaf: Queue) -> list[Queue]:
         """Delete and return the dynamic and draining queues that have nothing left in them, from `leaf` upwards."""
         deleted = []
-        for queue in leaf.lineage:
-            if queue.residents or queue.children or (queue.managed and not queue.draining):
+        for queue in leaf.path_to_root:
+            if queue.jobs or queue.children or (queue.managed and not queue.draining):
                 break
             if queue.parent and self.by_path.pop(queue.path, None):
                 deleted.append(queue.parent.children.pop(queue.name))
         return deleted
 
-    def open_accounts(self, job: Job) -> None:
-        """Set the job's accounts, and charge its user's and group's with what it has already."""
-        job.accounts, group = job.queue.lineage, chosen_group(job)
-        for queue in job.queue.lineage:
+    def open_quotas(self, job: Job) -> None:
+        """Set the job's quotas, and charge its user's and group's with what it has already."""
+        job.quotas, group = job.queue.path_to_root, chosen_group(job)
+        for queue in job.queue.path_to_root:
             if (users := queue.policy.user_limits) and (allowance := users.get(job.user) or users.get(WILDCARD)):
-                self._open_account(job, queue, job.user, None, allowance)
+                self._open_quota(job, queue, job.user, None, allowance)
             if group and group in (groups := queue.policy.group_limits):
-                self._open_account(job, queue, None, group, groups[group])
-        note_quotas(job)
+                self._open_quota(job, queue, None, group, groups[group])
+        update_limiting_quotas(job)
 
-    def _open_account(self, job: Job, queue: Queue, user: str | None, group: str | None, allowance: Allowance) -> None:
-        account = queue.allowances.get((user, group))
-        if account is None:
-            account = queue.allowances[user, group] = Account(queue.path, user, group)
-            account.set_limits(self._lanes, allowance.max, allowance.max_jobs)
-        account.holders += 1
-        account.used += job.used
-        account.jobs += job.has_slot
-        job.accounts += (account,)
+    def _open_quota(self, job: Job, queue: Queue, user: str | None, group: str | None, allowance: Allowance) -> None:
+        quota = queue.user_quotas.get((user, group))
+        if quota is None:
+            quota = queue.user_quotas[user, group] = Quota(queue.path, user, group)
+            quota.set_limits(self._lanes, allowance.max, allowance.max_jobs)
+        quota.job_count += 1
+        quota.used += job.used
+        quota.running_jobs += job.counts_as_running
+        job.quotas += (quota,)
 
-    def close_accounts(self, job: Job) -> None:
-        """Forget the user's and group's accounts that only this finished job kept open."""
-        for account in job.accounts[len(job.queue.lineage) :]:
-            account.holders -= 1
-            if not account.holders:
-                del self.by_path[account.path].allowances[account.user, account.group]
+    def close_quotas(self, job: Job) -> None:
+        """Forget the user's and group's quotas that only this finished job kept open."""
+        for quota in job.quotas[len(job.queue.path_to_root) :]:
+            quota.job_count -= 1
+            if not quota.job_count:
+                del self.by_path[quota.path].user_quotas[quota.user, quota.group]
 
 
-def note_quotas(job: Job) -> None:
+def update_limiting_quotas(job: Job) -> None:
     quotas, is_capped = [], False
-    for account in job.accounts:
-        if account.max_jobs:
+    for quota in job.quotas:
+        if quota.max_jobs:
             is_capped = True
-        elif not account.limited:
+        elif not quota.limited_mask:
             continue
-        quotas.append(account)
-    job.quotas, job.is_capped = tuple(quotas), is_capped
+        quotas.append(quota)
+    job.limiting_quotas, job.is_capped = tuple(quotas), is_capped
 
 
 def chosen_group(job: Job) -> str | None:
     """The one group that a job is charged to: from its leaf upwards, the first with a limit that it is in."""
-    for queue in job.queue.lineage:
+    for queue in job.queue.path_to_root:
         for group in queue.policy.group_limits:
             if group == WILDCARD or group in job.groups:
                 return group

@@ -12,18 +12,18 @@ if TYPE_CHECKING:
     from moorage.engine.pending.heaps import Waitlist
 
 
-class Account:
+class Quota:
     __slots__ = (
-        "ceiling",
         "group",
-        "holders",
-        "jobs",
-        "limited",
+        "job_count",
+        "limited_mask",
         "max",
         "max_jobs",
+        "max_vector",
+        "overflow_bias",
         "parked",
         "path",
-        "trip",
+        "running_jobs",
         "used",
         "user",
     )
@@ -33,31 +33,31 @@ class Account:
         self.user = user
         self.group = group
         self.max = UNLIMITED
-        self.ceiling: Vector = 0
-        self.limited: Types = 0
-        self.trip: Vector = 0
+        self.max_vector: Vector = 0
+        self.limited_mask: Types = 0
+        self.overflow_bias: Vector = 0
         """See `Lanes.bound`."""
         self.max_jobs = 0
         self.used: Vector = 0
-        """By every booked task, so also by those that are held, promised or leaving."""
-        self.jobs = 0
-        self.holders = 0
+        """By every allocated task, so also by those that are held, nominated or leaving."""
+        self.running_jobs = 0
+        self.job_count = 0
         """For a user or a group, how many jobs keep it open."""
         self.parked: Waitlist = {}
 
     def set_limits(self, lanes: Lanes, maximum: Limit, max_jobs: int) -> None:
         self.max, self.max_jobs = maximum, max_jobs
-        self.ceiling, self.limited, self.trip = lanes.bound(maximum)
+        self.max_vector, self.limited_mask, self.overflow_bias = lanes.bound(maximum)
 
     def has_no_slot(self) -> bool:
-        return 0 < self.max_jobs <= self.jobs
+        return 0 < self.max_jobs <= self.running_jobs
 
 
-def first_refusing(accounts: Iterable[Account], demand: Demand, needs_slot: bool) -> Account | None:
-    """The first account that `demand` would take past its maximum, or past its cap on jobs."""
-    for account in accounts:
-        if (over := (account.used + demand.need + account.trip) & account.limited) and over & demand.types:
-            return account
-        if needs_slot and account.has_no_slot():
-            return account
+def first_refusing(quotas: Iterable[Quota], demand: Demand, needs_slot: bool) -> Quota | None:
+    """The first quota that `demand` would take past its maximum, or past its cap on jobs."""
+    for quota in quotas:
+        if (over := (quota.used + demand.need + quota.overflow_bias) & quota.limited_mask) and over & demand.types:
+            return quota
+        if needs_slot and quota.has_no_slot():
+            return quota
     return None

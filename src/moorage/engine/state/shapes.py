@@ -1,4 +1,4 @@
-"""What a task or gang needs of nodes. Equal needs share one shape, so whatever is learned about one holds for all."""
+"""What a task or gang needs of nodes. Equal needs share one shape, so that a result for one is valid for all."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from moorage.model.resources import Resources
 
 if TYPE_CHECKING:
     from moorage.engine.pending.heaps import Waitlist
-    from moorage.engine.pending.ordered_subset import Selection
+    from moorage.engine.pending.ordered_subset import OrderedSubset
 
 Selector = tuple[tuple[str, frozenset[str]], ...]
 
@@ -53,7 +53,7 @@ class Shape(Demand):
         self.required_node: str | None = None
         self.constraints: Constraints | None = None
         self.filter: Hashable = None
-        """Shapes with equal filters may use the same nodes, room and neighbours aside."""
+        """Shapes with equal filters may use the same nodes, capacity and inter-task rules aside."""
         self.alternatives: tuple[Shape, ...] = ()
         """If its tasks have several claims to choose from, a shape for each, this one among them."""
 
@@ -65,15 +65,15 @@ class Shape(Demand):
         """The node label of an affinity between its members."""
 
         self.full = False
-        """It fitted nowhere, and no node has gained room for it since."""
+        """It fitted nowhere, and no node has gained capacity for it since."""
         self.parked: Waitlist = {}
-        self.crowd: Selection | None = None
+        self.crowd: OrderedSubset | None = None
         """More parked lines, once there have been too many to open at once."""
         self.lines: dict[float, int] = {}
         """How many lines it has with each time limit, where infinity is none."""
         self.open_lines = 0
         self.possible = (-1, False)
-        """Whether it would fit on emptied nodes, and the version of the fleet for which that was found."""
+        """Whether it would fit on empty nodes, and the version of the cluster for which that was found."""
 
 
 class Shapes:

@@ -1,13 +1,13 @@
 """Views of jobs and tasks."""
 
 from moorage.engine.partition.partition import Partition
-from moorage.engine.state.jobs import LEAVING, PROMISED, RUNNING, WAITING, Job, PastJob, Task
+from moorage.engine.state.jobs import NOMINATED, RUNNING, TERMINATING, WAITING, Job, PastJob, Task
 from moorage.model.resources import NOTHING
 from moorage.model.views import JobView, TaskView
 
 ENDED = ("completing", "completed", "failed", "rejected")
-UNSTARTED = (WAITING, PROMISED)
-STARTED = (RUNNING, LEAVING)
+UNSTARTED = (WAITING, NOMINATED)
+STARTED = (RUNNING, TERMINATING)
 
 
 def all_jobs(partition: Partition) -> list[Job | PastJob]:
@@ -24,10 +24,10 @@ def given_name(job: Job | PastJob) -> str | None:
 
 
 def is_waiting(job: Job | PastJob) -> bool:
-    """Whether it has anything in line, or is about to start in the place of its victims."""
+    """Whether it has anything in the pending queue, or is about to start in the place of its victims."""
     if not isinstance(job, Job) or not job.tasks:
         return False
-    return bool(job.strands) or next(iter(job.tasks.values())).state is PROMISED
+    return bool(job.entries_by_class) or next(iter(job.tasks.values())).state is NOMINATED
 
 
 def job_view(partition: Partition, job: Job | PastJob) -> JobView:

@@ -13,17 +13,17 @@ from moorage.model.views import DeviceView, Holder, NodeView, NumaView
 
 
 def used_by_tasks(node: Node) -> Vector:
-    return node.emptied - node.free
+    return node.allocatable - node.free
 
 
 def used_by_others(node: Node) -> Vector:
-    return node.size.vector - node.emptied
+    return node.size.vector - node.allocatable
 
 
 def reservers(partition: Partition) -> dict[Node, str]:
     """The job that each node was being kept for when the scheduler last had to know."""
-    firsts = (line.first() for lines in partition.backlog.ripe.by_leaf() for line in lines)
-    return {node: unit.job.id for unit in firsts if unit.reservation for node in unit.reservation.seats}
+    firsts = (line.first() for lines in partition.pending.may_reserve.by_leaf() for line in lines)
+    return {node: unit.job.id for unit in firsts if unit.reservation for node in unit.reservation.shares}
 
 
 def node_view(partition: Partition, node: Node, reserved_for: str | None) -> NodeView:

@@ -12,16 +12,16 @@ from moorage.model.views import PartitionView, QueueView
 
 
 class Waiting:
-    """What is in line in each queue of a partition, counted once for any number of views."""
+    """What is in the pending queue in each queue of a partition, counted once for any number of views."""
 
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
         self._totals: dict[Queue, tuple[Vector, int]] = {}
-        for leaf, branch in partition.backlog.branches.items():
+        for leaf, branch in partition.pending.branches.items():
             if branch.lines:
                 need = sum([line.units * line.shape.need for line in branch.lines.values()])
                 tasks = sum([line.units * (sum(line.shape.members.values()) or 1) for line in branch.lines.values()])
-                for queue in leaf.lineage:
+                for queue in leaf.path_to_root:
                     other_need, other_tasks = self._totals.get(queue, (0, 0))
                     self._totals[queue] = other_need + need, other_tasks + tasks
 
@@ -39,7 +39,7 @@ class Waiting:
             used=partition.lanes.unpack(queue.used),
             pending=partition.lanes.unpack(need),
             max_jobs=queue.max_jobs,
-            running_jobs=queue.jobs,
+            running_jobs=queue.running_jobs,
             waiting_tasks=tasks,
         )
 
@@ -57,21 +57,21 @@ def partition_view(partition: Partition) -> PartitionView:
         capacity=partition.capacity,
         used=root.used,
         pending=root.pending,
-        nodes=len(partition.fleet.by_name()),
+        nodes=len(partition.node_set.by_name()),
         running_jobs=root.running_jobs,
-        running_tasks=booked_tasks(partition),
+        running_tasks=allocated_tasks(partition),
         waiting_tasks=root.waiting_tasks,
     )
 
 
-def booked_tasks(partition: Partition) -> int:
-    return sum([len(node.tasks) for node in partition.fleet.nodes.values()])
+def allocated_tasks(partition: Partition) -> int:
+    return sum([len(node.tasks) for node in partition.node_set.nodes.values()])
 
 
 def leaving_by_queue(partition: Partition) -> Counter[Queue]:
     """The vector of what victims still hold."""
     leaving = Counter[Queue]()
-    for task in partition.leaving:
-        for queue in task.job.queue.lineage:
+    for task in partition.terminating:
+        for queue in task.job.queue.path_to_root:
             leaving[queue] += task.shape.need
     return leaving

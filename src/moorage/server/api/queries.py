@@ -113,7 +113,7 @@ class QueryService:
     async def nodes(self, query: params.NodeParams) -> Page[NodeView]:
         """Nodes by name, with who holds their devices and CPUs."""
         partitions = self._partitions(query.partition)
-        found = [(partition, node) for partition in partitions for node in partition.fleet.by_name()]
+        found = [(partition, node) for partition in partitions for node in partition.node_set.by_name()]
         reserved = {node: job for partition in partitions for node, job in nodes.reservers(partition).items()}
         label, is_label, value = query.search.strip().partition("=")
         if is_label:
@@ -191,7 +191,7 @@ class QueryService:
 
     def _node(self, node_id: str) -> tuple[Partition, Node]:
         for partition in self.engine.partitions.values():
-            if node := partition.fleet.nodes.get(node_id):
+            if node := partition.node_set.nodes.get(node_id):
                 return partition, node
         raise HttpError(404, f"There is no node {quoted(node_id)}")
 

@@ -99,7 +99,7 @@ async def _queues(service: QueryService, request: web.Request) -> Context:
     start = now - query.seconds if query.seconds else min(samples[0].at if samples else now, now - 1)
     return {
         "query": query,
-        "partition": {"name": name, "capacity": partition.capacity, "nodes": len(partition.fleet.by_name())},
+        "partition": {"name": name, "capacity": partition.capacity, "nodes": len(partition.node_set.by_name())},
         "partitions": [(each, each) for each in service.engine.partitions],
         "top": top,
         "page": page,

@@ -87,7 +87,7 @@ class EventBuilder:
             partition = next(each for each in self._engine.partitions.values() if job_id in each.jobs)
             tracked = self._tracked[job_id] = _TrackedJob(job, partition, job.log[0])
             self._counters.jobs["new"] += 1
-            self._add_queues(reversed(job.queue.lineage))
+            self._add_queues(reversed(job.queue.path_to_root))
             self._log(Entry(now, "job-added", job_id), Entry(now, "queue-joined", job.queue.path, job_id))
         added = takewhile(lambda task: task.number >= tracked.next_number, reversed(job.tasks.values()))
         requested = [
@@ -211,12 +211,12 @@ class EventBuilder:
             Entry(now, "job-removed", job.id),
         )
         self._remove_queues(
-            queue for queue in job.queue.lineage if tracked.partition.tree.by_path.get(queue.path) is not queue
+            queue for queue in job.queue.path_to_root if tracked.partition.tree.by_path.get(queue.path) is not queue
         )
 
     def _sync_node(self, node_id: str) -> None:
-        nodes = (partition.fleet.nodes.get(node_id) for partition in self._engine.partitions.values())
-        if node := next((node for node in nodes if node and node.known), None):
+        nodes = (partition.node_set.nodes.get(node_id) for partition in self._engine.partitions.values())
+        if node := next((node for node in nodes if node and node.registered), None):
             now, before = self._engine.now, self._nodes.get(node_id)
             self._nodes[node_id] = node.capacity, node.schedulable
             if before is None or before[0] != node.capacity:
@@ -226,7 +226,7 @@ class EventBuilder:
 
     def _forget_foreign(self) -> None:
         """Drop the foreign pods of removed nodes. It sweeps only when half are stale, so mass removal stays cheap."""
-        allocated = [partition.fleet.foreign for partition in self._engine.partitions.values()]
+        allocated = [partition.node_set.foreign for partition in self._engine.partitions.values()]
         if len(self._foreign) > 2 * sum(map(len, allocated)):
             self._foreign = {
                 name: self._foreign[name] for names in allocated for name in names if name in self._foreign

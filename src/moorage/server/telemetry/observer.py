@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from moorage.engine.engine import Engine
 from moorage.engine.partition.partition import Partition
-from moorage.engine.views.queues import booked_tasks
+from moorage.engine.views.queues import allocated_tasks
 from moorage.model.decisions import Decision, Place, Preempt
 from moorage.model.events import Event, Slice
 from moorage.runtime.outcomes import Outcomes
@@ -84,8 +84,8 @@ class Observer:
     def _count_minute(self, minute: int, partitions: list[Partition]) -> None:
         if self.minute_counts and self.minute_counts[-1].minute == minute:
             self.minute_counts.pop()
-        jobs = sum(partition.tree.root.jobs for partition in partitions)
-        self.minute_counts.append(MinuteCount(minute, jobs, sum(map(booked_tasks, partitions))))
+        jobs = sum(partition.tree.root.running_jobs for partition in partitions)
+        self.minute_counts.append(MinuteCount(minute, jobs, sum(map(allocated_tasks, partitions))))
 
     def _time_slice(self, seconds: float, decisions: Sequence[Decision], evicted: bool) -> None:
         self.counters.slices.add(seconds)

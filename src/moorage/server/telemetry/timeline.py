@@ -35,7 +35,7 @@ class Timeline:
         for queue in queues:
             queues += islice((child for child in queue.children.values() if child.used), MAX_QUEUES - len(queues))
         # What has not changed is shared with the sample before.
-        vectors = partition.fleet.capacity, *(queue.used for queue in queues)
+        vectors = partition.node_set.capacity, *(queue.used for queue in queues)
         known = self._unpacked = {v: self._unpacked.get(v) or partition.lanes.unpack(v) for v in vectors}
         if self._samples or any(vectors):
             self.add(Sample(now, known[vectors[0]], {queue.path: known[queue.used] for queue in queues}))

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS
-from moorage.engine.explain.causes import quota_obstacle, slot_obstacle
+from moorage.engine.explain.causes import job_limit_cause, quota_cause
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.heaps import Line
-from moorage.engine.state.jobs import LEAVING, PROMISED, Job, PastJob, Task, Unit
+from moorage.engine.pending.heaps import PendingClass
+from moorage.engine.state.jobs import NOMINATED, TERMINATING, Job, PastJob, Task, Unit
 from moorage.engine.state.node import Foreign, Node
-from moorage.engine.state.plan import Trial
+from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
 from moorage.engine.views.jobs import UNSTARTED, all_jobs
 from moorage.engine.views.nodes import reservers, used_by_others, used_by_tasks
-from moorage.engine.views.queues import Waiting, booked_tasks, leaving_by_queue
+from moorage.engine.views.queues import Waiting, allocated_tasks, leaving_by_queue
 from moorage.model.text.sentences import describe
 from moorage.server.api.queries import QueryService
 from moorage.server.yunikorn.formats import (
@@ -40,7 +40,7 @@ class Objects:
         self._name = partition.policy.name
         self._cluster = service.driver.cluster_id()
         self._unpack = lru_cache(maxsize=1024)(partition.lanes.unpack)
-        self._logs: dict[Line, list[Fields]] = {}
+        self._logs: dict[PendingClass, list[Fields]] = {}
 
     @cached_property
     def _waiting(self) -> Waiting:
@@ -79,9 +79,9 @@ class Objects:
             },
             "preemptionEnabled": policy.preemption,
             "quotaPreemptionEnabled": policy.quota_preemption,
-            "totalNodes": len(partition.fleet.by_name()),
+            "totalNodes": len(partition.node_set.by_name()),
             "applications": {state.capitalize(): count for state, count in states.items()} | {"total": states.total()},
-            "totalContainers": booked_tasks(partition),
+            "totalContainers": allocated_tasks(partition),
             "state": "Active",
             "lastStateTransitionTime": nanoseconds(self._desk.started),
         }
@@ -130,12 +130,12 @@ class Objects:
     def _priority(self, queue: Queue) -> int:
         if queue.parent is None:
             return max(map(self._priority, queue.children.values()), default=LOWEST_PRIORITY)
-        branch = self._partition.backlog.branches.get(queue)
+        branch = self._partition.pending.branches.get(queue)
         return LOWEST_PRIORITY if branch is None or branch.priority is None else branch.priority
 
     def _headroom(self, queue: Queue) -> dict[str, int]:
         headroom: dict[str, int] = {}
-        for level in queue.lineage:
+        for level in queue.path_to_root:
             used = self._unpack(level.used)
             for name, bound in (level.max if level.parent else self._partition.capacity).items():
                 headroom[name] = min(bound - used.get(name, 0), headroom.get(name, bound))
@@ -180,29 +180,29 @@ class Objects:
                     requiredNodeId=task.spec.required_node,
                     schedulingAttempted=True,
                     allocationLog=self._allocation_log(task.gang or task),
-                    triggeredPreemption=task.state is PROMISED,
+                    triggeredPreemption=task.state is NOMINATED,
                 )
 
     def _allocation_log(self, unit: Unit) -> list[Fields]:
         """Only what is quick to find for every task of a long list. `/api/v1` has the whole explanation."""
         partition = self._partition
-        if unit.strand is None:
+        if unit.job_entries is None:
             return []
-        if (line := unit.strand.line) not in self._logs:
-            cause = quota_obstacle(partition, unit, Trial(partition.fleet)) or slot_obstacle(unit, Counter())
+        if (line := unit.job_entries.pending_class) not in self._logs:
+            cause = quota_cause(partition, unit, Plan(partition.node_set)) or job_limit_cause(unit, Counter())
             message = describe(cause) if cause else "It waits for free capacity on a node."
             self._logs[line] = [{"message": message, "lastOccurrence": nanoseconds(partition.now), "count": 1}]
         return self._logs[line]
 
     def _allocations(self, tasks: Iterable[Task]) -> Iterator[Fields]:
         for task in tasks:
-            if task.node and task.state is not PROMISED:
+            if task.node and task.state is not NOMINATED:
                 fields = self._task(task)
                 fields["nodeId"] = task.node.id
                 fields["allocationTime"] = nanoseconds(task.since if task.started is None else task.started)
                 if (delay := fields["allocationTime"] - fields["requestTime"]) > 0:
                     fields["allocationDelay"] = delay
-                if task.state is LEAVING:
+                if task.state is TERMINATING:
                     fields["preempted"] = True
                 yield fields
 
@@ -244,7 +244,7 @@ class Objects:
 
 def _placeholders(job: Job) -> list[Fields]:
     """One entry for each role that still has placeholders. The role's other tasks have replaced theirs."""
-    if not job.holds:
+    if not job.placeholders:
         return []
     members = Counter(task.spec.role for task in job.tasks.values())
     return [
@@ -254,7 +254,7 @@ def _placeholders(job: Job) -> list[Fields]:
             minResource=units(next(iter(holds)).shape.resources),
             replaced=members[role] - len(holds),
         )
-        for role, holds in job.holds.items()
+        for role, holds in job.placeholders.items()
     ]
 
 

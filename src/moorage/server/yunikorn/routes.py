@@ -117,7 +117,7 @@ async def _applications(service: QueryService, request: web.Request) -> object:
         status = request.query.get("status", "").lower()
         if status and status not in _ACTIVE:
             raise HttpError(400, f"Only following active statuses are allowed: {','.join(_ACTIVE)}")
-        live = (queue.residents if queue else partition.jobs).values()
+        live = (queue.jobs if queue else partition.jobs).values()
         jobs = [job for job in live if not status or service.state_of(job) == status]
     else:
         jobs = [job for job in partition.past.values() if (job.state == "rejected") == (state == "rejected")]
@@ -126,7 +126,7 @@ async def _applications(service: QueryService, request: web.Request) -> object:
 
 async def _application(service: QueryService, request: web.Request) -> object:
     partition, path = _partition(service, request), request.match_info.get("queue")
-    job = (service.queue(partition, path).residents if path else partition.jobs).get(request.match_info["application"])
+    job = (service.queue(partition, path).jobs if path else partition.jobs).get(request.match_info["application"])
     if job is None:
         raise HttpError(404, "Application not found")
     return Objects(service, partition).application(job)
@@ -134,12 +134,12 @@ async def _application(service: QueryService, request: web.Request) -> object:
 
 async def _nodes(service: QueryService, request: web.Request) -> object:
     partition = _partition(service, request)
-    return map(Objects(service, partition).node, partition.fleet.by_name())
+    return map(Objects(service, partition).node, partition.node_set.by_name())
 
 
 async def _node(service: QueryService, request: web.Request) -> object:
     partition = _partition(service, request)
-    node = partition.fleet.nodes.get(request.match_info["node"])
+    node = partition.node_set.nodes.get(request.match_info["node"])
     if node is None:
         raise HttpError(404, "Node not found")
     return Objects(service, partition).node(node)
@@ -174,7 +174,7 @@ async def _node_utilizations(service: QueryService, request: web.Request) -> obj
     results = []
     for name, partition in list(service.engine.partitions.items()):
         tenths: defaultdict[str, list[list[str]]] = defaultdict(lambda: [[] for _ in range(BUCKETS)])
-        async for node in service.pacer.over(partition.fleet.by_name()):
+        async for node in service.pacer.over(partition.node_set.by_name()):
             used = partition.lanes.unpack(used_by_tasks(node))
             for resource, capacity in node.capacity.items():
                 tenths[resource][bucket(used.get(resource, 0), capacity)].append(node.id)
@@ -244,7 +244,7 @@ async def _full_state(service: QueryService, request: web.Request) -> object:
         "queues": (objects.queue(partition.tree.root, subtree=True) for partition, objects in each),
         "applications": (objects.application(job) for partition, objects in each for job in all_jobs(partition)),
         "nodes": (
-            {"partitionName": partition.policy.name, "nodesInfo": map(objects.node, partition.fleet.by_name())}
+            {"partitionName": partition.policy.name, "nodesInfo": map(objects.node, partition.node_set.by_name())}
             for partition, objects in each
         ),
     }

@@ -27,14 +27,14 @@ class Usage:
         self._groups: dict[str, str] = {}
 
     def add(self, job: Job) -> None:
-        for queue in reversed(job.queue.lineage):
+        for queue in reversed(job.queue.path_to_root):
             level = self._levels.get(queue) or self._levels.setdefault(queue, _Level())
             level.used += job.used
-            if job.has_slot:
+            if job.counts_as_running:
                 level.running.append(job.id)
             if queue.parent:
                 self._levels[queue.parent].children[queue] = None
-        if job.has_slot and not self._is_group and (group := chosen_group(job)):
+        if job.counts_as_running and not self._is_group and (group := chosen_group(job)):
             self._groups[job.id] = group
 
     def fields(self) -> Fields:

@@ -20,7 +20,7 @@ def gpu_demand(shape: Shape) -> tuple[str | None, int]:
     return next(((name, amount) for name, amount in shape.resources.items() if is_gpu(name)), (None, 0))
 
 
-class Mix:
+class DemandForecast:
     def __init__(self) -> None:
         self.counts: Counter[Shape] = Counter()
         """Of the shapes that use GPUs."""

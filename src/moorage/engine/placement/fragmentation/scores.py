@@ -10,13 +10,13 @@ import numpy as np
 from msgspec import Struct
 
 from moorage.devices.usage import Usage
-from moorage.engine.placement.fragmentation.demand_forecast import Mix, gpu_demand
+from moorage.engine.placement.fragmentation.demand_forecast import DemandForecast, gpu_demand
 from moorage.engine.placement.fragmentation.prices import Floats
-from moorage.engine.placement.fragmentation.value import Integers, Kind, State, Worth
+from moorage.engine.placement.fragmentation.value import Integers, Kind, NodeValue, State
 from moorage.engine.placement.node_order import MAX_TIES, ByRank
 from moorage.engine.state.node import Fit, Node
-from moorage.engine.state.node_set import Fleet
-from moorage.engine.state.plan import Trial
+from moorage.engine.state.node_set import NodeSet
+from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Vector, amount_in
 from moorage.model.quantity import MEMORY, UNIT, VCORE
@@ -25,7 +25,7 @@ from moorage.model.topology import is_gpu
 MAX_KIND_FILTERS = 16
 MAX_TYPES = 6
 MAX_COUNTED_GPUS = 64
-MAX_GATED = 64
+MAX_FILTERED = 64
 MAX_CACHED_SCORES = 4_000_000
 _PENALTY_WEIGHT = 1e8
 
@@ -44,10 +44,10 @@ class Penalties(Struct):
 
     by_node: Floats
     version: int = -1
-    position: int = -1
+    change_seq: int = -1
 
 
-def _audience(shape: Shape) -> Hashable:
+def _node_filter_key(shape: Shape) -> Hashable:
     """Equal for shapes that may use the same nodes."""
     return shape.filter, gpu_demand(shape)[0]
 
@@ -57,38 +57,38 @@ def _penalty(shape: Shape, gpu_type: str | None, node: Node) -> float:
     return np.inf if penalty is None else penalty * _PENALTY_WEIGHT
 
 
-class Board:
-    def __init__(self, fleet: Fleet, mix: Mix) -> None:
-        self._fleet = fleet
-        self._position = self._joined_at = fleet.position
-        self._nodes = list(fleet.by_name())
+class ScoreTable:
+    def __init__(self, node_set: NodeSet, forecast: DemandForecast) -> None:
+        self._node_set = node_set
+        self._change_seq = self._joined_at = node_set.change_seq
+        self._nodes = list(node_set.by_name())
         self._index = {node: index for index, node in enumerate(self._nodes)}
-        self._gpu_shifts = {name: shift for name, shift in fleet.lanes.shifts.items() if is_gpu(name)}
+        self._gpu_shifts = {name: shift for name, shift in node_set.lanes.shifts.items() if is_gpu(name)}
         self._losses: dict[Shape, Losses] = {}
         self._penalties: dict[Hashable, Penalties] = {}
 
-        common = mix.kinds()
+        common = forecast.kinds()
         others = Counter(name for shape, _ in common for name in shape.resources if not is_gpu(name))
         self._types = list(dict.fromkeys([VCORE, MEMORY, *(name for name, _ in others.most_common())]))[:MAX_TYPES]
         kinds = [Kind(count, gpu_demand(shape)[1], self._needs(shape)) for shape, count in common]
-        self._shifts = [fleet.lanes.shifts.get(name) for name in self._types]
+        self._shifts = [node_set.lanes.shifts.get(name) for name in self._types]
 
-        # Nodes that welcome the same kinds form a class. The last class, for nodes of a new sort, welcomes all.
-        audiences = dict(list({_audience(shape): shape for shape, _ in common}.items())[:MAX_KIND_FILTERS])
-        may_run = {key: np.isfinite(self._penalties_of(shape)) for key, shape in audiences.items()}
+        # Nodes that allow the same kinds form a class. The last class, for nodes of a new sort, allows all.
+        by_filter = dict(list({_node_filter_key(shape): shape for shape, _ in common}.items())[:MAX_KIND_FILTERS])
+        may_run = {key: np.isfinite(self._penalties_of(shape)) for key, shape in by_filter.items()}
         anywhere = np.array([node.schedulable for node in self._nodes])
-        welcome = np.array([*(may_run.get(_audience(shape), anywhere) for shape, _ in common), anywhere]).T
+        allowed = np.array([*(may_run.get(_node_filter_key(shape), anywhere) for shape, _ in common), anywhere]).T
         classes: dict[bytes, int] = {}
-        self._classes = [classes.setdefault(row.tobytes(), len(classes)) for row in welcome]
+        self._classes = [classes.setdefault(row.tobytes(), len(classes)) for row in allowed]
         self._new_class = len(classes)
-        table = np.array([list(row) for row in (*classes, [1] * welcome.shape[1])], np.float32)
+        table = np.array([list(row) for row in (*classes, [1] * allowed.shape[1])], np.float32)
 
         self._states: dict[State, int] = {}
         self._seen: dict[Hashable, int] = {}
         self._unvalued: list[State] = []
-        self._rows = np.array([self._row(node, node.free, node.busy) for node in self._nodes])
+        self._rows = np.array([self._row(node, node.free, node.device_usage) for node in self._nodes])
         nodes = np.bincount(self._rows).tolist()
-        self._worth = Worth([*kinds, self._typical_kind()], self._unvalued, nodes, table, mix.shares())
+        self._value = NodeValue([*kinds, self._typical_kind()], self._unvalued, nodes, table, forecast.shares())
         self._unvalued = []
 
     def _needs(self, shape: Shape) -> tuple[int, ...]:
@@ -109,21 +109,21 @@ class Board:
         )
         return Kind(1, UNIT, tuple(median_low(amounts or [0]) for amounts in parts))
 
-    def _row(self, node: Node, free: Vector, busy: Usage) -> int:
-        welcomes = self._classes[self._index[node]]
-        key = free, busy, node.machine, node.size.vector, welcomes
+    def _row(self, node: Node, free: Vector, device_usage: Usage) -> int:
+        node_class = self._classes[self._index[node]]
+        key = free, device_usage, node.machine, node.size.vector, node_class
         row = self._seen.get(key)
         if row is None:
             amounts = tuple([0 if shift is None else amount_in(free, shift) for shift in self._shifts])
-            state = State(self._gpu_room(node, free, busy), amounts, welcomes, node.size.rank(free))
+            state = State(self._gpu_room(node, free, device_usage), amounts, node_class, node.size.rank(free))
             if state not in self._states:
                 self._states[state] = len(self._states)
                 self._unvalued.append(state)
             row = self._seen[key] = self._states[state]
         return row
 
-    def _gpu_room(self, node: Node, free: Vector, busy: Usage) -> tuple[int, ...]:
-        room = node.machine.gpu_room(busy) if node.machine else []
+    def _gpu_room(self, node: Node, free: Vector, device_usage: Usage) -> tuple[int, ...]:
+        room = node.machine.gpu_room(device_usage) if node.machine else []
         for name, shift in self._gpu_shifts.items():
             if not (node.machine and name in node.machine.capacity):
                 # GPUs that a node only counts are taken to be used one after another.
@@ -132,27 +132,29 @@ class Board:
         return tuple(sorted(room))
 
     def add_new_nodes(self) -> None:
-        fleet = self._fleet
-        joined = sorted(node for node in fleet.changed_since(self._joined_at) if node.known and node not in self._index)
-        self._joined_at = fleet.position
+        node_set = self._node_set
+        joined = sorted(
+            node for node in node_set.changed_since(self._joined_at) if node.registered and node not in self._index
+        )
+        self._joined_at = node_set.change_seq
         for node in joined:
             self._index[node] = len(self._nodes)
             self._nodes.append(node)
             self._classes.append(self._new_class)
-            self._rows = np.append(self._rows, self._row(node, node.free, node.busy))
+            self._rows = np.append(self._rows, self._row(node, node.free, node.device_usage))
 
     def _catch_up(self) -> None:
-        for node in self._fleet.changed_since(self._position):
+        for node in self._node_set.changed_since(self._change_seq):
             if node in self._index:
-                self._rows[self._index[node]] = self._row(node, node.free, node.busy)
-        self._position = self._fleet.position
+                self._rows[self._index[node]] = self._row(node, node.free, node.device_usage)
+        self._change_seq = self._node_set.change_seq
 
     def _losses_of(self, shape: Shape, rows: Integers) -> Losses:
         """Known at least for the states in `rows`."""
         if self._unvalued:
-            self._worth.extend(self._unvalued)
+            self._value.extend(self._unvalued)
             self._unvalued = []
-        size = self._worth.size
+        size = self._value.size
         known = self._losses.get(shape)
         if known is None:
             if len(self._losses) * size > MAX_CACHED_SCORES:
@@ -165,57 +167,57 @@ class Board:
         unknown = rows[np.isnan(known.loss[rows])]
         if len(unknown):
             states = np.array([*dict.fromkeys(unknown.tolist())])
-            known.loss[states], known.remainder[states] = self._worth.losses(states, known.gpu, known.needs)
+            known.loss[states], known.remainder[states] = self._value.losses(states, known.gpu, known.needs)
         return known
 
     def _penalties_of(self, shape: Shape) -> Floats:
-        fleet, key = self._fleet, _audience(shape)
+        node_set, key = self._node_set, _node_filter_key(shape)
         known = self._penalties.get(key)
         if known is None:
             if len(self._penalties) * len(self._nodes) > MAX_CACHED_SCORES:
                 self._penalties.clear()
             known = self._penalties[key] = Penalties(np.zeros(0))
-        if known.version != fleet.version:
+        if known.version != node_set.version:
             gpu_type = gpu_demand(shape)[0]
             joined = [_penalty(shape, gpu_type, node) for node in self._nodes[len(known.by_node) :]]
-            for node in fleet.changed_since(known.position) if len(known.by_node) else ():
+            for node in node_set.changed_since(known.change_seq) if len(known.by_node) else ():
                 if self._index.get(node, len(self._nodes)) < len(known.by_node):
                     known.by_node[self._index[node]] = _penalty(shape, gpu_type, node)
             known.by_node = np.append(known.by_node, joined)
-            known.version, known.position = fleet.version, fleet.position
+            known.version, known.change_seq = node_set.version, node_set.change_seq
         return known.by_node
 
-    def picks(self, shape: Shape, trial: Trial, best_fit: ByRank) -> Iterator[Fit]:
-        """Where neighbours rule out one good node after another, `best_fit` takes over, which has an index for that."""
+    def picks(self, shape: Shape, plan: Plan, best_fit: ByRank) -> Iterator[Fit]:
+        """Where inter-task rules exclude one good node after another, `best_fit` takes over: it has an index."""
         self._catch_up()
         rows, penalties = self._rows.copy(), self._penalties_of(shape).copy()
-        if trial.among is not None:
-            among = [self._index[node] for node in trial.among if node in self._index]
-            penalties, allowed = np.full(len(rows), np.inf), penalties[among]
-            penalties[among] = allowed
-        changed = [node for node in trial.touched if node in self._index]
+        if plan.candidate_nodes is not None:
+            candidate_nodes = [self._index[node] for node in plan.candidate_nodes if node in self._index]
+            penalties, allowed = np.full(len(rows), np.inf), penalties[candidate_nodes]
+            penalties[candidate_nodes] = allowed
+        changed = [node for node in plan.touched if node in self._index]
         while True:
             for node in changed:
-                rows[self._index[node]] = self._row(node, trial.free(node), trial.busy(node))
+                rows[self._index[node]] = self._row(node, plan.free(node), plan.device_usage(node))
             losses = self._losses_of(shape, rows)
-            gate = trial.gate(shape)
+            excludes = plan.filter_for(shape)
             chosen: Fit | None = None
-            enough, ties, gated = np.inf, 0, 0
+            enough, ties, filtered = np.inf, 0, 0
             for index, score in _lowest_first(losses.loss[rows] + penalties):
                 if chosen and (score > enough or (ties := ties + 1) > MAX_TIES):
                     break
                 node = self._nodes[index]
-                if gate and gate(node):
-                    if not chosen and (gated := gated + 1) > MAX_GATED:
-                        yield from best_fit.picks(shape, trial)
+                if excludes and excludes(node):
+                    if not chosen and (filtered := filtered + 1) > MAX_FILTERED:
+                        yield from best_fit.picks(shape, plan)
                         return
                     continue
-                fit = trial.fit(shape, node) if node.known else None
+                fit = plan.fit(shape, node) if node.registered else None
                 if fit is None:
                     penalties[index] = np.inf
                     continue
                 if 0 < losses.gpu < UNIT:
-                    fit = _beside(shape, fit, trial, UNIT - int(losses.remainder[rows[index]]))
+                    fit = _beside(shape, fit, plan, UNIT - int(losses.remainder[rows[index]]))
                 if fit[1] is None or fit[1].aligned:
                     chosen = fit
                     break
@@ -236,10 +238,10 @@ def _lowest_first(scores: Floats) -> Iterator[tuple[int, float]]:
         yield from zip(order.tolist(), scores[order].tolist(), strict=True)
 
 
-def _beside(shape: Shape, fit: Fit, trial: Trial, in_use: int) -> Fit:
+def _beside(shape: Shape, fit: Fit, plan: Plan, in_use: int) -> Fit:
     """Move a share to a GPU of which so much is in use, unless that costs it its locality."""
     node, grant = fit
     if node.machine is None or grant is None or shape.request.numa:
         return fit
-    moved = node.machine.choose(trial.busy(node), shape.request, in_use)
+    moved = node.machine.choose(plan.device_usage(node), shape.request, in_use)
     return (node, moved) if moved and moved.aligned >= grant.aligned else fit

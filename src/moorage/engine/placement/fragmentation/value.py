@@ -1,12 +1,12 @@
-"""What the free room of a node is worth to the tasks that are expected, in GPUs. It has three parts.
+"""What the free capacity of a node is worth to the tasks that are expected, in GPUs. It has three parts.
 
-1. For each expected kind of task that fits, the GPU room that one such task could use. This is the complement of the
+1. For each expected kind of task that fits, the GPU capacity that one such task could use: the complement of the
    fragmentation of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023).
 2. The GPUs that tasks of that kind alone could fill before cores, memory or devices ran out. This sees a node
    running short of cores long before the last task fails to fit.
 3. What each partly used GPU is worth at the prices of shares (`prices`).
 
-A kind weighs its frequency divided by the room that the whole fleet has for it, so scarce room is dear.
+A kind weighs its frequency divided by the capacity that the whole cluster has for it, so scarce capacity is dear.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from moorage.engine.placement.fragmentation.prices import Floats, remainder_worth
+from moorage.engine.placement.fragmentation.prices import Floats, remainder_value
 from moorage.model.quantity import UNIT
 
 Table = NDArray[np.float32]
@@ -49,8 +49,8 @@ class State(Struct, frozen=True, gc=False):
     gpus: tuple[int, ...]
     """What is left of each GPU, least first."""
     free: tuple[int, ...]
-    welcomes: int
-    """Which row of the table of welcome kinds applies."""
+    node_class: int
+    """Which row of the table of allow kinds applies."""
     rank: float
 
 
@@ -58,13 +58,13 @@ def whole_gpus(amount: int) -> int:
     return max(1, amount // UNIT)
 
 
-class Worth:
-    """The worth of a growing list of states under one forecast, and what a placement would take from each."""
+class NodeValue:
+    """The value of a growing list of states under one forecast, and what a placement would take from each."""
 
     def __init__(
-        self, kinds: Sequence[Kind], states: Sequence[State], nodes: Sequence[int], welcome: Table, shares: Counter[int]
+        self, kinds: Sequence[Kind], states: Sequence[State], nodes: Sequence[int], allowed: Table, shares: Counter[int]
     ) -> None:
-        """`nodes` says how many nodes are in each state, and `welcome` which kinds may run where."""
+        """`nodes` says how many nodes are in each state, and `allowed` which kinds may run where."""
         gpu = np.array([kind.gpu for kind in kinds])
         needs = np.array([kind.needs for kind in kinds], float).T
         self._kinds = len(kinds)
@@ -80,26 +80,26 @@ class Worth:
         self.size = 0
         self._gpus: Integers = np.zeros((0, 1), np.intp)
         self._free: Floats = np.zeros((0, len(needs)))
-        self._welcomes: Integers = np.zeros(0, np.intp)
+        self._node_classes: Integers = np.zeros(0, np.intp)
         self._tally: Table = np.zeros((0, 2 * len(kinds)), np.float32)
-        self._worth: Table = np.zeros(0, np.float32)
+        self._value: Table = np.zeros(0, np.float32)
         self._ranks: Floats = np.zeros(0)
         self._append(states)
 
         uses = self._uses(self._free[: self.size], self._tally[: self.size])
         counts = np.array(nodes)[:, None]
-        supply = (uses * welcome[self._welcomes[: self.size]] * counts).sum(axis=0)
+        supply = (uses * allowed[self._node_classes[: self.size]] * counts).sum(axis=0)
         weights = np.array([kind.count for kind in kinds]) * np.where(gpu < UNIT, _SHARE_EMPHASIS, 1)
         weights = weights / (supply + _SUPPLY_FLOOR)
-        self._weights = (welcome * weights / weights.sum()).astype(np.float32)
-        self._appraise(slice(0, self.size))
+        self._weights = (allowed * weights / weights.sum()).astype(np.float32)
+        self._evaluate(slice(0, self.size))
         self._premium = _premium(shares, idle_gpus=int(((self._gpus[: self.size] == UNIT) * counts).sum()))
 
     def extend(self, states: Sequence[State]) -> None:
-        self._appraise(self._append(states))
+        self._evaluate(self._append(states))
 
     def losses(self, states: Integers, gpu: int, needs: Floats) -> tuple[Floats, Integers]:
-        """For each of these states: the worth that a task takes, infinite if it cannot fit, and for a share
+        """For each of these states: the value that a task takes, infinite if it cannot fit, and for a share
         what is left of the GPU that it should go to. Among equal losses the fuller node's is a trifle lower.
         """
         gpus, left = self._gpus[states], self._free[states] - needs
@@ -119,8 +119,8 @@ class Worth:
         if len(rows):
             fitting = states[rows]
             uses = self._uses(left[rows], self._tally[fitting] - taken)
-            after = (uses * self._weights[self._welcomes[fitting]]).sum(axis=1)
-            losses[rows, columns] = np.rint((self._worth[fitting] - after + premium) / _ROUNDING)
+            after = (uses * self._weights[self._node_classes[fitting]]).sum(axis=1)
+            losses[rows, columns] = np.rint((self._value[fitting] - after + premium) / _ROUNDING)
         best = np.arange(len(gpus)), losses.argmin(axis=1)
         return losses[best] + self._ranks[states], gpus[best]
 
@@ -134,14 +134,14 @@ class Worth:
         uses *= tasks >= 1
         return uses
 
-    def _appraise(self, span: slice) -> None:
+    def _evaluate(self, span: slice) -> None:
         uses = self._uses(self._free[span], self._tally[span])
-        self._worth[span] = (uses * self._weights[self._welcomes[span]]).sum(axis=1)
+        self._value[span] = (uses * self._weights[self._node_classes[span]]).sum(axis=1)
 
     def _append(self, states: Sequence[State]) -> slice:
         span = slice(self.size, self.size + len(states))
         if span.stop > len(self._ranks):
-            for name in "_gpus", "_free", "_welcomes", "_tally", "_worth", "_ranks":
+            for name in "_gpus", "_free", "_node_classes", "_tally", "_value", "_ranks":
                 column = getattr(self, name)
                 setattr(self, name, np.concatenate([column, np.zeros((span.stop, *column.shape[1:]), column.dtype)]))
         width = max(len(state.gpus) for state in states)
@@ -150,7 +150,7 @@ class Worth:
         for row, state in enumerate(states, self.size):
             self._gpus[row, : len(state.gpus)] = state.gpus
             self._free[row] = state.free
-            self._welcomes[row] = state.welcomes
+            self._node_classes[row] = state.node_class
             self._ranks[row] = max(state.rank, -1) / 2
             self._tally[row] = self._tally_of[self._gpus[row, : len(state.gpus)]].sum(axis=0)
         self.size = span.stop
@@ -162,6 +162,6 @@ def _premium(shares: Counter[int], idle_gpus: int) -> Floats:
     premium = np.zeros(UNIT + 1)
     if shares:
         trust = min(shares.total(), idle_gpus, _PRICES_TRUSTED_AT) / _PRICES_TRUSTED_AT
-        premium += _PRICES * trust * (remainder_worth(shares) - np.linspace(0, 1, UNIT + 1))
+        premium += _PRICES * trust * (remainder_value(shares) - np.linspace(0, 1, UNIT + 1))
     premium[UNIT] += _UNTOUCHED
     return premium
