@@ -51,7 +51,7 @@ def report_idle(server):
     time.sleep(IDLE_SECONDS)
     used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
     resident = sum(process.memory_info().rss for process in processes) / 2**20
-    print(f"idle server and keeper: {resident:.0f} MiB resident, {used * 1000:.0f} ms of CPU in {IDLE_SECONDS} s")
+    print(f"idle server and fork server: {resident:.0f} MiB resident, {used * 1000:.0f} ms of CPU in {IDLE_SECONDS} s")
 
 
 def report_rate(title, jobs, act):

@@ -22,7 +22,7 @@ from moorage.model.codec import event_from
 from moorage.model.decisions import Decision
 from moorage.model.events import Event, GangSpec, TaskGroup
 from moorage.model.topology import Claim, ClaimRequest, Container, Device, MatchAttribute, NumaNode
-from tests.host.harness import Server, describe_machine
+from tests.host.support.server import Server, describe_machine
 from tests.support import PROJECT
 
 PAGES = {

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.host.harness import Server
+from tests.host.support.server import Server
 
 
 @pytest.fixture

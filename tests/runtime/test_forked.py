@@ -45,7 +45,7 @@ def test_copies_are_limited_and_end_with_those_who_asked(monkeypatch):
     others = psutil.Process().children()
 
     async def crowd():
-        asking = [asyncio.create_task(run_forked(lambda: time.sleep(1000))) for _ in range(module.MAX_COPIES)]
+        asking = [asyncio.create_task(run_forked(lambda: time.sleep(1000))) for _ in range(module.MAX_FORKS)]
         await asyncio.sleep(0)
         with pytest.raises(Busy, match="running already"):
             await run_forked(int)

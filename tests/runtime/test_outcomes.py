@@ -1,8 +1,8 @@
-from moorage.runtime.outcomes import ENDINGS_KEPT, JobResult, Outcomes
+from moorage.runtime.outcomes import RESULTS_KEPT, JobResult, Outcomes
 
 
-def test_only_the_latest_endings_are_kept():
-    endings = Outcomes()
-    for job in range(ENDINGS_KEPT + 1):
-        endings.note(str(job), JobResult("lost", 125))
-    assert [endings.true_state(job, "completed") for job in "01"] == ["completed", "failed"]
+def test_only_the_latest_results_are_kept():
+    outcomes = Outcomes()
+    for job in range(RESULTS_KEPT + 1):
+        outcomes.note(str(job), JobResult("lost", 125))
+    assert [outcomes.true_state(job, "completed") for job in "01"] == ["completed", "failed"]

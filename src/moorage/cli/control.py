@@ -34,7 +34,7 @@ class _JobId(click.ParamType[int]):
 JOB = _JobId()
 
 
-def remark(text: str) -> None:
+def print_notice(text: str) -> None:
     click.echo(f"moorage: {plain(text)}", err=True)
 
 
@@ -46,9 +46,9 @@ def _local_client() -> Client:
 
 
 def exit_like(job: Job, status: int | None = None) -> NoReturn:
-    """A program that merely failed has had its say; any other end is explained."""
+    """A program that merely failed has printed its own error; any other end is explained."""
     if job.reason:
-        remark(f"job {job.id} {job.state}: {job.reason}")
+        print_notice(f"job {job.id} {job.state}: {job.reason}")
     sys.exit(status or job.exit_status)
 
 
@@ -64,7 +64,7 @@ def logs(job: int, follow: bool, task: int | None) -> None:
         output.flush()
     for shown in client.job(job).tasks:
         if task in (None, shown.index) and LOG_LOSS in (shown.reason or ""):
-            remark(f"task {shown.index}: {shown.reason}")
+            print_notice(f"task {shown.index}: {shown.reason}")
 
 
 @click.command()
@@ -78,12 +78,12 @@ def wait(jobs: tuple[int, ...]) -> None:
 @click.command()
 @click.argument("jobs", type=JOB, nargs=-1, required=True)
 def cancel(jobs: tuple[int, ...]) -> None:
-    """Cancel JOBS. What is running gets SIGTERM, and SIGKILL if it outstays the server's grace."""
+    """Cancel JOBS. What is running gets SIGTERM, and SIGKILL if it outlasts the server's grace."""
     client, refusals = _local_client(), []
     for job in jobs:
         try:
             if (after := client.cancel(job)).ended and after.state != "cancelled":
-                remark(f"job {job} had already ended as {after.state}")
+                print_notice(f"job {job} had already ended as {after.state}")
         except MoorageError as error:
             refusals.append(str(error))
     if refusals:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, get_args
 import click
 import msgspec
 
-from moorage.cli.control import JOB, remark
+from moorage.cli.control import JOB, print_notice
 from moorage.cli.listen import server_option
 from moorage.cli.output import json_option, plain, print_json, print_table
 from moorage.host.api.jobs import Details, Job, Request, State
-from moorage.host.api.protocol import Account
+from moorage.host.api.protocol import JobStatus
 from moorage.host.client.client import Client
 from moorage.host.client.options import queue_path
 from moorage.model.errors import MoorageError
@@ -82,7 +82,7 @@ def jobs(
     elif not left_out:
         click.echo("No job matches." if user or queue or state else "No jobs.")
     if left_out:
-        remark(f"{left_out:,} more are on record; --all lists them")
+        print_notice(f"{left_out:,} more are on record; --all lists them")
     return None
 
 
@@ -108,8 +108,8 @@ def queues(as_json: bool, server: str | None) -> None:
                 for view in views
             ),
         )
-    for line in [] if server else "\n".join(Client().about().remarks).splitlines():
-        remark(line)
+    for line in [] if server else "\n".join(Client().server_info().remarks).splitlines():
+        print_notice(line)
 
 
 @click.command()
@@ -118,21 +118,21 @@ def queues(as_json: bool, server: str | None) -> None:
 @server_option
 def why(job: str, as_json: bool, server: str | None) -> None:
     """Say why JOB waits and when it should start, or how it ended."""
-    answer: Explanation | Account
+    answer: Explanation | JobStatus
     if server:
         answer = explanation = _remote(server).explanation(job)
         lines = _narrate(explanation)
     else:
         client = Client()
         answer = account = client.why(JOB.convert(job, None, None))
-        lines = _account(account) + ([] if account.job.ended else client.about().remarks)
+        lines = _account(account) + ([] if account.job.ended else client.server_info().remarks)
     if as_json:
         print_json(answer)
     else:
         click.echo("\n".join(map(plain, lines)))
 
 
-def cause_of_wait(account: Account) -> str | None:
+def cause_of_wait(account: JobStatus) -> str | None:
     from moorage.model.text.sentences import describe
 
     if account.awaits:
@@ -141,7 +141,7 @@ def cause_of_wait(account: Account) -> str | None:
     return describe(waits[0].cause) if waits and not isinstance(waits[0].cause, AwaitingTurn) else None
 
 
-def _account(account: Account) -> list[str]:
+def _account(account: JobStatus) -> list[str]:
     job = account.job
     if job.ended:
         status = f" with status {job.exit_status}" if job.state == "failed" else ""
@@ -182,7 +182,7 @@ def _show(details: Details, as_json: bool) -> None:
         "Command": command and shlex.join(map(_text, command.words)),
         "Folder": command and _text(command.folder),
     }
-    click.echo("\n".join(f"{label:10} {plain(str(fact))}" for label, fact in facts.items() if fact))
+    click.echo("\n".join(f"{label:10} {plain(str(metadata))}" for label, metadata in facts.items() if metadata))
     if details.tasks:
         click.echo()
         print_table(

@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from moorage.cli.listen import listen_options
 from moorage.cli.output import plain
-from moorage.host.api.protocol import About
+from moorage.host.api.protocol import ServerInfo
 from moorage.host.api.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, Settings
 from moorage.host.client.options import read_bytes
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
@@ -56,7 +56,7 @@ def _log_limit(text: str) -> int:
 @click.option(
     "--record",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Write what the scheduler hears, without commands or environments, for `moorage simulate` to replay.",
+    help="Write the scheduler's events, without commands or environments, for `moorage simulate` to replay.",
 )
 @listen_options
 @click.option("--kubernetes", is_flag=True, help="Schedule a Kubernetes cluster, and not this machine.")
@@ -98,17 +98,17 @@ def _serve_host(settings: Settings, listen: Listen, record: Path | None) -> None
     import asyncio
     import logging
 
-    from moorage.host.api.paths import state_folder
+    from moorage.host.api.paths import state_dir
     from moorage.host.controller import main
     from moorage.server.app import serving
 
-    def ready(about: About) -> None:
-        click.echo(f"Serving {about.url}")
-        click.echo(plain(f"State is in {state}. {about.confinement}."))
+    def ready(server_info: ServerInfo) -> None:
+        click.echo(f"Serving {server_info.url}")
+        click.echo(plain(f"State is in {state}. {server_info.confinement}."))
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("moorage").setLevel(logging.INFO)
-    state = state_folder()
+    state = state_dir()
     main.take_lock(state)
     web = functools.partial(serving, listen=listen)
     asyncio.run(main.serve(state, settings, ready, web=web, record=record))

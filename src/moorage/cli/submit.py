@@ -11,12 +11,12 @@ from typing import Any, Unpack
 import click
 from msgspec.structs import replace
 
-from moorage.cli.control import JOB, exit_like, remark
+from moorage.cli.control import JOB, exit_like, print_notice
 from moorage.host.api.jobs import MAX_TASKS, Job
 from moorage.host.api.protocol import Enqueue
 from moorage.host.client.client import Client, enqueue_call
 from moorage.host.client.connection import Connection
-from moorage.host.client.options import Wishes, queue_path
+from moorage.host.client.options import SubmitOptions, queue_path
 from moorage.host.client.terminal import Terminal, in_foreground
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -26,7 +26,7 @@ _PARAMETERS = (
     click.option("--cpus", metavar="N", help="CPUs for each task; a fraction shares one.  [default: 1]"),
     click.option("--memory", metavar="SIZE", help="Set aside this much, such as 4Gi, and stop a task that uses more."),
     click.option("--gpus", metavar="N", help="Whole GPUs, or a share of one such as 0.25."),
-    click.option("--gpu-memory", metavar="SIZE", help="A share of one GPU that has this much room, such as 20Gi."),
+    click.option("--gpu-memory", metavar="SIZE", help="A share of one GPU with this much free memory, such as 20Gi."),
     click.option(
         "--time", metavar="LIMIT", help="Stop after this long, such as 90s or 1h30m. It lets a job fill gaps."
     ),
@@ -39,7 +39,7 @@ _PARAMETERS = (
     click.option("--gang", is_flag=True, help="Start all the tasks together, and stop them all if one fails."),
     click.option("--after", type=JOB, multiple=True, help="Start only once that job has completed. May be repeated."),
     click.option("--aligned", is_flag=True, help="Wait for GPUs and CPUs on as few NUMA nodes as the machine allows."),
-    click.option("--chdir", "folder", metavar="FOLDER", help="Run there, and not in the current folder."),
+    click.option("--chdir", "folder", metavar="DIR", help="Run there, and not in the current directory."),
     click.option("--dry-run", is_flag=True, help="Only say where and when the job would start."),
     click.argument("command", nargs=-1, required=True),
 )
@@ -47,13 +47,13 @@ _PARAMETERS = (
 
 def _job_command(act: Callable[[Enqueue], None]) -> click.Command:
     @functools.wraps(act)
-    def command(command: tuple[str, ...], folder: str | None, dry_run: bool, **wishes: Unpack[Wishes]) -> None:
-        call = enqueue_call(command, folder, None, wishes)
+    def command(command: tuple[str, ...], folder: str | None, dry_run: bool, **options: Unpack[SubmitOptions]) -> None:
+        call = enqueue_call(command, folder, None, options)
         if not dry_run:
             return act(call)
         from moorage.cli.preview import describe_dry_run
 
-        click.echo("\n".join(describe_dry_run(Client().dry_run(**wishes))))
+        click.echo("\n".join(describe_dry_run(Client().dry_run(**options))))
         if call.request.after:
             click.echo("That is if the jobs it follows had already completed.")
         return None
@@ -69,10 +69,10 @@ def _job_command(act: Callable[[Enqueue], None]) -> click.Command:
 def submit(call: Enqueue) -> None:
     """Queue COMMAND and print its job id.
 
-    It runs in this folder with this environment. `moorage logs` shows its output.
+    It runs in this directory with this environment. `moorage logs` shows its output.
     """
     job = Client().enqueue(call)
-    _mention_other_queue(job)
+    _warn_if_other_queue(job)
     click.echo(job.id)
 
 
@@ -103,10 +103,10 @@ class _Foreground:
             _on_interrupt(signal.default_int_handler)
             self._job = next(states)
             _on_interrupt(self._interrupt)
-            _mention_other_queue(self._job)
+            _warn_if_other_queue(self._job)
             for self._job in states:
                 if self._job.state == "waiting" and self._job.reason:
-                    remark(f"job {self._job.id} waits again: {self._job.reason}")
+                    print_notice(f"job {self._job.id} waits again: {self._job.reason}")
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
         if self._terminal:
@@ -114,7 +114,7 @@ class _Foreground:
         exit_like(self._job, INTERRUPTED if self._cancelled else None)
 
     def _interrupt(self, *_: object) -> None:
-        """The first time, stay to show how the job winds down. The second time, leave it to that."""
+        """The first time, cancel the job and wait for its end. The second time, exit at once."""
         if self._cancelled:
             raise KeyboardInterrupt
         self._cancelled = True
@@ -129,7 +129,7 @@ class _Foreground:
 
             self._explained = True
             if cause := cause_of_wait(self._client.why(self._job.id)):
-                remark(f"job {self._job.id} waits. {cause}")
+                print_notice(f"job {self._job.id} waits. {cause}")
 
 
 def _on_interrupt(handler: Callable[..., object]) -> None:
@@ -137,8 +137,8 @@ def _on_interrupt(handler: Callable[..., object]) -> None:
         signal.signal(number, handler)
 
 
-def _mention_other_queue(job: Job) -> None:
-    """Placement rules pass over a misspelt queue without a word."""
+def _warn_if_other_queue(job: Job) -> None:
+    """Placement rules skip a misspelt queue silently."""
     asked = job.request.queue
     if asked and job.queue != queue_path(asked) and not job.queue.endswith(f".{asked.lower()}"):
-        remark(f"the placement rules put job {job.id} in {job.queue}, not in {asked}; see `moorage queues`")
+        print_notice(f"the placement rules put job {job.id} in {job.queue}, not in {asked}; see `moorage queues`")

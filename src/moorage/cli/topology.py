@@ -9,6 +9,7 @@ import click
 from moorage.cli.output import plain, print_json, print_table
 from moorage.devices.hardware import Hardware
 from moorage.devices.links import nvlinks, shared_bridges
+from moorage.model.errors import MoorageError
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
 from moorage.model.resources import Resources
 from moorage.model.text.wording import counted
@@ -42,9 +43,18 @@ def topology(source: Path | None, as_json: bool) -> None:
     click.echo("\n".join(_draw(_branches(hardware))))
     _print_links(hardware)
     if not source:
-        from moorage.host.client.confinement import describe
+        click.echo(f"\nConfinement: {_confinement()}")
 
-        click.echo(f"\nConfinement: {describe()}")
+
+def _confinement() -> str:
+    """What the running server does. Its cgroup decides that, not the caller's."""
+    from moorage.host.client.client import Client
+    from moorage.host.supervisor.cgroups import describe_confinement
+
+    try:
+        return Client(start_server=False).server_info().confinement
+    except MoorageError:
+        return f"{describe_confinement(None)}, unless `moorage serve` is started in a delegated cgroup"
 
 
 def _draw(branches: list[TreeNode], indent: str = "") -> Iterator[str]:

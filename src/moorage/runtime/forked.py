@@ -16,11 +16,11 @@ from moorage.model.errors import MoorageError
 
 T = TypeVar("T")
 MAX_SECONDS = 60
-MAX_COPIES = 3
+MAX_FORKS = 3
 
-_copies: set[object] = set()
+_forks: set[object] = set()
 # The loop's own few threads may all be waiting for a directory or a GPU.
-_readers = ThreadPoolExecutor(MAX_COPIES)
+_readers = ThreadPoolExecutor(MAX_FORKS)
 
 
 class Busy(MoorageError):
@@ -38,7 +38,7 @@ class ForkedCall(Generic[T]):
                 warnings.simplefilter("ignore", DeprecationWarning)
                 self._pid = os.fork()
             if not self._pid:
-                _answer(work, writer)
+                _run_child(work, writer)
         except OSError as error:
             os.close(self._reader)
             raise Busy(f"cannot copy the scheduler's state: {error.strerror}") from None
@@ -61,15 +61,15 @@ class ForkedCall(Generic[T]):
 
 
 async def run_forked(work: Callable[[], T]) -> T:
-    if len(_copies) >= MAX_COPIES:
-        raise Busy(f"{MAX_COPIES} previews or checks are running already; try again in a moment")
+    if len(_forks) >= MAX_FORKS:
+        raise Busy(f"{MAX_FORKS} previews or checks are running already; try again in a moment")
     copy = ForkedCall(work)
-    _copies.add(copy)
+    _forks.add(copy)
     waiting = asyncio.get_running_loop().run_in_executor(_readers, copy.result)
     try:
         return await asyncio.shield(waiting)
     finally:
-        _copies.discard(copy)
+        _forks.discard(copy)
         # The reader is never cancelled, for it is also what reaps the copy.
         if not waiting.done():
             waiting.add_done_callback(asyncio.Future.exception)
@@ -77,7 +77,7 @@ async def run_forked(work: Callable[[], T]) -> T:
                 copy.abandon()
 
 
-def _answer(work: Callable[[], object], pipe: int) -> NoReturn:
+def _run_child(work: Callable[[], object], pipe: int) -> NoReturn:
     status = 1
     try:
         # A collection would touch, and so copy, every page that is still shared with the parent.

@@ -28,8 +28,8 @@ def stop_signal() -> asyncio.Event:
 class Runtime:
     """Feeds an engine with a driver's events and with real time, on one asyncio loop.
 
-    Listeners hear every event, slices included, with the decisions that it caused. They must be quick, and answer
-    a decision only later (`loop.call_soon`), so that all of them hear things in the same order.
+    Listeners get every event, slices included, with the decisions that it caused. They must be quick, and answer
+    a decision only later (`loop.call_soon`), so that all of them see events in the same order.
     """
 
     def __init__(self, engine: Engine, clock: Callable[[], float] = time.time) -> None:
@@ -53,7 +53,7 @@ class Runtime:
         return decisions
 
     def pause(self) -> None:
-        """Keep the books but choose nothing, as a standby or a driver that is still catching up must."""
+        """Apply events but schedule nothing, as a standby or a driver that is still catching up must."""
         self._paused = True
 
     def resume(self) -> None:

@@ -3,18 +3,18 @@
 from collections import OrderedDict
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from moorage.model.reasons import JobState
 
-# More than the engine remembers of ended jobs, so none of those loses its ending.
-ENDINGS_KEPT = 100_000
+# More than the engine remembers of ended jobs, so none of those loses its result.
+RESULTS_KEPT = 100_000
 
 Outcome = Literal["completed", "failed", "timed-out", "cancelled", "lost"]
 
 
 class JobResult(Struct, frozen=True, gc=False):
-    outcome: Outcome
+    outcome: Outcome = field(name="state")
     exit_status: int
     reason: str | None = None
 
@@ -33,9 +33,9 @@ class Outcomes:
     def is_empty(self) -> bool:
         return not self._by_job
 
-    def note(self, job: str, ending: JobResult) -> None:
-        self._by_job[job] = ending
-        if len(self._by_job) > ENDINGS_KEPT:
+    def note(self, job: str, result: JobResult) -> None:
+        self._by_job[job] = result
+        if len(self._by_job) > RESULTS_KEPT:
             self._by_job.popitem(last=False)
 
     def of(self, job: str) -> JobResult | None:
@@ -43,5 +43,5 @@ class Outcomes:
 
     def true_state(self, job: str, state: JobState) -> JobState:
         """The engine's state of a job, but `failed` for every end other than completion."""
-        ending = self._by_job.get(job)
-        return "failed" if ending and ending.outcome != "completed" else state
+        result = self._by_job.get(job)
+        return "failed" if result and result.outcome != "completed" else state

@@ -1,4 +1,4 @@
-"""Writes down what a live engine hears, so that the simulator can replay it to the same decisions."""
+"""Records the events of a live engine, so that the simulator can replay it to the same decisions."""
 
 import logging
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def decisions_path(recording: Path) -> Path:
 
 
 class Recorder:
-    """A listener for a runtime whose engine has heard nothing yet.
+    """A listener for a runtime whose engine has had no event yet.
 
     A replay needs every event from the first, so a full recording stops growing instead of dropping its start.
     Recording never gets in the way of scheduling: a full disk ends it too.
@@ -35,8 +35,8 @@ class Recorder:
     def __init__(self, path: Path, engine: Engine, max_bytes: int = MAX_BYTES) -> None:
         self._path = path
         self._engine = engine
-        self._room = max_bytes
-        _set_aside(path)
+        self._bytes_left = max_bytes
+        _rotate(path)
         self._events = _create(path)
         self._decisions = _create(decisions_path(path))
         self._events.write(encoder.encode({"type": "recording", "version": RECORDING_VERSION}) + b"\n")
@@ -45,13 +45,13 @@ class Recorder:
     def __call__(self, event: Event, decisions: Sequence[Decision]) -> None:
         if self._events.closed:
             return
-        heard, decided = encoder.encode_lines([self._without_secrets(event)]), encoder.encode_lines(decisions)
-        self._room -= len(heard) + len(decided)
-        if self._room < 0:
+        events, decided = encoder.encode_lines([self._without_secrets(event)]), encoder.encode_lines(decisions)
+        self._bytes_left -= len(events) + len(decided)
+        if self._bytes_left < 0:
             self._stop("it is full")
             return
         try:
-            for file, lines in (self._events, heard), (self._decisions, decided):
+            for file, lines in (self._events, events), (self._decisions, decided):
                 file.write(lines)
                 file.flush()
         except OSError as error:
@@ -92,7 +92,7 @@ def _is_namespace(tag: str) -> bool:
     return tag.lower().partition(".")[0] == "namespace"
 
 
-def _set_aside(path: Path) -> None:
+def _rotate(path: Path) -> None:
     """Keep the recording of the run before, which after a crash is the one that matters."""
     previous = path.with_name(path.name + ".previous")
     for file in path, previous:
@@ -100,10 +100,10 @@ def _set_aside(path: Path) -> None:
             raise MoorageError(f"{file} exists and is not a recording; choose another file")
     # A start that failed before it decided anything must not push that one out.
     decided = decisions_path(path)
-    is_trifle = previous.exists() and decided.exists() and not decided.stat().st_size
+    is_empty = previous.exists() and decided.exists() and not decided.stat().st_size
     for old, new in (path, previous), (decided, decisions_path(previous)):
         with suppress(FileNotFoundError):
-            if is_trifle:
+            if is_empty:
                 old.unlink()
             else:
                 old.replace(new)

@@ -1,4 +1,4 @@
-"""Asks a copy of a live engine what would happen."""
+"""Asks a forked copy of a live engine what would happen."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ from moorage.runtime.loop import Runtime
 
 CONFIG_HORIZON = 86_400.0
 JOB_HORIZON = 30 * 86_400.0
-_EXPLAINED_IN_PLACE = 5000
+_MAX_RECORDS_WITHOUT_FORK = 5000
 """Reading more records than this would hold up scheduling for longer than making a copy does."""
 
 
@@ -30,7 +30,7 @@ class Explainer:
         records = sum(
             len(each.jobs) + len(each.node_set.nodes) + each.deadline_count for each in engine.partitions.values()
         )
-        if record and len(record.tasks) + records * is_waiting(record) > _EXPLAINED_IN_PLACE:
+        if record and len(record.tasks) + records * is_waiting(record) > _MAX_RECORDS_WITHOUT_FORK:
             async with self._one_at_a_time:
                 explanation = await run_forked(lambda: engine.explain(job))
         else:

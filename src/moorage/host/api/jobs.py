@@ -81,7 +81,7 @@ class Job(Struct, gc=False):
 
 
 class Task(Struct, gc=False):
-    """A task that has been given room at least once."""
+    """A task that has been placed at least once."""
 
     index: int
     state: State

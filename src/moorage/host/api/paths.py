@@ -14,12 +14,12 @@ SOCKET = "socket"
 MOUNTS = Path("/proc/self/mountinfo")
 _NETWORK_KINDS = tuple(b"nfs cifs smb lustre gpfs beegfs ceph afs wekafs panfs fuse.ceph fuse.glusterfs".split())
 
-# While this folder exists the machine belongs to root's server, even if that is just restarting. Private servers
+# While this directory exists the machine belongs to root's server, even if that is just restarting. Private servers
 # beside it would hand out the same GPUs a second time.
-SYSTEM_FOLDER = Path("/run/moorage")
+SYSTEM_DIR = Path("/run/moorage")
 
 
-def state_folder() -> Path:
+def state_dir() -> Path:
     if chosen := os.environ.get(STATE_VARIABLE):
         return Path(chosen).absolute()
     base = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute()
@@ -34,14 +34,14 @@ def _is_on_network(path: Path) -> bool:
     return any(mount[2] == number and mount[mount.index(b"-") + 1].startswith(_NETWORK_KINDS) for mount in mounts)
 
 
-def server_folder() -> Path:
-    """The folder whose socket a client should use."""
-    return SYSTEM_FOLDER if not os.environ.get(STATE_VARIABLE) and SYSTEM_FOLDER.is_dir() else state_folder()
+def socket_dir() -> Path:
+    """The directory whose socket a client should use."""
+    return SYSTEM_DIR if not os.environ.get(STATE_VARIABLE) and SYSTEM_DIR.is_dir() else state_dir()
 
 
 @contextmanager
 def socket_address(folder: Path) -> Iterator[str]:
-    """An address for the folder's socket that fits the kernel's 108 bytes, however deep the folder lies."""
+    """An address for the directory's socket that fits the kernel's 108 bytes, however deep the directory lies."""
     handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{handle}/{SOCKET}"
@@ -50,7 +50,7 @@ def socket_address(folder: Path) -> Iterator[str]:
 
 
 def try_lock(folder: Path) -> int | None:
-    """A descriptor that makes its holder the folder's only server, or None if there already is one."""
+    """A descriptor that makes its holder the directory's only server, or None if there already is one."""
     folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     _make_safe(folder)
     lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -66,6 +66,6 @@ def _make_safe(folder: Path) -> None:
     """Whoever can change the state can run commands as the server's user."""
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
-        raise MoorageError(f"{folder} is not a folder of your own, so it cannot hold your server's state")
+        raise MoorageError(f"{folder} is not a directory of your own, so it cannot hold your server's state")
     if status.st_mode & 0o022:
         folder.chmod(stat.S_IMODE(status.st_mode) & ~0o022)

@@ -24,12 +24,12 @@ class BaseCall(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
     pass
 
 
-class Hello(BaseCall, frozen=True):
+class GetServerInfo(BaseCall, frozen=True, tag="Hello"):
     pass
 
 
-class StepDown(BaseCall, frozen=True):
-    """Ask a private server to make way for `moorage serve`."""
+class Shutdown(BaseCall, frozen=True, tag="StepDown"):
+    """Ask a private server to exit in favour of `moorage serve`."""
 
 
 class Enqueue(BaseCall, frozen=True):
@@ -44,7 +44,7 @@ class Enqueue(BaseCall, frozen=True):
     """A server has accepted it before, so one that does not know the token must not run it a second time."""
 
 
-class Rehearse(BaseCall, frozen=True):
+class DryRunJob(BaseCall, frozen=True, tag="Rehearse"):
     request: Request
 
 
@@ -89,10 +89,10 @@ class PreviewConfig(BaseCall, frozen=True):
 
 
 Call = (
-    Hello
-    | StepDown
+    GetServerInfo
+    | Shutdown
     | Enqueue
-    | Rehearse
+    | DryRunJob
     | ListJobs
     | Show
     | Why
@@ -109,17 +109,17 @@ class Reply(Struct, Generic[T], frozen=True, omit_defaults=True):
     error: str | None = None
 
 
-class About(Struct, frozen=True):
+class ServerInfo(Struct, frozen=True):
     pid: int
     url: str | None
     """Of the pages and the API. A private server has none."""
     confinement: str
     remarks: list[str]
-    """What is amiss, such as a refused edit of the configuration or a GPU that is used outside the queue."""
+    """Current problems, such as a refused edit of the configuration or a GPU that is used outside the queue."""
 
 
-class Account(Struct, frozen=True):
-    """How a job stands. The engine has no explanation of one that has ended, or that `awaits` other jobs."""
+class JobStatus(Struct, frozen=True):
+    """A job's status. The engine has no explanation of one that has ended, or that `awaits` other jobs."""
 
     job: Job
     explanation: Explanation | None = None

@@ -1,4 +1,4 @@
-"""The operator's choices. They are stored with the jobs, so that a private server carries on under the same ones."""
+"""The options of `moorage serve`. They are stored with the jobs, so that a private server uses the same ones."""
 
 from pathlib import Path
 

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from moorage.host.api import protocol
 from moorage.host.api.jobs import Details, Job, Listing, State
-from moorage.host.api.paths import server_folder
+from moorage.host.api.paths import socket_dir
 from moorage.host.client.connection import Connection, NoServer
-from moorage.host.client.options import Wishes, Word, command_for, queue_path, request_for
+from moorage.host.client.options import SubmitOptions, Word, command_for, queue_path, request_for
 
 if TYPE_CHECKING:
     from moorage.model.views import ConfigPreview, DryRun, QueueView
@@ -36,10 +36,10 @@ Idle = Callable[[Connection], None]
 
 
 class Client:
-    """Talks to this machine's server. Calls carry on across a restart of the server, and faults are `MoorageError`."""
+    """Talks to this machine's server. Calls carry on across a restart of the server, and errors are `MoorageError`."""
 
     def __init__(self, state_dir: Word | None = None, *, start_server: bool = True) -> None:
-        self._folder = Path(state_dir).absolute() if state_dir else server_folder()
+        self._folder = Path(state_dir).absolute() if state_dir else socket_dir()
         self._start_server = start_server
 
     def submit(
@@ -48,10 +48,10 @@ class Client:
         *,
         folder: Word | None = None,
         env: Mapping[str, str] | None = None,
-        **wishes: Unpack[Wishes],
+        **options: Unpack[SubmitOptions],
     ) -> Job:
         """Queue a command. The job is stored when this returns."""
-        return self.enqueue(enqueue_call(command, folder, env, wishes))
+        return self.enqueue(enqueue_call(command, folder, env, options))
 
     def run(
         self,
@@ -59,14 +59,14 @@ class Client:
         *,
         folder: Word | None = None,
         env: Mapping[str, str] | None = None,
-        **wishes: Unpack[Wishes],
+        **options: Unpack[SubmitOptions],
     ) -> Job:
         """Run a command on this process's own standard streams, and return the job once it has ended."""
-        *_, job = self.attach(enqueue_call(command, folder, env, wishes), (0, 1, 2))
+        *_, job = self.attach(enqueue_call(command, folder, env, options), (0, 1, 2))
         return job
 
     def enqueue(self, call: protocol.Enqueue) -> Job:
-        return self._ask(call, Job)
+        return self._call(call, Job)
 
     def attach(self, call: protocol.Enqueue, streams: Sequence[int], idle: Idle | None = None) -> Iterator[Job]:
         """Run a job on three open files, and yield it whenever its state changes. Leaving early cancels it."""
@@ -86,33 +86,33 @@ class Client:
                     raise
                 time.sleep(RECONNECT_SECONDS)
 
-    def dry_run(self, **wishes: Unpack[Wishes]) -> "DryRun":
+    def dry_run(self, **options: Unpack[SubmitOptions]) -> "DryRun":
         """Where and when such a job would start. Nothing is queued."""
         from moorage.model.views import DryRun
 
-        return self._ask(protocol.Rehearse(request_for(**wishes)), DryRun)
+        return self._call(protocol.DryRunJob(request_for(**options)), DryRun)
 
     def jobs(
         self, *, limit: int | None = None, user: str | None = None, queue: str | None = None, state: State | None = None
     ) -> Listing:
         """Jobs in the order of their ids. A limit keeps those that run, then those that wait, then the latest."""
-        return self._ask(protocol.ListJobs(limit, user, queue and queue_path(queue), state), Listing)
+        return self._call(protocol.ListJobs(limit, user, queue and queue_path(queue), state), Listing)
 
     def job(self, job: int) -> Details:
-        return self._ask(protocol.Show(job), Details)
+        return self._call(protocol.Show(job), Details)
 
-    def why(self, job: int) -> protocol.Account:
-        return self._ask(protocol.Why(job), protocol.Account)
+    def why(self, job: int) -> protocol.JobStatus:
+        return self._call(protocol.Why(job), protocol.JobStatus)
 
     def cancel(self, job: int) -> Job:
-        """Running tasks get SIGTERM, and may still be leaving when this returns."""
-        return self._ask(protocol.CancelJob(job), Job)
+        """Running tasks get SIGTERM, and may still be shutting down when this returns."""
+        return self._call(protocol.CancelJob(job), Job)
 
     def wait(self, job: int) -> Job:
-        self.about()  # A server that goes away is waited for, but one that was never there is an error.
+        self.server_info()  # A server that goes away is waited for, but one that was never there is an error.
         while True:
             with suppress(NoServer):
-                return self._ask(protocol.AwaitEnd(job), Job)
+                return self._call(protocol.AwaitEnd(job), Job)
             time.sleep(RECONNECT_SECONDS)
 
     def logs(self, job: int, *, task: int | None = None, follow: bool = False) -> Iterator[bytes]:
@@ -123,16 +123,16 @@ class Client:
     def queues(self) -> "list[QueueView]":
         from moorage.model.views import QueueView
 
-        return self._ask(protocol.ListQueues(), list[QueueView])
+        return self._call(protocol.ListQueues(), list[QueueView])
 
     def preview(self, yaml: str, horizon: float) -> "ConfigPreview":
         """What would change within `horizon` seconds under another `queues.yaml`. Nothing is touched."""
         from moorage.model.views import ConfigPreview
 
-        return self._ask(protocol.PreviewConfig(yaml, horizon), ConfigPreview)
+        return self._call(protocol.PreviewConfig(yaml, horizon), ConfigPreview)
 
-    def about(self) -> protocol.About:
-        return self._ask(protocol.Hello(), protocol.About)
+    def server_info(self) -> protocol.ServerInfo:
+        return self._call(protocol.GetServerInfo(), protocol.ServerInfo)
 
     def _tasks_with_output(self, job: int, *, follow: bool) -> Iterator[int]:
         yield 0  # Even if it has none, so that the server can say when the caller may not ask.
@@ -148,13 +148,13 @@ class Client:
             for _ in self._ticks_until_end(job, task) if follow else [None]:
                 if log is None:
                     files: list[int] = []
-                    self._ask(protocol.OpenLog(job, task), Job, files)
+                    self._call(protocol.OpenLog(job, task), Job, files)
                     log = stack.enter_context(os.fdopen(files[0], "rb", buffering=0)) if files else None
                 while log and (chunk := log.read(2**16)):
                     yield chunk
 
     def _ticks_until_end(self, job: int, task: int) -> Iterator[None]:
-        """Yields at once, then now and then, and a last time after the task has ended."""
+        """Yields at once, then periodically, and a last time after the task has ended."""
         while True:
             yield
             with suppress(ConnectionError, NoServer), self._connect() as connection:
@@ -169,7 +169,7 @@ class Client:
     def _connect(self) -> Connection:
         return Connection(self._folder, start_server=self._start_server)
 
-    def _ask(self, call: protocol.Call, kind: type[T], files: list[int] | None = None) -> T:
+    def _call(self, call: protocol.Call, kind: type[T], files: list[int] | None = None) -> T:
         for _ in range(MAX_REPEATS):
             with suppress(ConnectionError), self._connect() as connection:
                 connection.files = [] if files is None else files
@@ -180,7 +180,7 @@ class Client:
 
 
 def enqueue_call(
-    command: Sequence[Word], folder: Word | None, env: Mapping[str, str] | None, wishes: Wishes
+    command: Sequence[Word], folder: Word | None, env: Mapping[str, str] | None, options: SubmitOptions
 ) -> protocol.Enqueue:
-    request = request_for(**wishes)
+    request = request_for(**options)
     return protocol.Enqueue(os.urandom(16).hex(), request, command_for(command, folder, env, request))

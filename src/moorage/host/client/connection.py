@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from moorage.host.api.paths import SYSTEM_FOLDER, socket_address, try_lock
+from moorage.host.api.paths import SYSTEM_DIR, socket_address, try_lock
 from moorage.host.api.protocol import MAX_CALL_BYTES, Call, Reply, peer_of
 from moorage.model.codec import decoder, encoder
 from moorage.model.errors import MoorageError
@@ -29,7 +29,7 @@ class Connection:
 
     def __init__(self, folder: Path, *, start_server: bool) -> None:
         self._socket = _connect_or_start(folder) if start_server else _connect(folder)
-        self._heard = bytearray()
+        self._received = bytearray()
         self.files: list[int] = []
 
     def __enter__(self) -> Self:
@@ -54,16 +54,16 @@ class Connection:
             self._socket.sendall(line[1:], socket.MSG_NOSIGNAL)
 
     def has_reply(self) -> bool:
-        return b"\n" in self._heard
+        return b"\n" in self._received
 
     def receive(self, kind: type[T]) -> T:
         while not self.has_reply():
             chunk, files, _, _ = socket.recv_fds(self._socket, 2**20, 1)
             if not chunk:
                 raise ConnectionResetError
-            self._heard += chunk
+            self._received += chunk
             self.files += files
-        line, _, self._heard = self._heard.partition(b"\n")
+        line, _, self._received = self._received.partition(b"\n")
         reply: Reply[T] = decoder(Reply[kind]).decode(line)  # type: ignore[valid-type]
         if reply.value is None:
             raise MoorageError(reply.error)
@@ -89,25 +89,25 @@ def _connect(folder: Path) -> socket.socket:
 
 
 def _connect_or_start(folder: Path) -> socket.socket:
-    began, complaint = time.monotonic(), None
+    began, error_text = time.monotonic(), None
     while True:
         try:
             return _connect(folder)
         except NoServer:
-            ours = folder != SYSTEM_FOLDER and (not folder.exists() or folder.stat().st_uid == os.geteuid())
-            if complaint:
-                raise MoorageError(f"the server could not start: {complaint}") from None
+            ours = folder != SYSTEM_DIR and (not folder.exists() or folder.stat().st_uid == os.geteuid())
+            if error_text:
+                raise MoorageError(f"the server could not start: {error_text}") from None
             if time.monotonic() - began > (START_SECONDS if ours else RESTART_SECONDS):
-                retired = f", or remove {folder} if it is retired" if folder == SYSTEM_FOLDER else ""
+                retired = f", or remove {folder} if it is retired" if folder == SYSTEM_DIR else ""
                 raise NoServer(f"the server in {folder} does not answer; its owner must start it{retired}") from None
             if ours and (lock := try_lock(folder)) is not None:
-                complaint = _start_private_server(folder, lock)
+                error_text = _start_private_server(folder, lock)
             else:
                 time.sleep(0.05)
 
 
 def _start_private_server(folder: Path, lock: int) -> str:
-    """Returns once it listens or has failed, with what it had to say. The lock settles races between clients."""
+    """Returns once it listens or has failed, with its error output. The lock decides races between clients."""
     import subprocess
 
     try:

@@ -18,7 +18,7 @@ Word = str | os.PathLike[str]
 _SMALLEST_MEMORY = 2**20
 
 
-class Wishes(TypedDict, total=False):
+class SubmitOptions(TypedDict, total=False):
     """The options of `moorage submit`. Quantities are numbers, or text such as `4Gi` and `1h30m`."""
 
     cpus: float | str | None
@@ -35,12 +35,12 @@ class Wishes(TypedDict, total=False):
     after: Sequence[int]
 
 
-def request_for(**wishes: Unpack[Wishes]) -> Request:
+def request_for(**options: Unpack[SubmitOptions]) -> Request:
     fields: dict[str, object] = {}
-    for name, wish in wishes.items():
+    for name, value in options.items():
         try:
-            if wish is not None:
-                fields[name] = _READERS[name](wish) if name in _READERS else wish
+            if value is not None:
+                fields[name] = _READERS[name](value) if name in _READERS else value
         except ValueError as error:
             raise MoorageError(f"--{name.replace('_', '-')}: {error}") from None
     if fields.get("gpus") and fields.get("gpu_memory"):
@@ -59,9 +59,9 @@ def command_for(words: Sequence[Word], folder: Word | None, env: Mapping[str, st
     try:
         where = Path(folder or ".").absolute()
     except FileNotFoundError:
-        raise MoorageError("the current folder no longer exists") from None
+        raise MoorageError("the current directory no longer exists") from None
     if not where.is_dir():
-        raise MoorageError(f"{where}: there is no such folder")
+        raise MoorageError(f"{where}: there is no such directory")
     environment = dict(os.environ if env is None else env)
     if folder is not None:
         environment["PWD"] = str(where)
@@ -91,12 +91,12 @@ def _check_program(program: str, folder: Path, environment: Mapping[str, str]) -
                 f"{program}: {'this is not an executable file' if exists else 'there is no such program'}"
             )
     elif not shutil.which(program, path=":".join(str(folder / step) for step in os.get_exec_path(environment))):
-        mend = ""
+        hint = ""
         if " " in program:
-            mend = "; to run a line of shell, write sh -c 'LINE'"
+            hint = "; to run a line of shell, write sh -c 'LINE'"
         elif (folder / program).is_file():
-            mend = f"; did you mean ./{program}?"
-        raise MoorageError(f"{program}: there is no such program on PATH{mend}")
+            hint = f"; did you mean ./{program}?"
+        raise MoorageError(f"{program}: there is no such program on PATH{hint}")
 
 
 def _umask() -> int:
@@ -104,22 +104,22 @@ def _umask() -> int:
     return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)
 
 
-def _read_gpus(wish: object) -> float:
-    amount = parse_quantity(wish, GPU)
+def _read_gpus(value: object) -> float:
+    amount = parse_quantity(value, GPU)
     if amount > UNIT and amount % UNIT:
         raise ValueError("ask for whole GPUs, or for a share of one such as 0.25")
     return amount / UNIT
 
 
-def read_bytes(wish: object) -> int:
-    size = parse_quantity(wish, MEMORY) // UNIT
+def read_bytes(value: object) -> int:
+    size = parse_quantity(value, MEMORY) // UNIT
     if 0 < size < _SMALLEST_MEMORY:
-        raise ValueError(f"`{wish}` is only {size} bytes; give a unit, as in 512Mi or 4Gi")
+        raise ValueError(f"`{value}` is only {size} bytes; give a unit, as in 512Mi or 4Gi")
     return size
 
 
-def _read_seconds(wish: object) -> float:
-    text = str(wish).strip()
+def _read_seconds(value: object) -> float:
+    text = str(value).strip()
     seconds = read_duration(f"{text}s" if text.replace(".", "", 1).isdecimal() else text)
     if seconds is None:
         raise ValueError(f"{quoted(text)} is not a length of time; write one such as 90s, 1h30m, 2d or 01:30:00")
@@ -127,7 +127,7 @@ def _read_seconds(wish: object) -> float:
 
 
 _READERS = {
-    "cpus": lambda wish: parse_quantity(wish, VCORE) / UNIT,
+    "cpus": lambda value: parse_quantity(value, VCORE) / UNIT,
     "gpus": _read_gpus,
     "memory": read_bytes,
     "gpu_memory": read_bytes,

@@ -30,29 +30,29 @@ class Terminal:
     """
 
     def __init__(self) -> None:
-        self._near, self._far = os.openpty()
-        os.set_blocking(self._near, False)
+        self._master, self._slave = os.openpty()
+        os.set_blocking(self._master, False)
         self._modes = termios.tcgetattr(0)
-        termios.tcsetattr(self._far, termios.TCSANOW, self._modes)
+        termios.tcsetattr(self._slave, termios.TCSANOW, self._modes)
         self._copy_size()
         signal.signal(signal.SIGWINCH, lambda *_: self._copy_size())
-        self.streams = (self._far, self._far, self._far if os.isatty(2) else 2)
+        self.streams = (self._slave, self._slave, self._slave if os.isatty(2) else 2)
         self._typed = b""
         self._owns_keys = False
 
     def relay(self, until: Connection) -> None:
         with self._raw():
             while True:
-                inputs = [until.fileno(), self._near, *([] if self._typed else [0])]
-                readable, writable, _ = select.select(inputs, [self._near] if self._typed else [], [])
+                inputs = [until.fileno(), self._master, *([] if self._typed else [0])]
+                readable, writable, _ = select.select(inputs, [self._master] if self._typed else [], [])
                 self._observe_program()
                 if until.fileno() in readable:
                     return self.drain()
-                if self._near in readable:
+                if self._master in readable:
                     self._show()
                 if writable:
                     with suppress(BlockingIOError):
-                        self._typed = self._typed[os.write(self._near, self._typed) :]
+                        self._typed = self._typed[os.write(self._master, self._typed) :]
                 if 0 in readable:
                     self._typed = os.read(0, 4096)
                     if not self._typed:
@@ -67,7 +67,7 @@ class Terminal:
 
     def _show(self) -> bool:
         try:
-            output = os.read(self._near, 2**16)
+            output = os.read(self._master, 2**16)
         except BlockingIOError:
             return False
         while output:
@@ -75,14 +75,14 @@ class Terminal:
         return True
 
     def _observe_program(self) -> None:
-        if not termios.tcgetattr(self._far)[_LOCAL_FLAGS] & termios.ICANON:
+        if not termios.tcgetattr(self._slave)[_LOCAL_FLAGS] & termios.ICANON:
             self._owns_keys = True
         with suppress(ProcessLookupError):
-            if (in_front := os.tcgetpgrp(self._near)) and in_front != os.getsid(in_front):
+            if (in_front := os.tcgetpgrp(self._master)) and in_front != os.getsid(in_front):
                 self._owns_keys = True
 
     def _copy_size(self) -> None:
-        fcntl.ioctl(self._near, termios.TIOCSWINSZ, fcntl.ioctl(0, termios.TIOCGWINSZ, bytes(8)))
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, fcntl.ioctl(0, termios.TIOCGWINSZ, bytes(8)))
 
     @contextmanager
     def _raw(self) -> Iterator[None]:

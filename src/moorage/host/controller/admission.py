@@ -14,7 +14,7 @@ from moorage.config.resolvers import FAILURE_SECONDS, LOOK_UPS_AT_ONCE, GroupRes
 from moorage.engine.engine import Engine
 from moorage.host.api.jobs import Owner, Request
 from moorage.host.controller.live_job import submission
-from moorage.host.controller.store import Entry
+from moorage.host.controller.store import StoredJob
 from moorage.model.decisions import Accept, Place, Reject
 from moorage.model.errors import MoorageError
 from moorage.model.events import SetNode
@@ -34,26 +34,26 @@ class Identities:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._threads = ThreadPoolExecutor(LOOK_UPS_AT_ONCE)
-        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._user_locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._named: set[int] = set()
 
     async def with_groups(self, uid: int, gid: int) -> Owner:
         """Raises GroupsUnknown."""
-        async with self._turns[uid]:
+        async with self._user_locks[uid]:
             try:
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(self._threads, self._look_up, uid, gid, self._engine.policy)
             except GroupsUnknown as error:
                 raise GroupsUnknown(f"{error}. Nothing was done; try again in {FAILURE_SECONDS} s") from None
 
-    async def controller(self, uid: int, gid: int, entry: Entry) -> Owner | None:
+    async def controller(self, uid: int, gid: int, stored: StoredJob) -> Owner | None:
         """The caller, if they may control the job. Its owner and root need no directory for that."""
-        if uid == entry.owner.uid:
-            return entry.owner
+        if uid == stored.owner.uid:
+            return stored.owner
         if _is_superuser(uid):
-            return await asyncio.to_thread(_account, uid, gid) or _nameless(uid, gid)
+            return await asyncio.to_thread(_account, uid, gid) or _without_account(uid, gid)
         caller = await self.with_groups(uid, gid)
-        return caller if may_administer(self._engine, caller, entry.job.queue) else None
+        return caller if may_administer(self._engine, caller, stored.job.queue) else None
 
     def _look_up(self, uid: int, gid: int, policy: Policy) -> Owner:
         if account := _account(uid, gid):
@@ -62,7 +62,7 @@ class Identities:
         # The C library answers alike for an account that does not exist and for one whose directory is down.
         if uid in self._named or policy.main_partition.resolver:
             raise GroupsUnknown(f"this machine cannot find the account of user id {uid}, and so its groups")
-        return _nameless(uid, gid)
+        return _without_account(uid, gid)
 
 
 def _account(uid: int, gid: int) -> Owner | None:
@@ -73,7 +73,7 @@ def _account(uid: int, gid: int) -> Owner | None:
     return Owner(account.pw_name, uid, gid, tuple(os.getgrouplist(account.pw_name, account.pw_gid)), ())
 
 
-def _nameless(uid: int, gid: int) -> Owner:
+def _without_account(uid: int, gid: int) -> Owner:
     return Owner(f"uid{uid}", uid, gid, (gid,), ())
 
 

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from moorage.host.api.protocol import About
+from moorage.host.api.protocol import ServerInfo
 from moorage.host.controller.main import serve
 from moorage.model.errors import MoorageError
 
@@ -21,7 +21,7 @@ def main(state: Path) -> None:
     with (state / "server.log").open("a") as log:
         logging.basicConfig(stream=log, level=logging.WARNING, format="%(asctime)s %(message)s")
 
-        def ready(_: About) -> None:
+        def ready(_: ServerInfo) -> None:
             os.dup2(log.fileno(), sys.stderr.fileno())
 
         try:

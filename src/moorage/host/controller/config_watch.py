@@ -32,9 +32,9 @@ partitions:
 log = logging.getLogger(__name__)
 
 
-class Configuration:
+class ConfigWatcher:
     def __init__(self, file: str | None) -> None:
-        self.complaint: str | None = None
+        self.error_text: str | None = None
         self._file = file
         self._loaded_version = self._version()
 
@@ -67,10 +67,10 @@ class Configuration:
                 if isinstance(decision, RejectConfig):
                     raise MoorageError(decision.reason)
         except (MoorageError, OSError) as error:
-            self.complaint = f"the last edit of {self._file} is ignored: {error}"
-            log.error("%s", self.complaint)
+            self.error_text = f"the last edit of {self._file} is ignored: {error}"
+            log.error("%s", self.error_text)
         else:
-            self.complaint = None
+            self.error_text = None
             log.info("Reloaded %s", self._file)
 
     def _version(self) -> tuple[int, ...]:

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from moorage.host.api.jobs import LOST, Command, Task, task_name
 from moorage.host.api.settings import Settings
-from moorage.host.controller.live_job import Active
+from moorage.host.controller.live_job import LiveJob
 from moorage.host.controller.store import Store, StoreError
 from moorage.host.machine.runs import Runs
-from moorage.host.supervisor.messages import Launch, Outcome, Record
+from moorage.host.supervisor.messages import Launch, Record, RunResult
 
 RETRY_SECONDS = 1
 THREAD_VARIABLES = [f"{library}_NUM_THREADS".encode() for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")]
@@ -24,53 +24,53 @@ THREAD_VARIABLES = [f"{library}_NUM_THREADS".encode() for library in ("OMP", "MK
 log = logging.getLogger(__name__)
 
 
-class Launcher:
+class Dispatcher:
     def __init__(
         self,
         state: Path,
         store: Store,
         runs: Runs,
         settings: Settings,
-        ended: Callable[[Active, Task, Outcome | None], None],
+        ended: Callable[[LiveJob, Task, RunResult | None], None],
     ) -> None:
         """`ended` is called once for each task that was handed over, with None if it never started."""
-        self.complaint: str | None = None
+        self.error_text: str | None = None
         self._logs = state / "logs"
         self._logs.mkdir(mode=0o700, exist_ok=True)
         self._store, self._runs, self._settings, self._ended = store, runs, settings, ended
         self._loop = asyncio.get_running_loop()
-        self._placed: dict[str, tuple[Active, Task]] = {}
-        self._spent: list[str] = []
-        self._holders: dict[str, Task] = {}
+        self._placed: dict[str, tuple[LiveJob, Task]] = {}
+        self._finished_runs: list[str] = []
+        self._allocated: dict[str, Task] = {}
         self._own_cpus = os.sched_getaffinity(0)
         self._save_due = self._closing = False
 
     def log_path(self, job: int, index: int) -> Path:
         return self._logs / f"{task_name(job, index)}.log"
 
-    def start(self, active: Active, task: Task) -> None:
-        name = active.run_name(task)
-        self._placed[name], self._holders[name] = (active, task), task
+    def start(self, live: LiveJob, task: Task) -> None:
+        name = live.run_name(task)
+        self._placed[name], self._allocated[name] = (live, task), task
         self.save_soon()
 
-    def adopt(self, active: Active, task: Task, *, rebooted: bool) -> None:
+    def adopt(self, live: LiveJob, task: Task, *, rebooted: bool) -> None:
         """Take over a task that an earlier server had placed."""
-        name = active.run_name(task)
-        self._holders[name] = task
-        if not self._runs.adopt(name, partial(self._closed, active, task)):
+        name = live.run_name(task)
+        self._allocated[name] = task
+        if not self._runs.adopt(name, partial(self._closed, live, task)):
             # A power cut may have taken the record with it, so after one its absence proves nothing.
-            self._settle(active, task, self._runs.record(name) or (Record(shepherd=0) if rebooted else None))
+            self._finish_run(live, task, self._runs.record(name) or (Record(supervisor=0) if rebooted else None))
 
-    def stop(self, active: Active, task: Task) -> None:
-        name = active.run_name(task)
+    def stop(self, live: LiveJob, task: Task) -> None:
+        name = live.run_name(task)
         if self._placed.pop(name, None):
-            self._loop.call_soon(self._settle, active, task, None)
+            self._loop.call_soon(self._finish_run, live, task, None)
         else:
             self._runs.stop(name)
 
     def process_gpus(self) -> dict[int, tuple[str, ...]]:
         """Each process of a running task, with the task's GPUs."""
-        return {pid: task.devices for name, task in self._holders.items() for pid in self._runs.process_ids(name)}
+        return {pid: task.devices for name, task in self._allocated.items() for pid in self._runs.process_ids(name)}
 
     def save_soon(self) -> None:
         """The engine's next slice comes first, so that an end and the start that follows it share one write."""
@@ -85,19 +85,19 @@ class Launcher:
         try:
             self._store.commit()
         except StoreError as error:
-            if not self.complaint:
+            if not self.error_text:
                 log.error("No job will start until the state can be written again: %s", error)
                 self._loop.call_later(RETRY_SECONDS, self._save_again)
-            self.complaint = f"no job can start, because the state cannot be written: {error}"
+            self.error_text = f"no job can start, because the state cannot be written: {error}"
             return
-        self.complaint = None
-        while self._spent:
-            self._runs.forget(self._spent.pop())
-        for name, (active, task) in list(self._placed.items()):
+        self.error_text = None
+        while self._finished_runs:
+            self._runs.forget(self._finished_runs.pop())
+        for name, (live, task) in list(self._placed.items()):
             # After a restart, a `moorage run` has to bring its streams again.
-            if active.streams or not active.job.attached:
+            if live.streams or not live.job.attached:
                 del self._placed[name]
-                self._launch(name, active, task)
+                self._launch(name, live, task)
 
     def close(self) -> None:
         """What has been placed but not started is left to the next server."""
@@ -105,19 +105,19 @@ class Launcher:
 
     def _save_again(self) -> None:
         self.save()
-        if self.complaint:
+        if self.error_text:
             self._loop.call_later(RETRY_SECONDS, self._save_again)
 
-    def _launch(self, name: str, active: Active, task: Task) -> None:
-        job, cgroup = active.job, self._runs.cgroup_path(name)
+    def _launch(self, name: str, live: LiveJob, task: Task) -> None:
+        job, cgroup = live.job, self._runs.cgroup_path(name)
         command = self._store.command(job.id)
         launch = Launch(
-            command=replace(command, environment=_environment(command, active, task)),
-            owner=active.entry.owner,
+            command=replace(command, environment=_environment(command, live, task)),
+            owner=live.stored.owner,
             record=str(self._runs.record_path(name)),
             log=None if job.attached else str(self.log_path(job.id, task.index)),
             log_limit=self._settings.log_limit,
-            terminal=active.terminal,
+            terminal=live.terminal,
             cpus=self._cpus_for(task),
             numa=task.numa,
             memory=job.request.memory,
@@ -126,38 +126,38 @@ class Launcher:
             cgroup=str(cgroup) if cgroup else None,
         )
         try:
-            self._runs.start(name, launch, active.streams, partial(self._closed, active, task))
+            self._runs.start(name, launch, live.streams, partial(self._closed, live, task))
         except OSError as error:
             log.warning("Job %s: %s", job.id, error)
-            self._closed(active, task, None)
+            self._closed(live, task, None)
 
     def _cpus_for(self, task: Task) -> tuple[int, ...]:
         """A task with a fraction of a CPU has none of its own, and shares those that nobody has."""
-        cpus = task.cpus or self._own_cpus.difference(*(holder.cpus for holder in self._holders.values()))
+        cpus = task.cpus or self._own_cpus.difference(*(holder.cpus for holder in self._allocated.values()))
         # A described machine (--topology) may have CPUs that this one lacks.
         return tuple(sorted(self._own_cpus.intersection(cpus)))
 
-    def _closed(self, active: Active, task: Task, record: Record | None) -> None:
+    def _closed(self, live: LiveJob, task: Task, record: Record | None) -> None:
         if record:
-            self._settle(active, task, record)
+            self._finish_run(live, task, record)
         else:
-            log.warning("Job %s could not be started, and will be tried again; see keeper.log", active.job.id)
-            active.job.reason = "the machine could not start it, for lack of disk space or processes; it is tried again"
-            self._loop.call_later(RETRY_SECONDS, self._settle, active, task, None)
+            log.warning("Job %s could not be started, and will be tried again; see forkserver.log", live.job.id)
+            live.job.reason = "the machine could not start it, for lack of disk space or processes; it is tried again"
+            self._loop.call_later(RETRY_SECONDS, self._finish_run, live, task, None)
 
-    def _settle(self, active: Active, task: Task, record: Record | None) -> None:
-        name = active.run_name(task)
-        del self._holders[name]
+    def _finish_run(self, live: LiveJob, task: Task, record: Record | None) -> None:
+        name = live.run_name(task)
+        del self._allocated[name]
         if record:
-            self._spent.append(name)
-            self._ended(active, task, record.outcome or Outcome("lost", LOST, time.time()))
+            self._finished_runs.append(name)
+            self._ended(live, task, record.outcome or RunResult("lost", LOST, time.time()))
         else:
             self._runs.forget(name)
-            self._ended(active, task, None)
+            self._ended(live, task, None)
 
 
-def _environment(command: Command, active: Active, task: Task) -> dict[bytes, bytes]:
-    job = active.job
+def _environment(command: Command, live: LiveJob, task: Task) -> dict[bytes, bytes]:
+    job = live.job
     cpus = math.ceil(job.request.cpus)
     ours = {
         "MOORAGE_JOB_ID": job.id,
@@ -173,7 +173,7 @@ def _environment(command: Command, active: Active, task: Task) -> dict[bytes, by
     environment = command.environment | {name.encode(): str(value).encode() for name, value in ours.items()}
     for name in THREAD_VARIABLES:
         # Fewer threads than CPUs can be deliberate, as with one for each of several worker processes.
-        wished = environment.get(name, b"")[:9]
-        if not (wished.isdigit() and 0 < int(wished) <= cpus):
+        asked = environment.get(name, b"")[:9]
+        if not (asked.isdigit() and 0 < int(asked) <= cpus):
             environment[name] = b"%d" % cpus
     return environment

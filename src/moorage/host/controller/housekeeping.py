@@ -1,4 +1,4 @@
-"""What a server does now and then, without being asked."""
+"""The server's periodic work."""
 
 import asyncio
 import logging
@@ -24,10 +24,10 @@ async def expire_old_jobs(store: Store, driver: Driver, keep_seconds: float) -> 
     while True:
         try:
             while jobs := store.ended_before(time.time() - keep_seconds, EXPIRY_BATCH):
-                # Logs first: on a full disk that makes room for the rest.
+                # Logs first: on a full disk that frees space for the database.
                 for job in jobs:
                     for index in store.tasks(job):
-                        driver.launcher.log_path(job, index).unlink(missing_ok=True)
+                        driver.dispatcher.log_path(job, index).unlink(missing_ok=True)
                     await asyncio.sleep(0)
                 store.remove(jobs)
         except (StoreError, OSError) as error:
@@ -35,25 +35,25 @@ async def expire_old_jobs(store: Store, driver: Driver, keep_seconds: float) -> 
         await asyncio.sleep(min(max(keep_seconds / 10, 1), LONGEST_EXPIRY_PAUSE_SECONDS))
 
 
-async def store_memory(runtime: Runtime, store: Store, driver: Driver) -> None:
+async def save_engine_state(runtime: Runtime, store: Store, driver: Driver) -> None:
     """Keep decayed usage and preemption deadlines on disk: soon after each change, and while jobs add to them."""
     changed = asyncio.Event()
 
-    def hear(event: Event, decisions: Sequence[Decision]) -> None:
+    def on_decisions(event: Event, decisions: Sequence[Decision]) -> None:
         changed.set()
 
-    runtime.listeners.append(hear)
+    runtime.listeners.append(on_decisions)
     try:
         while True:
-            store.note_fact("memory", runtime.engine.memory())
-            driver.launcher.save_soon()
+            store.stage_metadata("memory", runtime.engine.memory())
+            driver.dispatcher.save_soon()
             changed.clear()
             await asyncio.sleep(MEMORY_PAUSE_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(MEMORY_REFRESH_SECONDS if driver.active else None):
+                async with asyncio.timeout(MEMORY_REFRESH_SECONDS if driver.live else None):
                     await changed.wait()
             if not changed.is_set():
                 # The engine knows of no time beyond its last event.
                 runtime.apply(Slice(at=runtime.now(), budget=SLICE_BUDGET))
     finally:
-        store.note_fact("memory", runtime.engine.memory())
+        store.stage_metadata("memory", runtime.engine.memory())

@@ -1,4 +1,4 @@
-"""Puts the parts of a host's server together, and takes them apart again. Running jobs notice neither."""
+"""Starts and stops the parts of a host's server. Running jobs are not affected by either."""
 
 import asyncio
 import logging
@@ -10,20 +10,19 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, con
 from pathlib import Path
 
 from moorage.engine.engine import Engine
-from moorage.host.api.paths import STATE_VARIABLE, SYSTEM_FOLDER, try_lock
-from moorage.host.api.protocol import About, StepDown
+from moorage.host.api.paths import STATE_VARIABLE, SYSTEM_DIR, try_lock
+from moorage.host.api.protocol import ServerInfo, Shutdown
 from moorage.host.api.settings import Settings
-from moorage.host.client.confinement import describe_subtree
 from moorage.host.client.connection import START_SECONDS, Connection, NoServer
 from moorage.host.controller import housekeeping
-from moorage.host.controller.config_watch import Configuration
+from moorage.host.controller.config_watch import ConfigWatcher
 from moorage.host.controller.driver import Driver
-from moorage.host.controller.handlers import Desk
-from moorage.host.controller.socket_server import Listener
+from moorage.host.controller.handlers import RequestHandlers
+from moorage.host.controller.socket_server import SocketServer
 from moorage.host.controller.store import Store, StoreError
-from moorage.host.machine.node_monitor import Machine
+from moorage.host.machine.node_monitor import NodeMonitor
 from moorage.host.machine.runs import Runs
-from moorage.host.supervisor.cgroups import claim_subtree, own_cgroup
+from moorage.host.supervisor.cgroups import claim_subtree, describe_confinement, own_cgroup
 from moorage.model.errors import MoorageError
 from moorage.runtime.loop import Runtime, stop_signal
 from moorage.runtime.recording import Recorder
@@ -38,15 +37,15 @@ log = logging.getLogger(__name__)
 
 
 def take_lock(state: Path) -> int:
-    """Become the state's only server. A private one makes way; any other refuses."""
+    """Become the state's only server. A private one exits; any other refuses."""
     deadline = time.monotonic() + START_SECONDS
     while (lock := try_lock(state)) is None:
         if time.monotonic() > deadline:
             raise MoorageError(f"{state}: another server already uses this state, and does not answer")
         try:
             with suppress(NoServer, ConnectionError), Connection(state, start_server=False) as connection:
-                connection.send(StepDown())
-                connection.receive(About)
+                connection.send(Shutdown())
+                connection.receive(ServerInfo)
         except MoorageError as error:
             raise MoorageError(f"{state}: {error}") from None
         time.sleep(0.02)
@@ -56,7 +55,7 @@ def take_lock(state: Path) -> int:
 async def serve(
     state: Path,
     settings: Settings | None,
-    ready: Callable[[About], None],
+    ready: Callable[[ServerInfo], None],
     *,
     web: Web | None = None,
     record: Path | None = None,
@@ -71,57 +70,59 @@ async def serve(
     _allow_many_files()
     async with AsyncExitStack() as stack:
         shared = not private and os.geteuid() == 0
-        listener = stack.enter_context(closing(Listener(state, shared=shared)))
+        listener = stack.enter_context(closing(SocketServer(state, shared=shared)))
         listeners = [listener]
         if shared and not os.environ.get(STATE_VARIABLE):
-            listeners.append(stack.enter_context(_system_listener()))
+            listeners.append(stack.enter_context(_system_socket()))
         store = stack.enter_context(_open_store(state))
-        settings = settings or (store.fact("settings", Settings) or Settings()).without_missing_files()
-        configuration = Configuration(settings.config)
-        runtime = Runtime(Engine(configuration.load()))
+        settings = settings or (store.metadata("settings", Settings) or Settings()).without_missing_files()
+        config_watcher = ConfigWatcher(settings.config)
+        runtime = Runtime(Engine(config_watcher.load()))
         if record:
             runtime.listeners.append(stack.enter_context(closing(Recorder(record, runtime.engine))))
         url = await stack.enter_async_context(web(runtime)) if web else None
 
         subtree = claim_subtree(own_cgroup())
         runs = stack.enter_context(closing(Runs(state, subtree)))
-        machine = Machine(settings.topology, runtime, lambda: driver.launcher.process_gpus())
-        store.note_fact("settings", settings)
+        machine = NodeMonitor(settings.topology, runtime, lambda: driver.dispatcher.process_gpus())
+        store.stage_metadata("settings", settings)
         driver: Driver = Driver(runtime, machine.name, state, store, runs, settings)
-        stack.callback(driver.launcher.close)
-        machine.announce()
+        stack.callback(driver.dispatcher.close)
+        machine.report_node()
         driver.recover()
-        await machine.look()
-        confinement = describe_subtree(subtree)
+        await machine.refresh()
+        confinement = describe_confinement(subtree)
 
-        def about() -> About:
-            complaints = filter(None, (configuration.complaint, driver.launcher.complaint))
-            return About(os.getpid(), url, confinement, [*complaints, *machine.remarks()])
+        def server_info() -> ServerInfo:
+            errors = filter(None, (config_watcher.error_text, driver.dispatcher.error_text))
+            return ServerInfo(os.getpid(), url, confinement, [*errors, *machine.remarks()])
 
-        desk = Desk(runtime, machine, store, driver, about, stop.set if private else None)
-        duties = [
+        handlers = RequestHandlers(runtime, machine, store, driver, server_info, stop.set if private else None)
+        loops = [
             runtime.run(),
-            *(each.serve(desk.answer) for each in listeners),
-            configuration.watch(runtime),
-            machine.watch(lambda: bool(driver.active)),
-            housekeeping.store_memory(runtime, store, driver),
+            *(each.serve(handlers.answer) for each in listeners),
+            config_watcher.watch(runtime),
+            machine.watch(lambda: bool(driver.live)),
+            housekeeping.save_engine_state(runtime, store, driver),
             housekeeping.expire_old_jobs(store, driver, settings.keep_days * 86_400),
         ]
         if private:
-            duties.append(_stop_when_idle(state, listener, driver, idle_seconds, stop))
+            loops.append(_stop_when_idle(state, listener, driver, idle_seconds, stop))
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(duty) for duty in duties]
-            ready(about())
+            tasks = [group.create_task(each_loop) for each_loop in loops]
+            ready(server_info())
             await stop.wait()
             for task in tasks:
                 task.cancel()
 
 
-async def _stop_when_idle(state: Path, listener: Listener, driver: Driver, seconds: float, stop: asyncio.Event) -> None:
+async def _stop_when_idle(
+    state: Path, listener: SocketServer, driver: Driver, seconds: float, stop: asyncio.Event
+) -> None:
     calls, since = listener.calls, time.monotonic()
     while time.monotonic() - since < seconds and (state / "lock").exists():
         await asyncio.sleep(seconds / 20)
-        if driver.active or listener.connections.total() or calls != listener.calls:
+        if driver.live or listener.connections.total() or calls != listener.calls:
             calls, since = listener.calls, time.monotonic()
     stop.set()
 
@@ -143,16 +144,16 @@ def _open_store(state: Path) -> Iterator[Store]:
 
 
 @contextmanager
-def _system_listener() -> Iterator[Listener]:
-    """Under systemd the folder is not ours to remove: it stays during a restart, and tells clients to wait."""
+def _system_socket() -> Iterator[SocketServer]:
+    """Under systemd the directory is not ours to remove: it stays during a restart, and tells clients to wait."""
     ours = "RUNTIME_DIRECTORY" not in os.environ
-    lock = take_lock(SYSTEM_FOLDER)
-    SYSTEM_FOLDER.chmod(0o755)
+    lock = take_lock(SYSTEM_DIR)
+    SYSTEM_DIR.chmod(0o755)
     try:
-        with closing(Listener(SYSTEM_FOLDER, shared=True)) as listener:
+        with closing(SocketServer(SYSTEM_DIR, shared=True)) as listener:
             yield listener
     finally:
         if ours:
-            (SYSTEM_FOLDER / "lock").unlink()
-            SYSTEM_FOLDER.rmdir()
+            (SYSTEM_DIR / "lock").unlink()
+            SYSTEM_DIR.rmdir()
         os.close(lock)

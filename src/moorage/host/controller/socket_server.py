@@ -30,7 +30,7 @@ class Caller:
         self.gone = False
         self._socket = connection
         self._loop = asyncio.get_running_loop()
-        self._wake = asyncio.Event()
+        self._woken = asyncio.Event()
 
     async def read_call(self) -> Call:
         line = bytearray()
@@ -38,7 +38,7 @@ class Caller:
             try:
                 chunk, files, _, _ = socket.recv_fds(self._socket, 2**20, 0 if line else 3)
             except BlockingIOError:
-                await self._until_stirred(self.stir)
+                await self._until_woken(self.wake)
                 continue
             self.files += files
             if not chunk:
@@ -59,17 +59,17 @@ class Caller:
         async with asyncio.timeout(CALL_SECONDS):
             await self._loop.sock_sendall(self._socket, line)
 
-    def stir(self) -> None:
-        self._wake.set()
+    def wake(self) -> None:
+        self._woken.set()
 
     async def pause(self) -> None:
-        """Until `stir` is called. A caller has nothing more to say after its call, so any input is its hanging up."""
+        """Until `wake` is called. A caller has nothing more to say after its call, so any input is its hanging up."""
 
         def hung_up() -> None:
             self.gone = True
-            self.stir()
+            self.wake()
 
-        await self._until_stirred(hung_up)
+        await self._until_woken(hung_up)
         if self.gone:
             raise ConnectionResetError
 
@@ -77,17 +77,17 @@ class Caller:
         while self.files:
             os.close(self.files.pop())
 
-    async def _until_stirred(self, on_input: Callable[[], None]) -> None:
+    async def _until_woken(self, on_input: Callable[[], None]) -> None:
         descriptor = self._socket.fileno()
         self._loop.add_reader(descriptor, on_input)
         try:
-            await self._wake.wait()
+            await self._woken.wait()
         finally:
             self._loop.remove_reader(descriptor)
-            self._wake.clear()
+            self._woken.clear()
 
 
-class Listener:
+class SocketServer:
     def __init__(self, folder: Path, *, shared: bool) -> None:
         """Callers queue up from now on. Unless it is `shared`, only the server's own user is served."""
         self.connections: Counter[int] = Counter()
@@ -104,7 +104,7 @@ class Listener:
 
     async def serve(self, answer: Callable[[Caller, Call], Awaitable[None]]) -> None:
         loop = asyncio.get_running_loop()
-        async with asyncio.TaskGroup() as conversations:
+        async with asyncio.TaskGroup() as connections:
             while True:
                 try:
                     connection, _ = await loop.sock_accept(self._socket)
@@ -112,25 +112,27 @@ class Listener:
                     log.warning("Cannot accept a caller: %s", error)
                     await asyncio.sleep(1)
                 else:
-                    conversations.create_task(self._converse(connection, answer))
+                    connections.create_task(self._serve_connection(connection, answer))
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
         self._socket.close()
 
-    async def _converse(self, connection: socket.socket, answer: Callable[[Caller, Call], Awaitable[None]]) -> None:
+    async def _serve_connection(
+        self, connection: socket.socket, answer: Callable[[Caller, Call], Awaitable[None]]
+    ) -> None:
         caller = Caller(connection)
         self.calls += 1
         self.connections[caller.uid] += 1
         try:
             with connection, suppress(ConnectionError, TimeoutError):
-                if complaint := await self._attend(caller, answer):
-                    await caller.send(Reply(error=complaint))
+                if error_text := await self._handle_call(caller, answer):
+                    await caller.send(Reply(error=error_text))
         finally:
             self.connections[caller.uid] -= 1
             caller.close_files()
 
-    async def _attend(self, caller: Caller, answer: Callable[[Caller, Call], Awaitable[None]]) -> str | None:
+    async def _handle_call(self, caller: Caller, answer: Callable[[Caller, Call], Awaitable[None]]) -> str | None:
         if not self._shared and caller.uid != os.geteuid():
             return "this server serves only the user who runs it"
         if self.connections[caller.uid] > MAX_CONNECTIONS_PER_USER:

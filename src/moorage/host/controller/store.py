@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from moorage.host.api.jobs import Command, Job, Listing, Owner, Task
 from moorage.host.api.protocol import ListJobs
 from moorage.model.codec import decoder, encoder
 from moorage.model.errors import MoorageError
-from moorage.runtime.outcomes import Outcome
+from moorage.runtime.outcomes import JobResult
 
 T = TypeVar("T")
 
@@ -40,20 +40,14 @@ _SCHEMA = f"""
 """
 
 
-class Verdict(Struct, frozen=True, gc=False):
-    state: Outcome
-    exit_status: int
-    reason: str | None = None
-
-
-class Entry(Struct, gc=False):
+class StoredJob(Struct, gc=False):
     """A job, with what only the server needs to know of it."""
 
     job: Job
     owner: Owner
     queued: float | None = None
     """When it joined its queue; None while it waits for other jobs."""
-    verdict: Verdict | None = None
+    result: JobResult | None = field(default=None, name="verdict")
     """How it will end, once a task has failed or lost output, or it has been cancelled."""
     stopping: bool = False
     """None of its tasks will start again."""
@@ -63,18 +57,18 @@ class StoreError(MoorageError):
     pass
 
 
-_entries, _tasks, _commands = decoder(Entry), decoder(Task), decoder(Command)
+_stored_jobs, _tasks, _commands = decoder(StoredJob), decoder(Task), decoder(Command)
 
 
 class Store:
     def __init__(self, state: Path) -> None:
         self._path = state / "jobs.sqlite"
-        self._changed_entries: dict[int, Entry] = {}
+        self._changed_jobs: dict[int, StoredJob] = {}
         self._changed_tasks: dict[tuple[int, int], Task] = {}
-        self._changed_facts: dict[str, object] = {}
+        self._changed_metadata: dict[str, object] = {}
         # It holds environments. SQLite gives its side files the same mode.
         os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
-        with self._explained():
+        with self._as_store_error():
             self._db = sqlite3.connect(self._path)
             for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
                 self._db.execute(f"PRAGMA {setting}")
@@ -89,33 +83,33 @@ class Store:
         last: int = self._db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence").fetchone()[0]
         return last
 
-    def add(self, entry: Entry, token: str, command: Command) -> None:
+    def add(self, stored: StoredJob, token: str, command: Command) -> None:
         """Store a new job at once, or not at all."""
-        job = entry.job
-        with self._explained(), self._db:
+        job = stored.job
+        with self._as_store_error(), self._db:
             self._db.execute(
                 "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, NULL, ?)",
-                (job.id, token, job.user, job.queue, job.state, encoder.encode(entry)),
+                (job.id, token, job.user, job.queue, job.state, encoder.encode(stored)),
             )
             self._db.execute("INSERT INTO commands VALUES (?, ?)", (job.id, encoder.encode(command)))
 
-    def note(self, entry: Entry, task: Task | None = None) -> None:
-        self._changed_entries[entry.job.id] = entry
+    def stage(self, stored: StoredJob, task: Task | None = None) -> None:
+        self._changed_jobs[stored.job.id] = stored
         if task:
-            self._changed_tasks[entry.job.id, task.index] = task
+            self._changed_tasks[stored.job.id, task.index] = task
 
-    def note_fact(self, name: str, value: object) -> None:
-        self._changed_facts[name] = value
+    def stage_metadata(self, name: str, value: object) -> None:
+        self._changed_metadata[name] = value
 
     def commit(self) -> None:
-        if not (self._changed_entries or self._changed_facts):
+        if not (self._changed_jobs or self._changed_metadata):
             return
-        with self._explained(), self._db:
+        with self._as_store_error(), self._db:
             self._db.executemany(
                 "UPDATE jobs SET queue = ?, state = ?, ended = ?, entry = ? WHERE id = ?",
                 (
-                    (entry.job.queue, entry.job.state, entry.job.ended, encoder.encode(entry), job)
-                    for job, entry in self._changed_entries.items()
+                    (stored.job.queue, stored.job.state, stored.job.ended, encoder.encode(stored), job)
+                    for job, stored in self._changed_jobs.items()
                 ),
             )
             self._db.executemany(
@@ -124,22 +118,22 @@ class Store:
             )
             self._db.executemany(
                 "REPLACE INTO facts VALUES (?, ?)",
-                ((name, encoder.encode(value)) for name, value in self._changed_facts.items()),
+                ((name, encoder.encode(value)) for name, value in self._changed_metadata.items()),
             )
-        self._changed_entries, self._changed_tasks, self._changed_facts = {}, {}, {}
+        self._changed_jobs, self._changed_tasks, self._changed_metadata = {}, {}, {}
 
-    def fact(self, name: str, kind: type[T]) -> T | None:
+    def metadata(self, name: str, kind: type[T]) -> T | None:
         row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return decoder(kind).decode(row[0]) if row else None
 
-    def entry(self, job: int) -> Entry | None:
+    def stored(self, job: int) -> StoredJob | None:
         return next(self._select("id = ?", job), None)
 
     def id_for(self, token: str) -> int | None:
         row = self._db.execute("SELECT id FROM jobs WHERE token = ?", (token,)).fetchone()
         return row[0] if row else None
 
-    def unfinished(self) -> list[Entry]:
+    def unfinished(self) -> list[StoredJob]:
         return list(self._select("ended IS NULL ORDER BY id"))
 
     def command(self, job: int) -> Command:
@@ -164,25 +158,27 @@ class Store:
         limit = total if wanted.limit is None else wanted.limit
         jobs: list[Job] = []
         for part in ("state = 'running' ORDER BY id", "state = 'waiting' ORDER BY id", "ended > 0 ORDER BY ended DESC"):
-            jobs += [entry.job for entry in self._select(f"{matching} AND {part} LIMIT ?", *values, limit - len(jobs))]
+            jobs += [
+                stored.job for stored in self._select(f"{matching} AND {part} LIMIT ?", *values, limit - len(jobs))
+            ]
         return Listing(sorted(jobs, key=lambda job: job.id), total - len(jobs))
 
     def ended_before(self, moment: float, limit: int) -> list[int]:
         return [job for (job,) in self._db.execute("SELECT id FROM jobs WHERE ended < ? LIMIT ?", (moment, limit))]
 
     def remove(self, jobs: list[int]) -> None:
-        with self._explained(), self._db:
+        with self._as_store_error(), self._db:
             self._db.executemany("DELETE FROM jobs WHERE id = ?", ((job,) for job in jobs))
 
     def close(self) -> None:
         self._db.close()
 
-    def _select(self, clause: str, *values: object) -> Iterator[Entry]:
-        for job, entry in self._db.execute(f"SELECT id, entry FROM jobs WHERE {clause}", values).fetchall():
-            yield self._changed_entries.get(job) or _entries.decode(entry)
+    def _select(self, clause: str, *values: object) -> Iterator[StoredJob]:
+        for job, stored in self._db.execute(f"SELECT id, entry FROM jobs WHERE {clause}", values).fetchall():
+            yield self._changed_jobs.get(job) or _stored_jobs.decode(stored)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_store_error(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:

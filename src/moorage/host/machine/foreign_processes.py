@@ -1,7 +1,7 @@
 """Which of the processes that NVML lists on a GPU are not those of our tasks.
 
 In a container, older drivers give the host's process ids, and nothing in the container can translate them. There an
-unknown id passes for ours while the GPU's tasks have as many processes that may compute and are not listed.
+unknown id counts as ours while the GPU's tasks have as many processes that may compute and are not listed.
 """
 
 from collections.abc import Collection, Mapping
@@ -9,19 +9,19 @@ from pathlib import Path
 
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
 
-Ours = Mapping[int, Collection[str]]
+TaskProcesses = Mapping[int, Collection[str]]
 """Each process of a running task, with the task's GPUs."""
 
 
-def outsiders_on(gpu: str, listed: Collection[int], ours: Ours) -> list[int]:
+def foreign_pids_on(gpu: str, listed: Collection[int], ours: TaskProcesses) -> list[int]:
     """It may block."""
-    strangers = set(listed) - ours.keys()
-    if strangers and Path("/proc/self/ns/pid").stat().st_ino != _INITIAL_PID_NAMESPACE:
-        unknown = {pid for pid in strangers if not _has_cuda(pid, if_unseen=False)}
+    foreign = set(listed) - ours.keys()
+    if foreign and Path("/proc/self/ns/pid").stat().st_ino != _INITIAL_PID_NAMESPACE:
+        unknown = {pid for pid in foreign if not _has_cuda(pid, if_unseen=False)}
         unlisted = [pid for pid, gpus in ours.items() if gpu in gpus and pid not in listed]
         if len(unknown) <= sum(_has_cuda(pid, if_unseen=True) for pid in unlisted):
-            strangers -= unknown
-    return sorted(strangers)
+            foreign -= unknown
+    return sorted(foreign)
 
 
 def _has_cuda(pid: int, *, if_unseen: bool) -> bool:

@@ -1,6 +1,6 @@
-"""The server's side of running tasks: it starts shepherds, finds them again after a restart, and hears them end.
+"""The server's side of running tasks: it starts supervisors, finds them again after a restart, and detects their end.
 
-A run has two files. Its pipe is open for reading exactly as long as its launch is under way or its shepherd lives,
+A run has two files. Its pipe is open for reading exactly as long as its launch is under way or its supervisor lives,
 so no process id is ever trusted. Its record exists once the command may have started, and at the end holds the
 outcome. A closed pipe with no record therefore proves that nothing ran.
 """
@@ -35,7 +35,7 @@ class Runs:
         self._subtree = subtree
         self._pipes: dict[str, int] = {}
         self._offers, self._offers_far_end = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        self._start_keeper()
+        self._start_fork_server()
 
     def record_path(self, name: str) -> Path:
         return self._folder / f"{name}.json"
@@ -45,19 +45,19 @@ class Runs:
 
     def start(self, name: str, launch: Launch, streams: Sequence[int], ended: Ended) -> None:
         """Raises OSError only if nothing was started."""
-        if self._keeper.poll() is not None:
+        if self._fork_server.poll() is not None:
             self._channel.close()
-            self._start_keeper()
+            self._start_fork_server()
         os.mkfifo(self._folder / name, 0o600)
-        orders = os.open(self._folder / name, os.O_RDWR)
+        control_pipe = os.open(self._folder / name, os.O_RDWR)
         try:
             self._listen(name, ended)
             body = msgspec.msgpack.encode(launch)
             # If whoever gets it dies at this moment, the pipe closes and says so.
-            if not fd_passing.send_to_volunteer(self._offers, body, [orders, *streams]):
-                fd_passing.send(self._channel, body, [orders, *streams])
+            if not fd_passing.send_to_idle_supervisor(self._offers, body, [control_pipe, *streams]):
+                fd_passing.send(self._channel, body, [control_pipe, *streams])
         finally:
-            os.close(orders)
+            os.close(control_pipe)
 
     def adopt(self, name: str, ended: Ended) -> bool:
         """Follow a run that an earlier server started, if it is still going on."""
@@ -83,18 +83,18 @@ class Runs:
         except FileNotFoundError:
             return None
         except msgspec.DecodeError:
-            return Record(shepherd=0)
+            return Record(supervisor=0)
 
     def process_ids(self, name: str) -> list[int]:
         record = self.record(name) if name in self._pipes else None
-        return linux.with_descendants(linux.children(record.shepherd)) if record else []
+        return linux.with_descendants(linux.children(record.supervisor)) if record else []
 
     def forget(self, name: str) -> None:
         """Remove the files of a run whose end has been stored."""
         (self._folder / name).unlink(missing_ok=True)
         self.record_path(name).unlink(missing_ok=True)
         if path := self.cgroup_path(name):
-            # Only if both its shepherd and the keeper were killed is anything left there.
+            # Only if both its supervisor and the fork server were killed is anything left there.
             with suppress(OSError):
                 TaskCgroup(path).kill()
             TaskCgroup(path).remove()
@@ -104,7 +104,7 @@ class Runs:
             self.forget(name)
 
     def close(self) -> None:
-        """Let go of the runs, which carry on."""
+        """Stop following the runs, which continue."""
         for channel in self._channel, self._offers, self._offers_far_end:
             channel.close()
         for pipe in self._pipes.values():
@@ -123,11 +123,11 @@ class Runs:
         # The writing end of a pipe becomes "readable" when it has no reader left.
         loop.add_reader(pipe, closed)
 
-    def _start_keeper(self) -> None:
+    def _start_fork_server(self) -> None:
         self._channel, far_end = socket.socketpair()
         # It outlives the server, so it must not hold the server's own output open.
-        with far_end, (self._folder.parent / "keeper.log").open("ab") as log:
-            self._keeper = subprocess.Popen(
+        with far_end, (self._folder.parent / "forkserver.log").open("ab") as log:
+            self._fork_server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "moorage.host.supervisor.forkserver"],
                 stdin=far_end.fileno(),
                 stdout=self._offers_far_end.fileno(),

@@ -37,8 +37,12 @@ def claim_subtree(own: Path | None) -> Path | None:
     return None
 
 
-def limits_memory(subtree: Path) -> bool:
-    return "memory" in (subtree / "cgroup.subtree_control").read_text().split()
+def describe_confinement(subtree: Path | None) -> str:
+    if subtree is None:
+        return "CPUs are pinned, memory is watched, and a supervisor ends each job's descendants (no cgroup v2)"
+    if "memory" in (subtree / "cgroup.subtree_control").read_text().split():
+        return f"CPUs are pinned, and cgroup v2 limits memory and ends each job's descendants ({subtree})"
+    return f"CPUs are pinned, memory is watched, and cgroup v2 ends each job's descendants ({subtree})"
 
 
 class TaskCgroup:

@@ -1,4 +1,4 @@
-"""How a launch, with its open files, gets from the server to the keeper or to a shepherd that offers itself."""
+"""How a launch, with its open files, gets from the server to the fork server or to a supervisor that is idle."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 LENGTH_BYTES = 4
 
-Parcel = tuple[bytes, list[int]]
+LaunchMessage = tuple[bytes, list[int]]
 """An encoded launch; its run's pipe, and its three streams if it has any."""
 
 
@@ -21,12 +21,12 @@ def send(channel: socket.socket, launch: bytes, descriptors: Sequence[int]) -> b
     return True
 
 
-def receive(channel: socket.socket) -> Parcel | None:
+def receive(channel: socket.socket) -> LaunchMessage | None:
     """None if the channel ends before a whole launch has come."""
     header, descriptors, _, _ = socket.recv_fds(channel, LENGTH_BYTES, 4)
     length = int.from_bytes(header)
     body = b""
-    # Even with MSG_WAITALL, a read ends early when a shepherd's end sends us a signal.
+    # Even with MSG_WAITALL, a read ends early when a supervisor's end sends us a signal.
     while len(body) < length and (piece := channel.recv(length - len(body), socket.MSG_WAITALL)):
         body += piece
     if body and len(body) == length:
@@ -36,16 +36,16 @@ def receive(channel: socket.socket) -> Parcel | None:
     return None
 
 
-def make_offer(offers: socket.socket) -> socket.socket:
-    """A channel on which a launch may come. It has already ended if the server has gone or has offers enough."""
+def offer_idle_channel(offers: socket.socket) -> socket.socket:
+    """A channel on which a launch may come. It has already ended if the server has gone or has enough offers."""
     near, far = socket.socketpair()
     with far, suppress(OSError):
         socket.send_fds(offers, [b"o"], [far.fileno()])
     return near
 
 
-def send_to_volunteer(offers: socket.socket, launch: bytes, descriptors: Sequence[int]) -> bool:
-    """Whether a shepherd whose offer still stands has taken the launch."""
+def send_to_idle_supervisor(offers: socket.socket, launch: bytes, descriptors: Sequence[int]) -> bool:
+    """Whether a supervisor whose offer still stands has taken the launch."""
     with suppress(BlockingIOError):
         while offered := socket.recv_fds(offers, 1, 1)[1]:
             with socket.socket(fileno=offered[0]) as channel:

@@ -18,13 +18,13 @@ _prctl, _syscall = _libc.prctl, _libc.syscall
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parents die become our children, so none can slip away by forking twice."""
+    """Descendants whose parents die become our children, so none can escape by forking twice."""
     if _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
 def prefer_memory(numa: Sequence[int]) -> None:
-    """It is only a preference, so a kernel or container that refuses it is no fault."""
+    """It is only a preference, so a kernel or container that refuses it is not an error."""
     if _SET_MEMPOLICY:
         words = max(numa, default=0) // 64 + 1
         mask = (ctypes.c_uint64 * words)()
@@ -50,10 +50,10 @@ def children(pid: int) -> list[int]:
 
 
 def with_descendants(pids: Iterable[int]) -> list[int]:
-    family = list(pids)
-    for pid in family:
-        family += children(pid)
-    return family
+    tree = list(pids)
+    for pid in tree:
+        tree += children(pid)
+    return tree
 
 
 def signal_all(pids: Iterable[int], number: int) -> None:
@@ -73,25 +73,29 @@ def reap() -> tuple[dict[int, int], bool]:
     return ended, True
 
 
-def hold_more_than(pids: Sequence[int], limit: int) -> bool:
+def use_more_memory_than(pids: Sequence[int], limit: int) -> bool:
     """Whether the processes hold more than `limit` bytes that the kernel could not just drop.
 
-    Forked workers share most of their pages. The quick count has those once for each worker, so the slow and
-    fair count gets the last word.
+    Forked workers share most of their pages. The quick count has those once for each worker, so the slow,
+    proportional count decides.
     """
-    quick = {pid: _held(_sizes_in(f"/proc/{pid}/status"), b"RssAnon:", b"RssShmem:") for pid in pids}
-    return sum(quick.values()) > limit and sum(_fair_share(pid, held) for pid, held in quick.items()) > limit
+    quick = {pid: _sum_rows(_sizes_in(f"/proc/{pid}/status"), b"RssAnon:", b"RssShmem:") for pid in pids}
+    return sum(quick.values()) > limit and sum(_proportional_size(pid, held) for pid, held in quick.items()) > limit
 
 
-def _fair_share(pid: int, at_most: int) -> int:
+def _proportional_size(pid: int, at_most: int) -> int:
     sizes = _sizes_in(f"/proc/{pid}/smaps_rollup")
     if sizes is None:
         return at_most
     # Before Linux 5.3 the share is not split by kind, and so includes mapped files.
-    return _held(sizes, b"Pss_Anon:", b"Pss_Shmem:") if b"Pss_Anon:" in sizes else min(at_most, _held(sizes, b"Pss:"))
+    return (
+        _sum_rows(sizes, b"Pss_Anon:", b"Pss_Shmem:")
+        if b"Pss_Anon:" in sizes
+        else min(at_most, _sum_rows(sizes, b"Pss:"))
+    )
 
 
-def _held(sizes: dict[bytes, int] | None, *rows: bytes) -> int:
+def _sum_rows(sizes: dict[bytes, int] | None, *rows: bytes) -> int:
     return sum(sizes.get(row, 0) for row in rows) if sizes else 0
 
 

@@ -1,7 +1,7 @@
-"""A task's log, which its shepherd writes. No log outgrows its limit, and all of them together leave the disk room.
+"""A task's log, which its supervisor writes. No log outgrows its limit, and all of them together leave free disk space.
 
-The task is never stopped or held up for its output. What is left out is counted, in the log and in the outcome. Room
-is judged from the disk itself, so nothing has to be remembered across a restart.
+The task is never stopped or held up for its output. What is left out is counted, in the log and in the result. Free
+space is read from the disk itself, so nothing has to be remembered across a restart.
 """
 
 import math
@@ -15,11 +15,11 @@ from moorage.host.api.jobs import LOG_LOSS
 TAIL_BYTES = 64 * 2**10
 RESERVE_BYTES = 256 * 2**20
 RESERVE_SHARE = 0.05
-# Those whose logs are larger than the reserve give way this many reserves early, so that the others still get theirs.
+# Those whose logs are larger than the reserve stop this many reserves early, so that the others still get theirs.
 HEAVY_RESERVES = 4
 RECOUNT_SECONDS = 10
 
-_SHORT_OF_ROOM = "the state's disk is short of room"
+_LOW_DISK = "the state's disk is low on space"
 
 
 class Log:
@@ -49,7 +49,7 @@ class Log:
         """The last lines often say why a task failed, so they are kept even beyond the limit."""
         if self._gap:
             with suppress(OSError):
-                self._close_gap(self._tail if self._disk_has_room(len(self._tail)) else b"")
+                self._close_gap(self._tail if self._disk_has_space(len(self._tail)) else b"")
         if left_out := self._left_out + self._gap:
             self.loss = f"{left_out:,} {LOG_LOSS}, because {self._cause}"
         if self._file is not None:
@@ -59,8 +59,8 @@ class Log:
         """What could not be stored, and why."""
         room = self._limit - os.fstat(self._open()).st_size
         if room > 0:
-            if not self._disk_has_room(len(output)):
-                return output, _SHORT_OF_ROOM
+            if not self._disk_has_space(len(output)):
+                return output, _LOW_DISK
             if self._gap:
                 self._close_gap(self._tail)
             self._append(output[:room])
@@ -82,7 +82,7 @@ class Log:
         while output:
             output = output[os.write(self._open(), output) :]
 
-    def _disk_has_room(self, size: int) -> bool:
+    def _disk_has_space(self, size: int) -> bool:
         disk = os.statvfs(self._open())
         reserve = min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize * RESERVE_SHARE)
         free = disk.f_bavail * disk.f_frsize - size

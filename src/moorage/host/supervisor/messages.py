@@ -1,13 +1,13 @@
-"""What the server and a task's shepherd tell each other. A newer server must still read an older shepherd."""
+"""What the server and a task's supervisor tell each other. A newer server must still read an older supervisor."""
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from moorage.host.api.jobs import Command, Owner
 
 STOP = b"s"
-"""Written to a shepherd's pipe: SIGTERM now, and SIGKILL after the grace."""
+"""Written to a supervisor's pipe: SIGTERM now, and SIGKILL after the grace."""
 
 RECORD_BYTES = 1024
 
@@ -30,7 +30,7 @@ class Launch(Struct, frozen=True):
     cgroup: str | None
 
 
-class Outcome(Struct, frozen=True):
+class RunResult(Struct, frozen=True):
     cause: Cause
     status: int
     at: float
@@ -42,5 +42,5 @@ class Outcome(Struct, frozen=True):
 class Record(Struct, frozen=True):
     """The content of a run's record file, which exists from just before the command starts."""
 
-    shepherd: int
-    outcome: Outcome | None = None
+    supervisor: int = field(name="shepherd")
+    outcome: RunResult | None = None

@@ -13,7 +13,7 @@ from moorage.host.supervisor import linux
 from moorage.host.supervisor.cgroups import TaskCgroup
 from moorage.host.supervisor.messages import Launch
 
-_CONFINE, _ENTER, _RUN = "cannot confine the job", "cannot enter the job's folder", "cannot run the program"
+_CONFINE, _ENTER, _RUN = "cannot confine the job", "cannot enter the job's directory", "cannot run the program"
 _ALL_CPUS = os.sched_getaffinity(0)
 # Before this release a vfork stops all threads, so a start that hangs could not be ended.
 _CAN_VFORK = sys.version_info >= (3, 11, 5)
@@ -38,7 +38,7 @@ def spawn(launch: Launch, streams: Sequence[int], cgroup: TaskCgroup | None) -> 
         _pin(launch)
     except OSError as error:
         raise NotRunnable(_CONFINE, error) from None
-    faults, report = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    errors, report = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     try:
         process = subprocess.Popen(
             command.words,
@@ -53,7 +53,7 @@ def spawn(launch: Launch, streams: Sequence[int], cgroup: TaskCgroup | None) -> 
         )
     except subprocess.SubprocessError as error:
         with suppress(BlockingIOError):
-            number, _, step = os.read(faults, 128).decode().partition(" ")
+            number, _, step = os.read(errors, 128).decode().partition(" ")
             raise NotRunnable(step, OSError(int(number), os.strerror(int(number)))) from None
         raise NotRunnable(_ENTER, error) from None
     except (OSError, ValueError) as error:
@@ -61,9 +61,9 @@ def spawn(launch: Launch, streams: Sequence[int], cgroup: TaskCgroup | None) -> 
             raise
         raise NotRunnable(_ENTER if getattr(error, "filename", None) == command.folder else _RUN, error) from None
     finally:
-        os.close(faults)
+        os.close(errors)
         os.close(report)
-    process.returncode = 0  # The shepherd reaps it with the other descendants, so `subprocess` must not.
+    process.returncode = 0  # The supervisor reaps it with the other descendants, so `subprocess` must not.
     return process.pid
 
 

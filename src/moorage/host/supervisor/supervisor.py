@@ -1,7 +1,7 @@
-"""The process that looks after a run of a task. It needs no server, so tasks outlive theirs.
+"""The process that supervises a run of a task. It needs no server, so tasks outlive theirs.
 
 It keeps the server's rights and only its child takes the owner's, so under root's server a job can neither kill
-its shepherd nor forge its record. It closes the run's pipe only when the last descendant has ended.
+its supervisor nor forge its record. It closes the run's pipe only when the last descendant has ended.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ import msgspec
 from moorage.host.supervisor import fd_passing, linux
 from moorage.host.supervisor.cgroups import TaskCgroup
 from moorage.host.supervisor.logs import Log
-from moorage.host.supervisor.messages import RECORD_BYTES, Cause, Launch, Outcome, Record
+from moorage.host.supervisor.messages import RECORD_BYTES, Cause, Launch, Record, RunResult
 from moorage.host.supervisor.spawn import NotRunnable, spawn
 
 # Descendants get this long after the command has ended, so that a `tee` behind it can write its last lines.
@@ -43,8 +43,8 @@ def signal_pipe(*numbers: int) -> int:
     return readable
 
 
-def work(parcel: fd_passing.Parcel | None, offers: socket.socket) -> None:
-    """Look after one run after another while they come quickly, which spares each a fork and an exit of ours."""
+def supervise_runs(message: fd_passing.LaunchMessage | None, offers: socket.socket) -> None:
+    """Supervise one run after another while they come quickly, which spares each a fork and an exit of ours."""
     os.setsid()
     linux.adopt_orphans()
     # `nohup moorage serve &` ignores the last three. A command would inherit that, but inherits no handler.
@@ -52,34 +52,34 @@ def work(parcel: fd_passing.Parcel | None, offers: socket.socket) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # The thread outlives each command, since a program may ask to be killed when the thread that started it ends.
     starter = ThreadPoolExecutor(1)
-    while parcel:
-        launch, (orders, *streams) = parcel
-        if Shepherd(_launches.decode(launch), orders, streams).run(signals, starter).cause == "lost":
+    while message:
+        launch, (control_pipe, *streams) = message
+        if Supervisor(_launches.decode(launch), control_pipe, streams).run(signals, starter).cause == "lost":
             return
-        # The offer comes first, so that it is there when the server hears of the end.
-        with fd_passing.make_offer(offers) as channel:
-            os.close(orders)
+        # The offer comes first, so that it is there when the server sees the end.
+        with fd_passing.offer_idle_channel(offers) as channel:
+            os.close(control_pipe)
             if not select.select([channel], [], [], OFFER_SECONDS)[0]:
                 # From now on sending fails, and what was sent just in time can still be read.
                 channel.shutdown(socket.SHUT_RD)
-            parcel = fd_passing.receive(channel)
+            message = fd_passing.receive(channel)
 
 
-class Shepherd:
-    def __init__(self, launch: Launch, orders: int, streams: list[int]) -> None:
+class Supervisor:
+    def __init__(self, launch: Launch, control_pipe: int, streams: list[int]) -> None:
         self._launch = launch
-        self._orders = orders
+        self._control_pipe = control_pipe
         self._streams = streams
         self._cgroup = TaskCgroup(Path(launch.cgroup)) if launch.cgroup else None
         self._log = Log(Path(launch.log), launch.owner.uid, launch.log_limit) if launch.log else None
         self._output: int | None = None
         self._inputs = select.poll()
-        self._inputs.register(orders, select.POLLIN)
+        self._inputs.register(control_pipe, select.POLLIN)
         self._cause: Cause | None = None
         self._terminate_at = time.monotonic() + (launch.time_limit or math.inf)
-        self._kill_at = self._weigh_at = math.inf
+        self._kill_at = self._check_memory_at = math.inf
 
-    def run(self, signals: int, starter: Executor) -> Outcome:
+    def run(self, signals: int, starter: Executor) -> RunResult:
         """Until the record exists nothing has run, and the server may try again. After that it never will."""
         launch = self._launch
         if self._log:
@@ -87,20 +87,20 @@ class Shepherd:
         limited = self._cgroup is not None and self._cgroup.create(launch.memory, launch.cpus)
         record = os.open(launch.record, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            # Written at full length now, so that a disk that fills up meanwhile still has room for the outcome.
+            # Written at full length now, so that a disk that fills up meanwhile still has space for the result.
             _write(record, Record(os.getpid()))
             child = self._start(starter)
         except OSError:
             Path(launch.record).unlink()
             raise
-        except NotRunnable as fault:
+        except NotRunnable as error:
             if self._log:
-                self._log.add(f"moorage: {fault}\n".encode())
-            outcome = self._conclude(fault.status, str(fault))
+                self._log.add(f"moorage: {error}\n".encode())
+            outcome = self._result(error.status, str(error))
         else:
             if launch.memory and not limited:
-                self._weigh_at = time.monotonic() + MEMORY_WATCH_SECONDS
-            outcome = self._conclude(self._watch(child, signals))
+                self._check_memory_at = time.monotonic() + MEMORY_WATCH_SECONDS
+            outcome = self._result(self._watch(child, signals))
         _write_at_last(record, Record(os.getpid(), outcome))
         os.close(record)
         return outcome
@@ -114,12 +114,12 @@ class Shepherd:
                 self._stop("stopped", now)
             if now >= self._terminate_at:
                 self._cause = self._cause or "time-limit"
-                linux.signal_all(_flock(), signal.SIGKILL)
+                linux.signal_all(_descendants(), signal.SIGKILL)
         for stream in set(self._streams):
             os.close(stream)
         return starting.result()
 
-    def _conclude(self, status: int, complaint: str = "") -> Outcome:
+    def _result(self, status: int, error_text: str = "") -> RunResult:
         if self._cgroup:
             if self._cgroup.ran_out_of_memory():
                 self._cause = "memory-limit"
@@ -128,8 +128,8 @@ class Shepherd:
             self._copy_output()
             os.close(self._output)
             self._log.close()
-        cause = "not-runnable" if complaint else self._cause or "exit"
-        return Outcome(cause, status, time.time(), complaint, self._log.loss if self._log else "")
+        cause = "not-runnable" if error_text else self._cause or "exit"
+        return RunResult(cause, status, time.time(), error_text, self._log.loss if self._log else "")
 
     def _watch(self, child: int, signals: int) -> int:
         """Wait until no descendant is left, and return the command's status as a shell would give it."""
@@ -137,14 +137,14 @@ class Shepherd:
         for descriptor in filter(None, (signals, self._output)):
             self._inputs.register(descriptor, select.POLLIN)
         while True:
-            due = min(self._terminate_at, self._kill_at, self._weigh_at) - time.monotonic()
+            due = min(self._terminate_at, self._kill_at, self._check_memory_at) - time.monotonic()
             ready = dict(self._inputs.poll(max(0, min(due, LONGEST_SLEEP_SECONDS)) * 1000))
             if self._output in ready:
                 self._copy_output()
-            heard = {each: os.read(each, 4096) for each in (signals, self._orders) if each in ready}
+            received = {each: os.read(each, 4096) for each in (signals, self._control_pipe) if each in ready}
             ended, any_left = linux.reap()
             now = time.monotonic()
-            if signal.SIGTERM in heard.get(signals, b""):
+            if signal.SIGTERM in received.get(signals, b""):
                 self._stop("lost", now)  # The machine is shutting down.
             if child in ended:
                 code = os.waitstatus_to_exitcode(ended[child])
@@ -152,10 +152,10 @@ class Shepherd:
                 self._stop("exit", now + LINGER_SECONDS)
             if not any_left:
                 return status
-            if self._orders in heard:
+            if self._control_pipe in received:
                 self._stop("stopped", now)
-            if now >= self._weigh_at:
-                self._weigh(now)
+            if now >= self._check_memory_at:
+                self._check_memory(now)
             self._signal_if_due(now)
 
     def _copy_output(self) -> None:
@@ -164,9 +164,9 @@ class Shepherd:
             with suppress(BlockingIOError):
                 self._log.add(os.read(self._output, fcntl.fcntl(self._output, fcntl.F_GETPIPE_SZ)))
 
-    def _weigh(self, now: float) -> None:
-        self._weigh_at = now + MEMORY_WATCH_SECONDS
-        if linux.hold_more_than(_flock(), self._launch.memory):
+    def _check_memory(self, now: float) -> None:
+        self._check_memory_at = now + MEMORY_WATCH_SECONDS
+        if linux.use_more_memory_than(_descendants(), self._launch.memory):
             self._cause = self._cause or "memory-limit"
             self._terminate_at, self._kill_at = math.inf, now
 
@@ -179,14 +179,14 @@ class Shepherd:
         if now >= self._terminate_at:
             self._cause = self._cause or "time-limit"
             self._terminate_at, self._kill_at = math.inf, now + self._launch.grace
-            flock = _flock()
+            flock = _descendants()
             linux.signal_all(flock, signal.SIGTERM)
             linux.signal_all(flock, signal.SIGCONT)
         elif now >= self._kill_at:
             self._kill_at = now + KILL_AGAIN_SECONDS
             if self._cgroup:
                 self._cgroup.kill()
-            linux.signal_all(_flock(), signal.SIGKILL)
+            linux.signal_all(_descendants(), signal.SIGKILL)
 
 
 def _capture(owner: int) -> tuple[int, list[int]]:
@@ -200,7 +200,7 @@ def _capture(owner: int) -> tuple[int, list[int]]:
     return output, [os.open(os.devnull, os.O_RDONLY), writable, writable]
 
 
-def _flock() -> list[int]:
+def _descendants() -> list[int]:
     return linux.with_descendants(linux.children(os.getpid()))
 
 

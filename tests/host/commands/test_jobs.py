@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from moorage.model.errors import MoorageError
-from tests.host.harness import is_alive, pid_in, shell
+from tests.host.support.server import is_alive, pid_in, shell
 from tests.support import eventually
 
 
@@ -119,24 +119,24 @@ def test_run_says_why_it_waits(box):
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"),
+    ("words", "error_text"),
     [
         (["run", "--gpus", 5, "true"], "can never start"),
         (["submit", "--count", 3, "--cpus", 3, "--gang", "true"], "can never start"),
         (["submit", "--memory", "1Ei", "--after", 1, "true"], "can never start"),
         (["submit", "--gpu-memory", "81G", "true"], "can never start"),
         (["run", "no-such-program"], "no such program"),
-        (["submit", "--chdir", "absent", "true"], "absent: there is no such folder"),
+        (["submit", "--chdir", "absent", "true"], "absent: there is no such directory"),
         (["submit", "--after", 999_999, "true"], "there is no job 999999"),
         (["wait", 999_999], "there is no job 999999"),
         (["why", "first"], "not a job id"),
     ],
 )
-def test_what_cannot_work_is_refused_at_once(box, words, complaint):
+def test_what_cannot_work_is_refused_at_once(box, words, error_text):
     before = len(box.client.jobs().jobs)
     refused = box.cli(*words)
     assert refused.returncode
-    assert complaint in refused.stderr
+    assert error_text in refused.stderr
     assert (refused.stdout, len(box.client.jobs().jobs)) == ("", before)
 
 
@@ -145,7 +145,7 @@ def test_a_folder_that_goes_while_the_job_waits_is_named(box, tmp_path):
     job = box.client.submit(["true"], folder=tmp_path).id
     tmp_path.rmdir()
     box.open("all")
-    assert "cannot enter the job's folder" in box.client.wait(job).reason
+    assert "cannot enter the job's directory" in box.client.wait(job).reason
 
 
 def test_a_misspelt_queue_is_mentioned(host):
@@ -180,8 +180,8 @@ def test_a_dry_run_says_where_and_when_and_queues_nothing(box):
     assert "Would start now in root.default" in box.cli("run", "--dry-run", "--gpus", 1, "true").stdout
     last = box.hold("limited", gpus=4, time="1h")
     box.until(last, "running")
-    trial = box.client.dry_run(gpus=1)
-    assert trial.start.at == pytest.approx(box.job(last).started + 3600, abs=1)
+    job_event = box.client.dry_run(gpus=1)
+    assert job_event.start.at == pytest.approx(box.job(last).started + 3600, abs=1)
     assert box.client.jobs().jobs[-1].id == last
 
 

@@ -16,7 +16,7 @@ from moorage.host.client.connection import Connection
 from moorage.model.errors import MoorageError
 from moorage.server.api.client import Remote
 from tests.config.support.slapd import Slapd
-from tests.host.harness import Mounts, Server, can_unshare, shell
+from tests.host.support.server import Mounts, Server, can_unshare, shell
 from tests.support import MOORAGE, eventually, require
 
 U, V, ADMIN, UNLISTED, OPERATORS = range(61_001, 61_006)
@@ -75,8 +75,8 @@ def shared():
     shutil.rmtree(folder)
 
 
-def submit_as(uid, server, line, **wishes):
-    return as_user(uid, lambda: server.submit(line, **wishes))
+def submit_as(uid, server, line, **options):
+    return as_user(uid, lambda: server.submit(line, **options))
 
 
 def test_a_job_has_its_owners_rights_and_no_more(shared):
@@ -161,7 +161,7 @@ def test_many_large_logs_stop_neither_the_jobs_nor_the_logs_of_others(shared):
     disk = Path(f"/proc/{shared.prefix[-1]}/root{shared.state}")
     shared.client = Client(disk, start_server=False)
     flood = shared.start(cpus=4).submit("head -c 20M /dev/zero", count=20)
-    assert "because the state's disk is short of room" in shared.client.wait(flood).reason
+    assert "because the state's disk is low on space" in shared.client.wait(flood).reason
     shared.restart()
     assert "left out from here on" in shared.output(shared.submit("echo more"))
     assert shutil.disk_usage(disk).free > 16 << 20
@@ -201,12 +201,12 @@ def test_a_newcomer_gets_the_next_gpu_even_after_a_restart_and_cannot_stop_the_s
 
     def ask_to_step_down():
         with Connection(shared.state, start_server=False) as connection:
-            connection.send(protocol.StepDown())
-            connection.receive(protocol.About)
+            connection.send(protocol.Shutdown())
+            connection.receive(protocol.ServerInfo)
 
     with pytest.raises(MoorageError):
         as_user(U, ask_to_step_down)
-    assert client.about().pid == shared.process.pid
+    assert client.server_info().pid == shared.process.pid
 
 
 def test_clients_find_roots_server_with_no_setting(shared):

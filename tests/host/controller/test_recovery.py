@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from moorage.host.client.client import Client, enqueue_call
 from moorage.host.client.connection import NoServer
 from moorage.model.errors import MoorageError
-from tests.host.harness import Mounts, can_unshare, is_alive, pid_in, shell
+from tests.host.support.server import Mounts, can_unshare, is_alive, pid_in, shell
 from tests.support import eventually, require
 
 
@@ -140,7 +140,7 @@ def test_a_second_server_refuses_to_start(host):
     second = host.cli("serve", "--listen", "127.0.0.1:0")
     assert second.returncode == 1
     assert f"another server (process {host.process.pid}) already uses this state" in second.stderr
-    assert host.client.about().pid == host.process.pid
+    assert host.client.server_info().pid == host.process.pid
 
 
 def test_old_jobs_and_logs_expire_and_their_ids_are_not_used_again(server):
@@ -175,7 +175,7 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(server):
             server.submit("echo refused >> started")
         server.open("gate")
         assert server.client.wait(running).exit_status == 3
-        eventually(lambda: "no job can start" in "".join(server.client.about().remarks))
+        eventually(lambda: "no job can start" in "".join(server.client.server_info().remarks))
         server.restart()
         assert server.client.wait(running).exit_status == 3
         assert not (server.folder / "started").exists()

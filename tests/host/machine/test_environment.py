@@ -30,13 +30,13 @@ def test_machines_that_share_a_home_keep_their_states_apart(tmp_path, monkeypatc
     monkeypatch.setattr(paths, "MOUNTS", mounts)
     monkeypatch.delenv(paths.STATE_VARIABLE, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "not/yet"))
-    assert paths.state_folder() == tmp_path / "not/yet" / name
+    assert paths.state_dir() == tmp_path / "not/yet" / name
 
 
 def test_memory_is_limited_on_a_kernel_that_does_not_split_shares_by_kind(monkeypatch):
     tables = {"status": {b"RssAnon:": 100 * MIB}, "smaps_rollup": {b"Pss:": 60 * MIB}}
     monkeypatch.setattr(linux, "_sizes_in", lambda table: tables[table.rpartition("/")[2]])
-    assert [linux.hold_more_than([1, 2], limit * MIB) for limit in (110, 130)] == [True, False]
+    assert [linux.use_more_memory_than([1, 2], limit * MIB) for limit in (110, 130)] == [True, False]
 
 
 def test_a_kernel_that_cannot_list_children_is_refused(tmp_path, monkeypatch):
@@ -47,7 +47,7 @@ def test_a_kernel_that_cannot_list_children_is_refused(tmp_path, monkeypatch):
 
 def test_a_signal_in_the_middle_of_a_launch_loses_none_of_it():
     near, far = socket.socketpair()
-    reader, heard = threading.get_ident(), []
+    reader, received = threading.get_ident(), []
 
     def has_read_all():
         try:
@@ -59,10 +59,10 @@ def test_a_signal_in_the_middle_of_a_launch_loses_none_of_it():
         far.sendall((4).to_bytes(fd_passing.LENGTH_BYTES) + b"ab")
         eventually(has_read_all)
         signal.pthread_kill(reader, signal.SIGUSR1)
-        eventually(lambda: heard)
+        eventually(lambda: received)
         far.sendall(b"cd")
 
-    before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+    before = signal.signal(signal.SIGUSR1, lambda *_: received.append(True))
     try:
         with near, far, ThreadPoolExecutor(1) as sender:
             sender.submit(send)
@@ -74,12 +74,12 @@ def test_a_signal_in_the_middle_of_a_launch_loses_none_of_it():
 def test_a_gpu_that_hangs_holds_up_no_submission_for_long(monkeypatch):
     released, polls = threading.Event(), []
     monkeypatch.setattr(Nvml, "poll", lambda _: polls.append(released.wait()) or {})
-    monkeypatch.setattr(node_monitor, "GLANCE_SECONDS", 0.05)
+    monkeypatch.setattr(node_monitor, "REFRESH_TIMEOUT_SECONDS", 0.05)
 
     async def submit_twice():
-        node = node_monitor.Machine(None, Runtime(Engine()), dict)
-        await node.glance()
-        await node.glance()
+        node = node_monitor.NodeMonitor(None, Runtime(Engine()), dict)
+        await node.refresh_with_timeout()
+        await node.refresh_with_timeout()
 
     try:
         asyncio.run(submit_twice())
@@ -95,8 +95,8 @@ def test_a_broken_driver_is_named_in_the_remarks_and_to_jobs_that_need_it(server
         "pynvml.nvmlInit = fail\n"
     )
     server.env["PYTHONPATH"] = str(tmp_path)
-    [remark] = server.start().client.about().remarks
-    assert "version mismatch" in remark
+    [print_notice] = server.start().client.server_info().remarks
+    assert "version mismatch" in print_notice
     with pytest.raises(MoorageError, match="version mismatch"):
         server.submit("true", gpus=1)
     assert server.client.wait(server.submit("true")).state == "completed"

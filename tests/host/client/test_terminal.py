@@ -4,7 +4,7 @@ import subprocess
 import termios
 from contextlib import contextmanager
 
-from tests.host.harness import PATIENCE, shell
+from tests.host.support.server import PATIENCE, shell
 from tests.support import MOORAGE
 
 

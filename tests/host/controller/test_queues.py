@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from moorage.model.errors import MoorageError
-from tests.host.harness import can_unshare, gpu_uuid
+from tests.host.support.server import can_unshare, gpu_uuid
 from tests.support import eventually, moorage, require
 
 TEAMS = """
@@ -24,7 +24,7 @@ partitions:
 """
 
 # It answers from a file, in which a test says which process is on which GPU and which GPUs have errors.
-STAND_IN_NVML = """
+FAKE_NVML = """
 import json, pathlib, types
 class NVMLError(Exception): pass
 def _facts(): return json.loads(pathlib.Path(__file__).with_name("gpus.json").read_text())
@@ -51,17 +51,17 @@ def test_an_edit_is_loaded_and_a_bad_one_is_reported_and_ignored(server):
         server.submit("true", queue="a", cpus=2)
 
     config = server.folder / "queues.yaml"
-    for bad, complaint in ((TEAMS.format(most="lots", delay="1h"), "line 11"), ("", "has no `partitions`")):
+    for bad, error_text in ((TEAMS.format(most="lots", delay="1h"), "line 11"), ("", "has no `partitions`")):
         config.write_text(bad)
-        eventually(lambda complaint=complaint: complaint in server.errors())
-        assert complaint in server.cli("queues").stderr
+        eventually(lambda error_text=error_text: error_text in server.errors())
+        assert error_text in server.cli("queues").stderr
         assert maximum_of_a(server) == 1000
 
     better = TEAMS.format(most=2, delay="1h")
     assert [start.job for start in server.client.preview(better, 60).starts] == [str(waiting)]
     config.write_text(better)
     assert server.client.wait(waiting).state == "completed"
-    assert server.client.about().remarks == []
+    assert server.client.server_info().remarks == []
 
 
 def test_a_setting_that_has_no_effect_is_logged(server):
@@ -113,9 +113,9 @@ def report_gpus(server, users=(), broken=()):
     (server.folder / "next.json").replace(server.folder / "gpus.json")
 
 
-def test_declared_gpu_memory_is_what_counts_and_an_outsider_keeps_their_gpu(server):
+def test_declared_gpu_memory_is_what_counts_and_a_foreign_process_keeps_its_gpu(server):
     """Eight 80 GB GPUs, an outside process on one, and forty jobs that declare 20 GB and have allocated nothing yet."""
-    (server.folder / "pynvml.py").write_text(STAND_IN_NVML)
+    (server.folder / "pynvml.py").write_text(FAKE_NVML)
     server.env["PYTHONPATH"] = str(server.folder)
     report_gpus(server, users=[(1, 4)])
     server.start(cpus=48, gpus=8)
@@ -131,13 +131,13 @@ def test_declared_gpu_memory_is_what_counts_and_an_outsider_keeps_their_gpu(serv
     ours = int(eventually(lambda: server.log(jobs[0])))
     report_gpus(server, users=[(ours, 0)], broken=[7])
     eventually(lambda: gpus_in_use().count(gpu_uuid(4)) == 4)
-    assert server.client.about().remarks == [f"{gpu_uuid(7)} is out of order"]
+    assert server.client.server_info().remarks == [f"{gpu_uuid(7)} is unhealthy"]
 
 
-def test_in_a_container_the_hosts_process_ids_of_our_jobs_are_not_taken_for_outsiders(server):
+def test_in_a_container_the_hosts_process_ids_of_our_jobs_are_not_taken_for_foreign(server):
     require(can_unshare("--pid", "--fork", "--mount-proc"), "root with PID namespaces")
-    (server.folder / "pynvml.py").write_text(STAND_IN_NVML)
-    (server.folder / "libcuda.so.1").write_text("a stand-in")
+    (server.folder / "pynvml.py").write_text(FAKE_NVML)
+    (server.folder / "libcuda.so.1").write_text("a fake")
     server.env["PYTHONPATH"] = str(server.folder)
     server.prefix = ["unshare", "--pid", "--kill-child", "--mount-proc"]
     report_gpus(server)
@@ -150,17 +150,17 @@ def test_in_a_container_the_hosts_process_ids_of_our_jobs_are_not_taken_for_outs
     (gpu,) = server.client.job(ours).tasks[0].devices
     used, other = (0, 1) if gpu == gpu_uuid(0) else (1, 0)
 
-    def until_outsiders(**by_gpu):
+    def until_foreign(**by_gpu):
         expected = [f"{name} is used outside the queue, by {who}" for name, who in by_gpu.items()]
-        eventually(lambda: server.client.about().remarks == expected)
+        eventually(lambda: server.client.server_info().remarks == expected)
 
     report_gpus(server, users=[(90_001, used), (90_002, other)])
-    until_outsiders(**{gpu_uuid(other): "process 90002"})
+    until_foreign(**{gpu_uuid(other): "process 90002"})
     assert server.output(server.submit("echo $CUDA_VISIBLE_DEVICES", gpus=0.5)) == f"{gpu}\n"
     report_gpus(server, users=[(90_001, used), (90_003, used)])
-    until_outsiders(**{gpu: "processes 90001, 90003"})
+    until_foreign(**{gpu: "processes 90001, 90003"})
     report_gpus(server, users=[(90_001, used)])
-    until_outsiders()
+    until_foreign()
     server.hold("gate")  # An idle server looks only now and then.
     server.client.cancel(ours)
-    until_outsiders(**{gpu: "process 90001"})
+    until_foreign(**{gpu: "process 90001"})

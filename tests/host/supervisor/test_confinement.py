@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from moorage.host.supervisor.cgroups import SERVER_GROUP, TaskCgroup, claim_subtree, own_cgroup
-from tests.host.harness import gpu_uuid, is_alive, pid_in, shell
+from tests.host.support.server import gpu_uuid, is_alive, pid_in, shell
 from tests.support import eventually, require
 
 ESCAPE = "(setsid sh -c 'trap \"\" TERM; echo $$ > {0}; exec sleep 600' &); until [ -s {0} ]; do sleep 0.01; done"
@@ -58,22 +58,22 @@ def test_a_tee_behind_the_command_gets_to_finish(host):
     assert host.output(host.client.submit(["bash", "-c", "exec > >(cat); echo last words"]).id) == "last words\n"
 
 
-def test_killing_the_shepherd_loses_the_job_and_leaves_nothing(host, tmp_path):
+def test_killing_the_supervisor_loses_the_job_and_leaves_nothing(host, tmp_path):
     job = host.submit(f"{ESCAPE.format(tmp_path / 'pid')}; kill -KILL $PPID; sleep 600")
     assert host.client.wait(job).state == "lost"
     eventually(lambda: not is_alive(pid_in(tmp_path / "pid")))
 
 
-def test_killing_the_keeper_harms_no_job(server):
+def test_killing_the_fork_server_harms_no_job(server):
     job = server.start().hold("gate", status=6)
-    (keeper,) = psutil.Process(server.process.pid).children()
-    eventually(lambda: len(keeper.children(recursive=True)) == 2)
-    keeper.kill()
+    (fork_server,) = psutil.Process(server.process.pid).children()
+    eventually(lambda: len(fork_server.children(recursive=True)) == 2)
+    fork_server.kill()
     server.open("gate")
     assert [server.client.wait(each).exit_status for each in (job, server.submit("true"))] == [6, 0]
 
 
-def test_a_shepherd_takes_quick_tasks_in_turn_and_passes_nothing_from_one_to_the_next(server):
+def test_a_supervisor_takes_quick_tasks_in_turn_and_passes_nothing_from_one_to_the_next(server):
     require(len(os.sched_getaffinity(0)) > 1, "two CPUs")
     server.prefix = ["nohup"]
     files = "$(ls /proc/self/fd | wc -l) $(ls /proc/$PPID/fd | wc -l)"
@@ -133,7 +133,7 @@ def test_a_delegated_cgroup_holds_each_task_and_is_cleaned_up(server):
     subtree.mkdir()
     try:
         server.prefix = [*shell(f'echo 0 > {subtree}/cgroup.procs && exec "$@"'), "sh"]
-        assert "cgroup v2" in server.start().client.about().confinement.partition("(")[0]
+        assert "cgroup v2" in server.start().client.server_info().confinement.partition("(")[0]
         job = server.submit(f"{ESCAPE.format('pid')}; grep ^0:: /proc/$(cat pid)/cgroup")
         assert server.output(job).endswith(f"/{subtree.name}/task-{job}-0.1\n")
         assert not is_alive(pid_in(server.folder / "pid"))

@@ -21,7 +21,7 @@ def connect(server):
 
 
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("line", "error_text"),
     [
         (b"\xff\x00 nonsense\n", "cannot read this request"),
         (b'{"type": "FromANewerVersion"}\n', "is it of another version"),
@@ -31,12 +31,12 @@ def connect(server):
     ],
     ids=["bytes", "version", "nesting", "number", "size"],
 )
-def test_a_bad_call_gets_an_error_and_harms_nobody(host, line, complaint):
+def test_a_bad_call_gets_an_error_and_harms_nobody(host, line, error_text):
     with connect(host) as connection:
         with suppress(ConnectionError):
             connection.sendall(line)
-        assert complaint in json.loads(connection.recv(4096))["error"]
-    assert host.client.about().pid == host.process.pid
+        assert error_text in json.loads(connection.recv(4096))["error"]
+    assert host.client.server_info().pid == host.process.pid
 
 
 def test_a_user_has_only_so_many_connections(server):
@@ -46,7 +46,7 @@ def test_a_user_has_only_so_many_connections(server):
         for _ in range(MAX_CONNECTIONS_PER_USER):
             stack.enter_context(connect(server))
         with pytest.raises(MoorageError, match="at most 2,000 connections"):
-            server.client.about()
+            server.client.server_info()
 
 
 def test_a_user_has_only_so_many_unfinished_tasks(server):

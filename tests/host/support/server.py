@@ -86,7 +86,7 @@ class Server:
         return self
 
     def stop(self, number=signal.SIGTERM):
-        """Only the server. Its keeper is remembered, so that `close` can end what is left."""
+        """Only the server. Its fork server is remembered, so that `close` can end what is left."""
         self._families += psutil.Process(self.process.pid).children()
         self.process.send_signal(number)
         status = self.process.wait(PATIENCE)
@@ -105,9 +105,9 @@ class Server:
         if self.process and self.process.poll() is None:
             self.kill()
         doomed = []
-        for keeper in self._families:
+        for fork_server in self._families:
             with suppress(psutil.NoSuchProcess):
-                doomed += [keeper, *keeper.children(recursive=True)]
+                doomed += [fork_server, *fork_server.children(recursive=True)]
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in doomed:
                 with suppress(psutil.NoSuchProcess):
@@ -132,15 +132,15 @@ class Server:
     def spawn(self, *words, **options):
         return subprocess.Popen([*MOORAGE, *map(str, words)], env=self.env, cwd=self.folder, **options)
 
-    def submit(self, line, **wishes):
-        return self.client.submit(shell(line), folder=self.folder, **wishes).id
+    def submit(self, line, **options):
+        return self.client.submit(shell(line), folder=self.folder, **options).id
 
-    def hold(self, gate, status=0, **wishes):
+    def hold(self, gate, status=0, **options):
         """A job that runs until `open(gate)`."""
         path = self.folder / gate
         if not path.exists():
             os.mkfifo(path)
-        return self.submit(f"read _ < {gate}; exit {status}", **wishes)
+        return self.submit(f"read _ < {gate}; exit {status}", **options)
 
     def open(self, gate):
         (self.folder / gate).write_text("\n")

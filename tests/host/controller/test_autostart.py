@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from moorage.host.client.connection import NoServer
-from tests.host.harness import is_alive
+from tests.host.support.server import is_alive
 from tests.support import eventually
 
 LEAVES_SOON = """
@@ -27,7 +27,7 @@ def nobody(server):
     yield server
     with suppress(NoServer):
         if not server.process or server.process.poll() is not None:
-            os.kill(server.client.about().pid, signal.SIGTERM)
+            os.kill(server.client.server_info().pid, signal.SIGTERM)
 
 
 def test_racing_clients_share_one_private_server_however_deep_its_folder(nobody):
@@ -35,12 +35,12 @@ def test_racing_clients_share_one_private_server_however_deep_its_folder(nobody)
     nobody.state.symlink_to(deep)
     runs = [nobody.spawn("run", "printenv", "MOORAGE_JOB_ID", stdout=subprocess.PIPE) for _ in range(3)]
     assert sorted(int(run.communicate()[0]) for run in runs) == [1, 2, 3]
-    assert nobody.client.about().url is None
+    assert nobody.client.server_info().url is None
 
 
-def test_a_private_server_makes_way_and_later_carries_on_under_the_same_settings(nobody):
+def test_a_private_server_exits_for_serve_and_later_carries_on_under_the_same_settings(nobody):
     assert nobody.cli("run", "true").returncode == 0
-    private, job = nobody.client.about().pid, nobody.hold("gate", status=2)
+    private, job = nobody.client.server_info().pid, nobody.hold("gate", status=2)
     nobody.until(job, "running")
     nobody.start(config=TWO_QUEUES)
     eventually(lambda: not is_alive(private))
@@ -64,4 +64,4 @@ def test_a_private_server_leaves_when_idle_but_not_before(server):
 def test_a_shared_folder_is_refused_as_state(server):
     server.state.mkdir()
     server.state.chmod(0o1777)
-    assert "is not a folder of your own" in server.cli("run", "true").stderr
+    assert "is not a directory of your own" in server.cli("run", "true").stderr

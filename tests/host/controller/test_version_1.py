@@ -1,4 +1,4 @@
-"""What the first release stored keeps opening. It wrote the two files beside this one, which must never change."""
+"""What the first release stored keeps opening. It wrote the `version_1` files, which must never change."""
 
 import json
 import os
@@ -6,10 +6,10 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from tests.host.harness import gpu_uuid
+from tests.host.support.server import gpu_uuid
 from tests.support import moorage, require
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1] / "support"
 RECORD = '{"shepherd":27014,"outcome":{"cause":"exit","status":5,"at":1698791100.0,"detail":""}}'
 
 
@@ -40,7 +40,7 @@ def test_a_private_server_takes_up_its_settings(server):
     try:
         assert [job["name"] for job in json.loads(server.cli("jobs", "--json").stdout)] == ["first"]
     finally:
-        server.start()  # The private one makes way.
+        server.start()  # The private one exits.
 
 
 def test_its_recording_replays(tmp_path):

@@ -26,7 +26,7 @@ def test_quantities_are_read_as_in_the_configuration():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "complaint"),
+    ("options", "error_text"),
     [
         ({"time": "10:00"}, "--time: `10:00` is not a length of time"),
         ({"time": "0"}, "--time"),
@@ -44,13 +44,13 @@ def test_quantities_are_read_as_in_the_configuration():
         ({"gpu": 1}, "unknown field `gpu`"),
     ],
 )
-def test_a_bad_wish_is_named(wishes, complaint):
-    with pytest.raises(MoorageError, match=complaint):
-        request_for(**wishes)
+def test_a_bad_option_is_named(options, error_text):
+    with pytest.raises(MoorageError, match=error_text):
+        request_for(**options)
 
 
 @pytest.mark.parametrize(
-    ("program", "complaint"),
+    ("program", "error_text"),
     [
         ("./absent", "no such program"),
         ("./notes.txt", "not an executable file"),
@@ -58,9 +58,9 @@ def test_a_bad_wish_is_named(wishes, complaint):
         ("echo hello", "write sh -c"),
     ],
 )
-def test_a_program_that_cannot_run_is_refused_with_the_mend(tmp_path, program, complaint):
+def test_a_program_that_cannot_run_is_refused_with_a_hint(tmp_path, program, error_text):
     (tmp_path / "notes.txt").touch()
-    with pytest.raises(MoorageError, match=complaint):
+    with pytest.raises(MoorageError, match=error_text):
         command_for([program], tmp_path, None, Request())
 
 

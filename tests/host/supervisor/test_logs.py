@@ -8,7 +8,7 @@ import pytest
 from moorage.host.api.settings import Settings
 from moorage.host.client.client import Client
 from moorage.host.supervisor.logs import TAIL_BYTES, Log
-from tests.host.harness import Mounts, can_unshare
+from tests.host.support.server import Mounts, can_unshare
 from tests.support import eventually, moorage, require
 
 MIB = 2**20
