@@ -1,37 +1,31 @@
 """The engine through `moorage simulate`, on generated workloads of many kinds, and its two latencies.
 
+    python -m benchmarks.engine [CASE ...]
+
 Times are of the whole process. Name some cases to run only those.
 """
 
 import argparse
 import gc
-import json
-import os
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.support.command import measure
+from benchmarks.support.events import GPU, config, write_events
 from moorage import Engine
 from moorage.model.codec import event_from
 from moorage.model.decisions import Place, Preempt
 
-GPU = "nvidia.com/gpu"
 CASES = {}
 
 
 def case(function):
     CASES[function.__name__.replace("_", "-")] = function
     return function
-
-
-def config(queues, at=0, **partition):
-    root = {"name": "root", "submitacl": "*", "queues": queues}
-    return {"at": at, "type": "config", "yaml": json.dumps({"partitions": [{"queues": [root], **partition}]})}
 
 
 def nodes(count, more=lambda index: {}, **capacity):
@@ -91,12 +85,12 @@ def users(rng, scale):
 def resource_types(rng, scale):
     """50 resource types, and 50,000 tasks on 2,000 nodes"""
     types = [f"example.com/r{i}" for i in range(48)]
-    fleet = nodes(2000 * scale, vcore=128, memory="512Gi", **dict.fromkeys(types, 16))
+    cluster = nodes(2000 * scale, vcore=128, memory="512Gi", **dict.fromkeys(types, 16))
     jobs = [
         job(i, f"root.q{i % 20}", request(rng) | dict.fromkeys(rng.sample(types, 3), 1), count=25)
         for i in range(int(2000 * scale))
     ]
-    return [config([{"name": f"q{i}"} for i in range(20)]), *fleet, *jobs]
+    return [config([{"name": f"q{i}"} for i in range(20)]), *cluster, *jobs]
 
 
 @case
@@ -114,18 +108,18 @@ def binpacking(rng, scale):
 @case
 def selectors(rng, scale):
     """50,000 tasks that each select two of 40 pools, on 4,000 nodes"""
-    fleet = nodes(4000 * scale, lambda i: {"labels": {"pool": f"p{i % 40}"}})
+    cluster = nodes(4000 * scale, lambda i: {"labels": {"pool": f"p{i % 40}"}})
     jobs = [
         job(i, "root.all", request(rng), count=10, selector={"pool": [f"p{p}" for p in rng.sample(range(40), 2)]})
         for i in range(int(5000 * scale))
     ]
-    return [config([{"name": "all"}]), *fleet, *jobs]
+    return [config([{"name": "all"}]), *cluster, *jobs]
 
 
 @case
 def gangs(rng, scale):
     """5,000 gangs with time limits, a third of them within a rack, that keep 500 nodes full"""
-    fleet = nodes(500 * scale, lambda i: {"labels": {"rack": f"r{i // 20}"}}, vcore=64, **{GPU: 8})
+    cluster = nodes(500 * scale, lambda i: {"labels": {"rack": f"r{i // 20}"}}, vcore=64, **{GPU: 8})
 
     def make(i, at):
         gpus, seconds = rng.choice([1, 2, 4, 8]), rng.randint(60, 600)
@@ -133,7 +127,7 @@ def gangs(rng, scale):
         group = {"count": rng.choice([2, 2, 4, 8, 16]), "duration": seconds, "time_limit": 2 * seconds}
         return job(i, f"root.q{i % 5}", {"vcore": 4 * gpus, GPU: gpus}, int(at), gang=rules, **group)
 
-    return [config([{"name": f"q{i}"} for i in range(5)]), *fleet, *stream(rng, 5000 * scale, 10_000, make)]
+    return [config([{"name": f"q{i}"} for i in range(5)]), *cluster, *stream(rng, 5000 * scale, 10_000, make)]
 
 
 @case
@@ -186,24 +180,18 @@ def million(rng, scale):
 
 def write_case(name, seed, scale, path):
     with path.open("w") as file:
-        file.writelines(json.dumps(event) + "\n" for event in CASES[name](random.Random(seed), scale))
+        write_events(CASES[name](random.Random(seed), scale), file)
 
 
-def run_case(name, seed, scale, folder):
-    workload, log = Path(folder, f"{name}.jsonl"), Path(folder, "decisions.jsonl")
+def run_case(name, seed, scale, directory):
+    workload, log = Path(directory, f"{name}.jsonl"), Path(directory, "decisions.jsonl")
     # In another process, because a child's peak memory starts from its parent's.
     with ProcessPoolExecutor(1) as pool:
         pool.submit(write_case, name, seed, scale, workload).result()
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "moorage", "simulate", workload, "--decisions", log]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    seconds = time.perf_counter() - started
-    if status:
-        sys.exit(f"{name} failed")
+    cost = measure("simulate", workload, "--decisions", log)
     with log.open("rb") as lines:
         placed = sum(line.startswith(b'{"type":"place"') for line in lines)
-    figures = f"{seconds:6.2f} s ({usage.ru_utime + usage.ru_stime:6.2f} CPU) {usage.ru_maxrss // 1024:5} MiB"
-    print(f"{name:15} {placed:9,} placed {figures}  {CASES[name].__doc__}", flush=True)
+    print(f"{name:15} {placed:9,} placed {cost}  {CASES[name].__doc__}", flush=True)
 
 
 def engine_after(events):
@@ -256,14 +244,14 @@ def main():
     parser.add_argument("cases", nargs="*", help=", ".join([*CASES, "latencies"]))
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1)
-    parser.add_argument("--keep", metavar="FOLDER", help="leave the workloads there")
+    parser.add_argument("--keep", metavar="DIRECTORY", help="leave the workloads there")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         for name in arguments.cases or [*CASES, "latencies"]:
             if name == "latencies":
                 latencies(random.Random(arguments.seed))
             else:
-                run_case(name, arguments.seed, arguments.scale, arguments.keep or folder)
+                run_case(name, arguments.seed, arguments.scale, arguments.keep or directory)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""Time and peak memory of `moorage simulate`, whole process, on made-up input of each format at two sizes."""
+"""Time and peak memory of `moorage simulate`, whole process, on made-up input of each format at two sizes.
+
+python -m benchmarks.simulator
+"""
 
 import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from datetime import datetime, timedelta
 from pathlib import Path
+
+from benchmarks.support.command import measure
 
 
 def jobs(count):
@@ -50,20 +51,14 @@ def burst(count):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace")
+    with tempfile.TemporaryDirectory() as directory:
+        trace = Path(directory, "trace")
         for write, small in ((swf, 5_000), (csv, 5_000), (sacct, 5_000), (burst, 100_000)):
             for tasks in (small, 10 * small):
                 with trace.open("w") as file:
                     file.writelines(line + "\n" for line in write(tasks))
-                begun = time.perf_counter()
-                words = [sys.executable, "-m", "moorage", "simulate", trace, "--decisions", Path(folder, "log")]
-                _, status, usage = os.wait4(subprocess.Popen(words, stdout=subprocess.DEVNULL).pid, 0)
-                assert status == 0
-                print(
-                    f"{write.__name__:6}{tasks:>10,} tasks  {time.perf_counter() - begun:6.2f} s  "
-                    f"({usage.ru_utime + usage.ru_stime:.2f} s of CPU)  {usage.ru_maxrss / 1024:5.0f} MiB"
-                )
+                cost = measure("simulate", trace, "--decisions", Path(directory, "log"))
+                print(f"{write.__name__:6}{tasks:>10,} tasks  {cost}")
 
 
 if __name__ == "__main__":

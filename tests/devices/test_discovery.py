@@ -1,5 +1,4 @@
 import os
-import tarfile
 
 import pynvml
 import pytest
@@ -12,7 +11,8 @@ from moorage.model.quantity import GPU
 from moorage.model.resources import Resources
 from tests.devices.support.fake_nvml import Driver, gpu
 from tests.devices.support.machines import GIB
-from tests.support import moorage, public_data
+from tests.devices.support.sysfs import GPU_MEMORY_XML, add_pci, write, write_gpu_memory_machine
+from tests.support import moorage
 
 FIRST, SECOND, THIRD = "0000:3b:00.0", "0000:3c:00.0", "0000:af:00.0"
 
@@ -23,18 +23,6 @@ def gpus(monkeypatch):
     gpus = [gpu(2, THIRD, ["switch"] * 3), gpu(0, FIRST, [SECOND] * 2), gpu(1, SECOND, [FIRST] * 2)]
     Driver(gpus).install(monkeypatch)
     return gpus
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"{text}\n")
-
-
-def add_pci(root, address, files, bridge="pci0000:00"):
-    write(root / "sys/devices" / bridge / address, files)
-    (root / "sys/bus/pci/devices").mkdir(parents=True, exist_ok=True)
-    (root / "sys/bus/pci/devices" / address).symlink_to(root / "sys/devices" / bridge / address)
 
 
 @pytest.fixture
@@ -111,13 +99,12 @@ def test_a_kernel_without_numa_has_one_node(tmp_path, gpus):
     assert {device.numa for device in found.devices} == {(0,)}
 
 
-def test_a_power9_tree_agrees_with_what_hwloc_made_of_it(tmp_path, monkeypatch):
-    expected = read_hwloc(public_data("data/hwloc/nvidiagpunumanodes.xml"))
-    with tarfile.open(public_data("data/hwloc/nvidiagpunumanodes.tar.bz2")) as archive:
-        archive.extractall(tmp_path, filter="data")
+def test_a_tree_with_gpu_memory_nodes_agrees_with_what_hwloc_made_of_it(tmp_path, monkeypatch):
+    expected = read_hwloc(GPU_MEMORY_XML)
+    write_gpu_memory_machine(tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     Driver([gpu(number, device.address) for number, device in enumerate(expected.devices)]).install(monkeypatch)
-    found = discover(root=tmp_path / "nvidiagpunumanodes")
+    found = discover(root=tmp_path)
     assert found.capacity == expected.capacity
     for field in "id", "cores", "memory", "distances":
         assert [getattr(node, field) for node in found.numa] == [getattr(node, field) for node in expected.numa]

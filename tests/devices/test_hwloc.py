@@ -9,18 +9,19 @@ from moorage.devices.hwloc import parse_hwloc, read_hwloc
 from moorage.devices.machine import TopologyError, machine_for
 from moorage.model.codec import event_from
 from moorage.model.quantity import GPU
+from tests.devices.support import hwloc_xml
 from tests.devices.support.machines import GIB, request
-from tests.support import moorage, public_data
+from tests.devices.support.sysfs import GPU_MEMORY_XML
+from tests.support import moorage
 
-SAMPLES = {  # file: (NUMA nodes, CPUs, devices by type and node)
-    "nvidiaDGX2": (2, 4, {(GPU, 0): 8, (GPU, 1): 8}),
-    "power8gpudistances": (2, 16, {(GPU, 0): 2, (GPU, 1): 2}),
-    "nvidiagpunumanodes": (8, 32, {(GPU, 0): 3, (GPU, 8): 3}),
-    "192em64t-24n8c2t": (24, 384, {(NIC, 0): 2, (NIC, 4): 4, (RDMA, 6): 1}),
-    "24em64t-2n6c2t-pci": (2, 24, {(GPU, 0): 1, (GPU, 1): 2, (RDMA, 0): 1, (NIC, 0): 2}),
-    "32em64t-2n8c2t-pci-normalio": (2, 32, {(GPU, 0): 1, (GPU, 1): 2, (AMD_GPU, 1): 1, (RDMA, 1): 1, (NIC, 1): 2}),
-    "16intel64-manyVFs": (2, 16, {(NIC, 0): 9, (RDMA, 0): 2, (NIC, 1): 6, (RDMA, 1): 1}),
-    "28intel64-2p2g7c-CoDgroups.v1tov2": (4, 28, {(NIC, 0): 2}),
+MACHINES = {  # builder: (NUMA nodes, CPUs, devices by type and node)
+    hwloc_xml.nvswitch_machine: (2, 4, {(GPU, 0): 8, (GPU, 1): 8}),
+    hwloc_xml.direct_link_machine: (2, 16, {(GPU, 0): 2, (GPU, 1): 2}),
+    GPU_MEMORY_XML.read_bytes: (6, 16, {(GPU, 0): 2, (GPU, 8): 2}),
+    hwloc_xml.many_socket_machine: (24, 384, {(NIC, 0): 2, (NIC, 4): 4, (RDMA, 6): 1}),
+    hwloc_xml.mixed_vendor_machine: (2, 8, {(GPU, 0): 1, (GPU, 1): 2, (AMD_GPU, 1): 1, (RDMA, 1): 1, (NIC, 1): 1}),
+    hwloc_xml.virtual_function_machine: (2, 16, {(NIC, 0): 8, (NIC, 1): 1, (RDMA, 1): 1}),
+    hwloc_xml.cluster_on_die_machine: (4, 28, {(NIC, 2): 1}),
 }
 
 TWO_SOCKETS = """<?xml version="1.0" encoding="UTF-8"?>
@@ -46,35 +47,31 @@ TWO_SOCKETS = """<?xml version="1.0" encoding="UTF-8"?>
 """
 
 
-def sample(name):
-    return read_hwloc(public_data(f"data/hwloc/{name}.xml"))
-
-
-@pytest.mark.parametrize("name", SAMPLES)
-def test_real_machines_have_their_published_counts(name):
-    found = sample(name)
+@pytest.mark.parametrize("build", MACHINES)
+def test_nodes_cpus_and_devices_are_counted(build):
+    found = parse_hwloc(build())
     devices = Counter((device.resource, *device.numa) for device in found.devices)
-    assert (len(found.numa), found.capacity["vcore"] // 1000, devices) == SAMPLES[name]
-    assert machine_for(found.numa, found.devices).cpus == SAMPLES[name][1]
+    assert (len(found.numa), found.capacity["vcore"] // 1000, devices) == MACHINES[build]
+    assert machine_for(found.numa, found.devices).cpus == MACHINES[build][1]
 
 
 def test_links_through_switches_and_direct_links():
-    assert {(gpu.switch_links, gpu.links) for gpu in sample("nvidiaDGX2").devices} == {(6, ())}
-    first, second, *_ = sample("power8gpudistances").devices
+    assert {(gpu.switch_links, gpu.links) for gpu in parse_hwloc(hwloc_xml.nvswitch_machine()).devices} == {(6, ())}
+    first, second, *_ = parse_hwloc(hwloc_xml.direct_link_machine()).devices
     assert first.links == ((second.id, 2),)
 
 
-def test_pairs_on_a_dgx_share_their_nearest_pcie_switch():
-    found = sample("nvidiaDGX2")
+def test_pairs_of_gpus_share_their_nearest_pcie_switch():
+    found = parse_hwloc(hwloc_xml.nvswitch_machine())
     host, ids = machine_for(found.numa, found.devices), [gpu.id for gpu in found.devices]
     assert host.choose(host.force(0, request(), ids[:1]).load, request(gpu=2)).devices == tuple(ids[2:4])
 
 
 def test_gpu_memory_nodes_add_neither_cpus_nor_main_memory():
-    found = sample("nvidiagpunumanodes")
-    assert {node.id: node.cpus for node in found.numa} == {0: 16, 8: 16} | dict.fromkeys(range(250, 256), 0)
-    assert found.capacity["memory"] < 256 * GIB * 1000
-    assert {gpu.memory for gpu in found.devices} == {15 * GIB}
+    found = read_hwloc(GPU_MEMORY_XML)
+    assert {node.id: node.cpus for node in found.numa} == {0: 8, 8: 8} | dict.fromkeys(range(252, 256), 0)
+    assert found.capacity["memory"] == 128 * GIB * 1000
+    assert {gpu.memory for gpu in found.devices} == {16 * GIB}
 
 
 def test_sparse_ids_threads_distances_and_a_device_without_a_place():
@@ -91,7 +88,7 @@ def test_the_way_a_file_was_saved_changes_nothing(saved):
     assert parse_hwloc(saved) == parse_hwloc(TWO_SOCKETS.encode())
 
 
-FAULTS = {  # message: (old text, new text)
+ERRORS = {  # message: (old text, new text)
     "format 2 or 3": (' version="2.0"', ""),
     "not XML.*line 21": ("</topology>", ""),
     "line 7: os_index should be a whole number": ('os_index="2"', 'os_index="-2"'),
@@ -108,10 +105,10 @@ FAULTS = {  # message: (old text, new text)
 }
 
 
-@pytest.mark.parametrize("message", FAULTS)
-def test_a_faulty_file_is_refused_with_the_place_and_the_cause(message):
+@pytest.mark.parametrize("message", ERRORS)
+def test_a_bad_file_is_refused_with_the_place_and_the_cause(message):
     with pytest.raises(TopologyError, match=message):
-        parse_hwloc(TWO_SOCKETS.replace(*FAULTS[message]).encode())
+        parse_hwloc(TWO_SOCKETS.replace(*ERRORS[message]).encode())
 
 
 def test_a_huge_file_is_refused(tmp_path):

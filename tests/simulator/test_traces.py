@@ -11,7 +11,7 @@ from moorage.simulator import simulate
 from moorage.simulator.input import files
 from moorage.simulator.input.detect import read_workload
 from moorage.simulator.input.traces.nodes import capacity_of, read_nodes
-from tests.support import PROJECT, public_data
+from tests.support import PROJECT
 
 EXAMPLES = PROJECT / "examples/traces"
 CSV = """id,submit,duration,queue,cpus,memory
@@ -279,43 +279,55 @@ def test_an_invalid_cluster_is_refused(saved, nodes, message):
         read_nodes([str(saved(nodes)) if "\n" in nodes else nodes])
 
 
-PUBLIC = {  # file: jobs, gangs, rows left out
-    "swf/KTH-SP2-1996-2.1-cln.swf.gz": (28_467, 0, 9),
-    "alibaba/openb_pod_list_gpuspec33.csv": (7255, 0, 897),
-    "alibaba/openb_pod_list_multigpu50.csv": (9061, 0, 0),
-    "tenants/philly.csv.gz": (82_247, 289, 0),
-    "tenants/helios_venus_2vc_sept.csv": (1867, 875, 0),
-    "sacct/sample_eagle_data.csv": (1000, 503, 0),
-    "sacct/sacct_dump2101.log": (6, 0, 9),
-    "sacct/sacct_dump2110.log": (5, 0, 2),
-    "sacct/sacct_submitline_multiline.log": (6, 1, 7),
-}
+def test_the_layout_of_alibabas_pod_and_node_lists(saved):
+    pods = """name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,qos,creation_time,deletion_time,scheduled_time
+whole,12000,16384,2,1000,,LS,0,900,100
+share,500,1024,1,460,T4|P100|T4,BE,50,70,50
+pending,1000,1024,1,1000,,LS,60,80,
+"""
+    nodes = saved("sn,cpu_milli,memory_mib,gpu,model\nn0,64000,262144,2,P100\nn1,96000,262144,8,T4\n", "nodes.csv")
+    workload = read_workload(saved(pods), [str(nodes)])
+    whole, share = jobs_of(workload).values()
+    assert (whole.tasks[0].duration, parts(whole)) == (800, [(1, {"memory": "16Gi", GPU: "2", "vcore": "12"})])
+    assert (share.tasks[0].resources[GPU], share.tasks[0].selector) == (460, {"model": ["T4", "P100"]})
+    assert left_out(workload) == {"the job never started": [4]}
+    assert [(node.id, len(node.devices)) for node in nodes_of(workload)] == [("n0", 2), ("n1", 8)]
 
 
-@pytest.mark.parametrize(("name", "expected"), PUBLIC.items(), ids=PUBLIC)
-def test_public_traces(name, expected):
-    workload = read_workload(public_data(f"data/{name}"))
-    jobs = jobs_of(workload).values()
-    assert (len(jobs), sum(job.gang for job in jobs), sum(rows.rows for rows in workload.skipped)) == expected
+def test_the_layout_of_philly(saved):
+    rows = "2017-10-09 07:00:10,60.0,1,60.0,aa\n2017-10-09 07:00:00,5.0,16,80.0,bb\n"
+    nodes = saved("vc,node num\naa,1\nbb,2\n", "nodes.csv")
+    workload = read_workload(saved("timestamp,duration,num_gpus,gpu_time,cluster\n" + rows), [str(nodes)])
+    assert [(job.at, job.queue, job.gang, parts(job)) for job in jobs_of(workload).values()] == [
+        (0, "bb", True, [(2, {GPU: "8"})]),
+        (10, "aa", False, [(1, {GPU: "1"})]),
+    ]
+    assert [len(node.devices) for node in nodes_of(workload)] == [8, 8, 8]
 
 
-def test_bars_in_several_sacct_fields_shift_nothing():
-    jobs = jobs_of(read_workload(public_data("data/sacct/sacct_dump2110.log"))).values()
-    assert {(job.user, job.tasks[0].duration, job.tasks[0].time_limit) for job in jobs} == {("user001", 56, 86_400)}
-
-
-def test_helios_counts_in_microseconds_and_its_time_limits_are_ignored():
-    job = jobs_of(read_workload(public_data("data/tenants/helios_venus_2vc_sept.csv")))["765563"]
+def test_the_layout_of_the_helios_sample_counts_microseconds_and_has_no_real_limits(saved):
+    trace = "# A title\njob_id,tenant,submit_time,num_chips,duration_s,walltime_limit_s\n7,vcA,5835000000,128,90,90\n"
+    job = jobs_of(read_workload(saved(trace)))["7"]
     assert (job.at, job.tasks[0].time_limit, parts(job)) == (5835, None, [(16, {GPU: "8"})])
 
 
-@pytest.mark.parametrize(
-    ("name", "count", "gpus"),
-    [("alibaba/openb_node_list_gpu_node.csv", 1213, 6212), ("tenants/philly_vc.csv", 352, 2816)],
-)
-def test_public_node_lists(name, count, gpus):
-    nodes = read_nodes([str(public_data(f"data/{name}"))])
-    assert (len(nodes), sum(len(node.devices) for node in nodes)) == (count, gpus)
+def test_the_layout_of_eagle(saved):
+    trace = """job_id,account,partition,wallclock_req,nodes_req,processors_req,gpus_req,mem_req,submit_time,run_time
+5,a1,p1,7200.0,2,72,4,2048.0,2019-01-01 08:55:55,99.0
+"""
+    job = jobs_of(read_workload(saved(trace)))["5"]
+    assert (job.queue, job.gang, job.tasks[0].duration, job.tasks[0].time_limit) == ("a1", True, 99, 7200)
+    assert parts(job) == [(2, {"memory": "1Gi", GPU: "2", "vcore": "36"})]
+
+
+def test_bars_in_several_sacct_fields_shift_nothing(saved):
+    row = "lab|{0}|cpu=2,node=1|{0}|56|{1}|{0}|CANCELLED by 7|2021-10-05T11:26:12|{0}|00:00:00|1440|ann|{0}\n"
+    header = "Account|AdminComment|AllocTRES|Constraints|ElapsedRaw|JobID|JobName|State|Submit|SubmitLine|Suspended|"
+    texts = ["plain", "a|b", "env | grep x | sed y", "x|y|z|", "two\nlines | here"]
+    dump = header + "TimelimitRaw|User|WorkDir\n" + "".join(row.format(text, id) for id, text in enumerate(texts))
+    jobs = jobs_of(read_workload(saved(dump)))
+    found = {id: (job.user, job.tasks[0].duration, job.tasks[0].time_limit) for id, job in jobs.items()}
+    assert found == dict.fromkeys("01234", ("ann", 56, 86_400))
 
 
 @pytest.mark.parametrize(("cluster", "nodes_used"), [("4xcpus=64", 3), ("2xcpus=64", 1)])

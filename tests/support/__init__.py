@@ -36,13 +36,6 @@ def eventually(probe, seconds=60, not_yet=(AssertionError,)):
         pause = min(pause * 1.3, 0.3)
 
 
-def public_data(relative):
-    """A file or folder of the public material that may lie beside the checkout."""
-    path = PROJECT.parent / "shared" / relative
-    require(path.exists(), f"../shared/{relative}")
-    return path
-
-
 def read_cases(name):
     return [json.loads(line) for line in (CASES / f"{name}.jsonl").read_text().splitlines()]
 
