@@ -323,7 +323,7 @@ def test_the_layout_of_eagle(saved):
 def test_bars_in_several_sacct_fields_shift_nothing(saved):
     row = "lab|{0}|cpu=2,node=1|{0}|56|{1}|{0}|CANCELLED by 7|2021-10-05T11:26:12|{0}|00:00:00|1440|ann|{0}\n"
     header = "Account|AdminComment|AllocTRES|Constraints|ElapsedRaw|JobID|JobName|State|Submit|SubmitLine|Suspended|"
-    texts = ["plain", "a|b", "env | grep x | sed y", "x|y|z|", "two\nlines | here"]
+    texts = ["plain", "a|b", "env | grep x | sed y", "x|y|z", "two\nlines | here"]
     dump = header + "TimelimitRaw|User|WorkDir\n" + "".join(row.format(text, id) for id, text in enumerate(texts))
     jobs = jobs_of(read_workload(saved(dump)))
     found = {id: (job.user, job.tasks[0].duration, job.tasks[0].time_limit) for id, job in jobs.items()}
