@@ -15,9 +15,9 @@ from contextlib import contextmanager
 import psutil
 
 from benchmarks.kubernetes import bind_times, cluster, job_pod
-from tests.kubernetes.claims import GPUS, add_classes, add_template, audit, exact, server_slices, using, wants
-from tests.kubernetes.lab import eventually
-from tests.kubernetes.scenes import create_all
+from tests.kubernetes.support.claims import GPUS, add_classes, add_template, audit, exact, server_slices, using, wants
+from tests.kubernetes.support.helpers import create_all
+from tests.kubernetes.support.lab import eventually
 
 LARGE = f'device.capacity["{GPUS}"].memory.compareTo(quantity("40Gi")) >= 0'
 

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.kubernetes.builders import node, pod
-from tests.kubernetes.lab import Lab, eventually
-from tests.kubernetes.scenes import create_all, group, member, ready
+from tests.kubernetes.support.builders import node, pod
+from tests.kubernetes.support.helpers import create_all, group, member, ready
+from tests.kubernetes.support.lab import Lab, eventually
 
 PODS_PER_JOB = 50
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"

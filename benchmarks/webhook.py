@@ -12,9 +12,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.kubernetes.builders import node, pod
-from tests.kubernetes.lab import Lab, eventually
-from tests.kubernetes.webhook.process import Webhook
+from tests.kubernetes.support.builders import node, pod
+from tests.kubernetes.support.lab import Lab, eventually
+from tests.kubernetes.support.webhook import Webhook
 
 PAUSE_SECONDS = 0.002
 

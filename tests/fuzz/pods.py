@@ -21,9 +21,9 @@ with atheris.instrument_imports(include=["moorage.kubernetes", "moorage.config",
     from moorage.kubernetes.webhook.rules import Rules
     from moorage.model.codec import encoder, event_decoder
     from moorage.model.errors import MoorageError
-    from tests.kubernetes import builders
-    from tests.kubernetes.offline import Offline
-    from tests.kubernetes.scenes import Y, group
+    from tests.kubernetes.support import builders
+    from tests.kubernetes.support.helpers import Y, group
+    from tests.kubernetes.support.offline import Offline
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 TERM = {"matchExpressions": [{"key": "rack", "operator": "NotIn", "values": ["1"]}]}
@@ -129,7 +129,7 @@ def topology(data):
 def settings(data):
     keys = [*config_maps._KEYS, "admissionController.filtering.processNamespaces"]
     with suppress(MoorageError):
-        read = config_maps.recall_settings({data.PickValueInList(keys): data.ConsumeUnicodeNoSurrogates(100)})
+        read = config_maps.restore_settings({data.PickValueInList(keys): data.ConsumeUnicodeNoSurrogates(100)})
         assert read.scheduler_names
         Rules(read).scheduled.included.match_any(["default"])
 

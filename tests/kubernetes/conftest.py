@@ -1,9 +1,9 @@
 import pytest
 
-from tests.kubernetes.faults import Relay
-from tests.kubernetes.kubelet import Kubelet
-from tests.kubernetes.lab import Lab
-from tests.kubernetes.webhook.process import Webhook
+from tests.kubernetes.support.fake_kubelet import Kubelet
+from tests.kubernetes.support.faults import Relay
+from tests.kubernetes.support.lab import Lab
+from tests.kubernetes.support.webhook import Webhook
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,7 @@ def control_plane(tmp_path_factory):
 def lab(control_plane):
     """An empty cluster with Moorage's chart installed, and none of its processes running."""
     yield control_plane
-    for process in control_plane.guests:
+    for process in control_plane.test_processes:
         print(f"--- {process.log_path}\n{process.log()[-6000:]}")  # Shown when the test fails.
     control_plane.reset()
 

@@ -5,8 +5,8 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from tests.kubernetes.api import Api
-from tests.kubernetes.lab import NAMESPACE, RELEASE, eventually
+from tests.kubernetes.support.api import Api
+from tests.kubernetes.support.lab import NAMESPACE, RELEASE, eventually
 
 pytestmark = pytest.mark.without_webhook
 

@@ -7,10 +7,10 @@ from urllib.request import urlopen
 import pytest
 import urllib3
 
-from tests.kubernetes.builders import node, pod, user_info
-from tests.kubernetes.lab import NAMESPACE, Process, eventually
-from tests.kubernetes.webhook.process import is_called
-from tests.kubernetes.webhook.workloads import workload
+from tests.kubernetes.support.builders import node, pod, user_info
+from tests.kubernetes.support.lab import NAMESPACE, Process, eventually
+from tests.kubernetes.support.webhook import is_called
+from tests.kubernetes.support.workloads import workload
 from tests.support import MOORAGE
 
 pytestmark = pytest.mark.without_webhook
@@ -73,7 +73,7 @@ def test_the_charts_own_commands_take_a_plain_deployment_to_its_authors_queue(la
     api.create("nodes", node("node-1"))
     scheduler, webhook = api.get("deployments", "moorage", NAMESPACE)["spec"]["template"]["spec"]["containers"]
     for container in (scheduler, webhook):
-        process = lab.welcome(Process([*MOORAGE, *container["args"]], lab.log_path(container["name"]), lab.environment))
+        process = lab.track(Process([*MOORAGE, *container["args"]], lab.log_path(container["name"]), lab.environment))
         for probe in (container[kind]["httpGet"] for kind in ("livenessProbe", "readinessProbe")):
             url = f"{probe['scheme'].lower()}://{address}:{container['ports'][0]['containerPort']}{probe['path']}"
             process.wait_for(lambda url=url: probe_passes(url))

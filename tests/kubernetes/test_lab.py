@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from tests.kubernetes.builders import node, pod
-from tests.kubernetes.lab import eventually
-from tests.kubernetes.scenes import create_all
-from tests.kubernetes.storage import claim
+from tests.kubernetes.support.builders import node, pod
+from tests.kubernetes.support.helpers import create_all
+from tests.kubernetes.support.lab import eventually
+from tests.kubernetes.support.storage import claim
 
 pytestmark = pytest.mark.without_webhook
 

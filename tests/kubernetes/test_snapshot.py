@@ -1,9 +1,9 @@
 import json
 
-from tests.kubernetes.builders import node, pod
-from tests.kubernetes.faults import Relay
-from tests.kubernetes.lab import NAMESPACE
-from tests.kubernetes.scenes import Y, group, job_pod, member, queue, queues
+from tests.kubernetes.support.builders import node, pod
+from tests.kubernetes.support.faults import Relay
+from tests.kubernetes.support.helpers import Y, group, job_pod, member, queue, queues
+from tests.kubernetes.support.lab import NAMESPACE
 from tests.support import moorage
 
 

@@ -7,9 +7,8 @@ import json
 import pytest
 import urllib3
 
-from tests.kubernetes.builders import node, pod, user_info
-from tests.kubernetes.lab import NAMESPACE, eventually
-from tests.kubernetes.scenes import (
+from tests.kubernetes.support.builders import node, pod, user_info
+from tests.kubernetes.support.helpers import (
     Y,
     bound,
     event,
@@ -25,6 +24,7 @@ from tests.kubernetes.scenes import (
     used,
     waits,
 )
+from tests.kubernetes.support.lab import NAMESPACE, eventually
 
 
 @pytest.mark.without_webhook

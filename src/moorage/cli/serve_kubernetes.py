@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from moorage.engine.engine import Engine
-from moorage.kubernetes.api.access_review import judge_token
+from moorage.kubernetes.api.access_review import review_token
 from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.credentials import NOT_INSTALLED
 from moorage.kubernetes.context.cluster import Cluster
@@ -38,11 +38,11 @@ async def _serve(listen: Listen, record: Path | None, leader_elect: bool) -> Non
         if record:
             runtime.listeners.append(stack.enter_context(contextlib.closing(Recorder(record, runtime.engine))))
         cluster = Cluster(client)
-        driver = Driver(cluster, runtime, leader_elect)
+        driver = Driver(cluster, client, runtime, leader_elect)
         info = DriverInfo(
             cluster_id=lambda: cluster.settings.cluster_id,
             kind="kubernetes",
-            authorise=partial(judge_token, client),
+            authorise=partial(review_token, client),
             ready=lambda: driver.is_ready,
             extra=lambda: {key: value for key, value in cluster.settings.raw.items() if not key.endswith(".yaml")},
             task_tags=driver.task_tags,

@@ -1,20 +1,25 @@
 """Reads a cluster, without writing to it, into the events that would rebuild it in the simulator."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from moorage.kubernetes.actions.autoscaler_pods import is_decoy
-from moorage.kubernetes.api.client import ApiError, Client
+from moorage.kubernetes.actions.autoscaler_pods import is_placeholder
+from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.informer import Informer
 from moorage.kubernetes.api.objects import ConfigMap, Pod
+from moorage.kubernetes.api.retry import ApiError
+from moorage.kubernetes.context.background import BackgroundTasks
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.event_recorder import Announcer
+from moorage.kubernetes.context.event_recorder import EventRecorder
+from moorage.kubernetes.context.leadership import Leadership
 from moorage.kubernetes.context.settings import CONFIG_MAPS, read_settings
-from moorage.kubernetes.plugins.registry import extensions_for
-from moorage.kubernetes.sync.job_grouper import Jobs
-from moorage.kubernetes.sync.reconciler import Mirror
+from moorage.kubernetes.context.writer import Writer
+from moorage.kubernetes.plugins.registry import create_plugins
+from moorage.kubernetes.sync.job_grouper import JobGrouper
+from moorage.kubernetes.sync.reconciler import Reconciler
 from moorage.kubernetes.sync.translator import Translator, is_owned_by
 from moorage.kubernetes.sync.users import Users
 from moorage.model.decisions import Decision
@@ -28,33 +33,36 @@ class Snapshot:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.left_out: dict[str, str] = {}
-        """Waiting pods that a scheduler would not take up either, with the reason."""
+        """Waiting pods that a scheduler would not consider either, with the reason."""
         self.namespace: str | None = None
         """Where the configuration was read, if the cluster has one."""
 
     async def take(self, client: Client, namespace: str | None) -> None:
         self.namespace = namespace or await _configured_namespace(client)
         cluster = Cluster(client, self.namespace)
-        translator, users = Translator(cluster, extensions_for(cluster)), Users(cluster, believe_all=True)
-        mirror = Mirror(cluster, translator, users, Jobs(cluster, translator, users, Announcer(cluster)), _is_task)
+        # A snapshot never leads, so its writer sends nothing.
+        writer, spawn = Writer(client, Leadership()), BackgroundTasks().spawn
+        translator = Translator(cluster, create_plugins(cluster, self._record, writer, spawn))
+        users = Users(cluster, spawn, trust_all=True)
+        jobs = JobGrouper(cluster, self._record, time.time, translator, users, EventRecorder(writer))
+        reconciler = Reconciler(cluster, self._record, translator, users, jobs, _is_task)
         await asyncio.gather(*(informer.load() for informer in cluster.informers))
         if namespace and not cluster.config_maps():
             raise MoorageError(f"namespace {namespace} has no ConfigMap {' or '.join(CONFIG_MAPS)}")
         cluster.settings = read_settings(cluster.config_maps())
-        cluster.apply = self._note
         if cluster.settings.queues_yaml:
             self.events.append(Configure(at=0, yaml=cluster.settings.queues_yaml))
-        # A first reading lets extensions learn which labels matter, so that no task has to be corrected later.
+        # A first reading lets plugins learn which labels matter, so that no task has to be corrected later.
         for pod in cluster.pods.items.values():
             if not pod.is_finished:
                 translator.task(pod, pod.spec.node_name or "any")
-        for _ in mirror.catch_up():
+        for _ in reconciler.catch_up():
             pass
-        for key, record in mirror.unbound.items():
-            if explanation := record.verdict or record.obstacle:
+        for key, record in reconciler.unbound.items():
+            if explanation := record.fatal_reason or record.wait_reason:
                 self.left_out[key] = explanation.message
 
-    def _note(self, event: Event) -> Sequence[Decision]:
+    def _record(self, event: Event) -> Sequence[Decision]:
         if isinstance(event, Submit):
             event = replace(event, submitted=None, tasks=[replace(task, since=None) for task in event.tasks])
         elif isinstance(event, Update):
@@ -80,4 +88,4 @@ async def _configured_namespace(client: Client) -> str | None:
 
 
 def _is_task(pod: Pod) -> bool:
-    return not is_decoy(pod) and not is_owned_by(pod, "Node")
+    return not is_placeholder(pod) and not is_owned_by(pod, "Node")

@@ -5,8 +5,8 @@ import pytest
 from cryptography import x509
 
 from moorage.kubernetes.webhook.certificates import HANDOVER_LEAD, LIFETIME, SUCCESSOR_LEAD, renewed, signer
-from tests.kubernetes.lab import NAMESPACE, eventually
-from tests.kubernetes.webhook.process import Webhook
+from tests.kubernetes.support.lab import NAMESPACE, eventually
+from tests.kubernetes.support.webhook import Webhook
 from tests.support import free_port
 
 pytestmark = pytest.mark.without_webhook

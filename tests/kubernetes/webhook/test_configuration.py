@@ -4,13 +4,13 @@ from base64 import b64encode
 
 import pytest
 
-from moorage.kubernetes.ha.checkpoint import KEY, NAME, Memory, encode
+from moorage.kubernetes.ha.checkpoint import KEY, NAME, Checkpoint, encode
 from moorage.kubernetes.webhook.server import MAX_BODY_BYTES
 from moorage.model.events import Restore
-from tests.kubernetes.api import ApiError
-from tests.kubernetes.builders import pod
-from tests.kubernetes.lab import NAMESPACE, eventually
-from tests.kubernetes.webhook.process import Webhook
+from tests.kubernetes.support.api import ApiError
+from tests.kubernetes.support.builders import pod
+from tests.kubernetes.support.lab import NAMESPACE, eventually
+from tests.kubernetes.support.webhook import Webhook
 
 pytestmark = pytest.mark.without_webhook
 
@@ -80,8 +80,8 @@ def test_bad_settings_that_slip_in_never_bring_back_the_defaults(lab, api, webho
     assert f"Error: {BYPASS} is `(`" in restarted.log()
 
     # As a scheduler would have left it.
-    memory = encode(Memory(Restore(at=0), settings={BYPASS: "^default$"}))
-    api.create("leases", {"metadata": {"name": NAME, "namespace": NAMESPACE, "annotations": {KEY: memory}}})
+    checkpoint = encode(Checkpoint(Restore(at=0), settings={BYPASS: "^default$"}))
+    api.create("leases", {"metadata": {"name": NAME, "namespace": NAMESPACE, "annotations": {KEY: checkpoint}}})
     restarted = Webhook(lab)
     restarted.wait_for(restarted.is_healthy)
     api.add_namespace("team-a")

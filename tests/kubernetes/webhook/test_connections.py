@@ -19,7 +19,7 @@ def test_a_caller_that_falls_silent_is_not_waited_for(monkeypatch, limit, sent, 
     monkeypatch.setattr(server, limit, 0.1)
 
     async def call():
-        async with TestServer(server.Webhook(None).application(), host="127.0.0.1") as webhook:
+        async with TestServer(server.Webhook(None, None).application(), host="127.0.0.1") as webhook:
             reader, writer = await asyncio.open_connection(webhook.host, webhook.port)
             writer.write(sent)
             try:

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from tests.kubernetes.api import ApiError
-from tests.kubernetes.builders import USER_INFO, pod, user_info
-from tests.kubernetes.lab import NAMESPACE, eventually
-from tests.kubernetes.webhook.workloads import RESOURCES, identity_of, workload
+from tests.kubernetes.support.api import ApiError
+from tests.kubernetes.support.builders import USER_INFO, pod, user_info
+from tests.kubernetes.support.lab import NAMESPACE, eventually
+from tests.kubernetes.support.workloads import RESOURCES, identity_of, workload
 
 pytestmark = pytest.mark.without_webhook
 
@@ -13,7 +13,7 @@ OTHER = user_info("user2", ["team-b"])
 ACCESS = "admissionController.accessControl."
 
 
-def stamp(user, *groups):
+def own_info(user, *groups):
     identity = {"user": user, "groups": [*groups, "system:authenticated"]}
     return {USER_INFO: json.dumps(identity, separators=(",", ":"), ensure_ascii=False)}
 
@@ -38,17 +38,22 @@ def test_nobody_creates_a_pod_or_workload_as_another_user(either_way, user):
         for resource in RESOURCES:
             refusal(user.create, resource, workload(resource, annotations=OTHER, namespace=namespace))
 
-    own = stamp("user1", "team-a")[USER_INFO]
-    for text in (stamp("user1", "team-b")[USER_INFO], stamp("user1")[USER_INFO], own[:-1] + ',"User":"user2"}', "{"):
+    own = own_info("user1", "team-a")[USER_INFO]
+    for text in (
+        own_info("user1", "team-b")[USER_INFO],
+        own_info("user1")[USER_INFO],
+        own[:-1] + ',"User":"user2"}',
+        "{",
+    ):
         refusal(user.create, "pods", pod("web", annotations={USER_INFO: text}))
 
 
 def test_no_update_changes_an_identity(either_way, lab, api, user):
-    own = stamp("user1", "team-a")
+    own = own_info("user1", "team-a")
     # Even the right to write everything, which includes subresources, does not help.
     owner = lab.user("user3", role="cluster-admin")
     user.create("pods", pod("web", labels={"app": "yunikorn"}, annotations=own))
-    for annotations in (OTHER, {USER_INFO: None}, {USER_INFO: ""}, stamp("user3")):
+    for annotations in (OTHER, {USER_INFO: None}, {USER_INFO: ""}, own_info("user3")):
         for target in ("web", "web/status"):
             refusal(owner.patch, "pods", target, {"metadata": {"annotations": annotations}})
     for target in ("web/ephemeralcontainers", "web/resize"):
@@ -71,9 +76,9 @@ def test_an_outage_stops_no_ordinary_work(lab, api, user):
     user.create("pods", pod("unstamped"))
     user.create("pods", pod("dns", namespace="kube-system"))
     odd_groups = ['a "quoted" \\ name', "équipe"]
-    lab.user("user2", odd_groups).create("pods", pod("own", annotations=stamp("user2", *odd_groups)))
+    lab.user("user2", odd_groups).create("pods", pod("own", annotations=own_info("user2", *odd_groups)))
 
-    deployment = user.create("deployments", workload("deployments", annotations=stamp("user1", "team-a")))
+    deployment = user.create("deployments", workload("deployments", annotations=own_info("user1", "team-a")))
     lab.user("user3").patch("deployments", "web", {"spec": {"replicas": 2}})
     pods = eventually(lambda: len(found := api.list("pods", labelSelector="app=web")) == 2 and found)
     assert {identity_of(one) for one in pods} == {identity_of(deployment)}

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.kubernetes.builders import pod
-from tests.kubernetes.lab import NAMESPACE, eventually
-from tests.kubernetes.webhook.workloads import RESOURCES, identity_of, template_of, workload
+from tests.kubernetes.support.builders import pod
+from tests.kubernetes.support.lab import NAMESPACE, eventually
+from tests.kubernetes.support.workloads import RESOURCES, identity_of, template_of, workload
 
 pytestmark = pytest.mark.without_webhook
 

@@ -1,6 +1,6 @@
 """Pods that show an autoscaler the gang members that do not exist yet. They are never bound.
 
-YuniKorn's placeholders, which do take room, are removed here too.
+YuniKorn's placeholder pods, which do take capacity, are removed here too.
 """
 
 import asyncio
@@ -12,12 +12,13 @@ from typing import Any
 
 from moorage.kubernetes.actions.conditions import patch_status, unscheduled
 from moorage.kubernetes.actions.evictor import delete_pod
-from moorage.kubernetes.api.client import ApiError
 from moorage.kubernetes.api.objects import Pod
+from moorage.kubernetes.api.retry import ApiError
 from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.event_recorder import Announcer
-from moorage.kubernetes.sync.job_grouper import Jobs
+from moorage.kubernetes.context.event_recorder import EventRecorder
+from moorage.kubernetes.context.writer import Writer
+from moorage.kubernetes.sync.job_grouper import JobGrouper
 from moorage.kubernetes.sync.records import UNSCHEDULABLE, Explanation
 from moorage.kubernetes.sync.task_groups import Role
 from moorage.model.reasons import AwaitingTurn, Wait
@@ -27,31 +28,32 @@ MAX_PER_ROLE = 1000
 WRITERS = 4
 RETRY_SECONDS = 10
 
-_PURPOSE = Explanation(UNSCHEDULABLE, "", "This pod stands in for a gang member that needs a node; it will never run.")
+_PURPOSE = Explanation(UNSCHEDULABLE, "", "This pod represents a gang member that needs a node; it will never run.")
 _OLD_PLACEHOLDER = labels.PREFIX + "placeholder"
 
 log = logging.getLogger(__name__)
 
 Wanted = dict[str, tuple[Pod, Role]]
-"""By the stand-in's key, the pod that owns it and the member that it shows."""
+"""By the autoscaler pod's key, its owner and the task group that it represents."""
 
 
-def is_decoy(pod: Pod) -> bool:
-    """A stand-in of ours, or a placeholder of YuniKorn's."""
+def is_placeholder(pod: Pod) -> bool:
+    """Whether it is one of our autoscaler pods, or one of YuniKorn's placeholder pods."""
     metadata = pod.metadata
-    return labels.STAND_IN in metadata.labels or "true" in (
+    return labels.AUTOSCALER_POD in metadata.labels or "true" in (
         metadata.annotations.get(labels.PLACEHOLDER),
         metadata.annotations.get(_OLD_PLACEHOLDER),
     )
 
 
-class StandIns:
-    def __init__(self, cluster: Cluster, jobs: Jobs, announcer: Announcer) -> None:
+class AutoscalerPods:
+    def __init__(self, cluster: Cluster, writer: Writer, jobs: JobGrouper, events: EventRecorder) -> None:
         self.scheduler_names: frozenset[str] = frozenset()
-        """Decoys of any other scheduler are left alone."""
+        """Placeholder pods of any other scheduler are left alone."""
         self._cluster = cluster
+        self._writer = writer
         self._jobs = jobs
-        self._announcer = announcer
+        self._events = events
         self._present: dict[str, Pod] = {}
         self._wanted: dict[str, Wanted] = {}
         """By job."""
@@ -81,7 +83,7 @@ class StandIns:
                     self._wake.set()
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if new and is_decoy(new):
+        if new and is_placeholder(new):
             self._present[new.key] = new
             self._wake.set()
         elif old and self._present and self._present.pop(old.key, None):
@@ -91,10 +93,10 @@ class StandIns:
         job = self._jobs.by_id.get(wait.job)
         if job is None:
             return
-        owner = job.lead_pod
+        owner = job.main_pod
         for name, count in wait.holds.items():
-            mark = hashlib.sha256(f"{owner.metadata.uid}/{name}".encode()).hexdigest()[:8]
-            stem = f"tg-{_name_part(wait.job.partition('/')[2])[:24]}-{_name_part(name)[:16]}-{mark}"
+            digest = hashlib.sha256(f"{owner.metadata.uid}/{name}".encode()).hexdigest()[:8]
+            stem = f"tg-{_name_part(wait.job.partition('/')[2])[:24]}-{_name_part(name)[:16]}-{digest}"
             for number in range(min(count, MAX_PER_ROLE)):
                 yield f"{owner.metadata.namespace}/{stem}-{number}", (owner, job.roles[name])
 
@@ -104,16 +106,16 @@ class StandIns:
             if pod.spec.scheduler_name not in self.scheduler_names or pod.metadata.deletion_timestamp:
                 continue
             if key not in wanted:
-                yield delete_pod(self._cluster, pod)
+                yield delete_pod(self._writer, pod)
             elif status := unscheduled(pod, _PURPOSE):
-                yield patch_status(self._cluster, pod, status)
+                yield patch_status(self._writer, pod, status)
         for key, (owner, role) in wanted.items():
             if key not in self._present and owner.metadata.uid not in self._refused:
                 yield self._create(key.partition("/")[2], owner, role)
 
     async def _write_all(self, writes: Iterator[Awaitable[None]]) -> bool:
         all_done = True
-        while await self._cluster.tenure.held() and (write := next(writes, None)):
+        while await self._writer.leadership.held() and (write := next(writes, None)):
             try:
                 await write
             except ApiError as error:
@@ -125,7 +127,7 @@ class StandIns:
     async def _create(self, name: str, owner: Pod, role: Role) -> None:
         path = f"/api/v1/namespaces/{owner.metadata.namespace}/pods"
         try:
-            await self._cluster.client.request("POST", path, self._manifest(name, owner, role), attempts=1)
+            await self._writer.write("POST", path, self._manifest(name, owner, role))
         except ApiError as error:
             if error.is_transient or error.status == 409:
                 raise
@@ -133,7 +135,7 @@ class StandIns:
                 self._refused.add(owner.metadata.uid)
                 asyncio.get_running_loop().call_later(RETRY_SECONDS, self._refused.discard, owner.metadata.uid)
                 message = f"autoscalers cannot be shown the members of `{role.name}`: {error.message}"
-                self._announcer.warn(owner, "GangScheduling", message)
+                self._events.warn(owner, "GangScheduling", message)
 
     def _manifest(self, name: str, owner: Pod, role: Role) -> dict[str, Any]:
         settings = self._cluster.settings
@@ -165,7 +167,7 @@ class StandIns:
         owned = {"apiVersion": "v1", "kind": "Pod", "name": owner.metadata.name, "uid": owner.metadata.uid}
         metadata = {
             "name": name,
-            "labels": role.labels_under(owner) | {labels.STAND_IN: "true"},
+            "labels": role.labels_under(owner) | {labels.AUTOSCALER_POD: "true"},
             "annotations": {key: value for key, value in role.annotations.items() if key != labels.USER_INFO},
             "ownerReferences": [owned | {"controller": True}],
         }

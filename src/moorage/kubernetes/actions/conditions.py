@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from moorage.kubernetes.api.client import STRATEGIC_PATCH
 from moorage.kubernetes.api.objects import Pod
-from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.writer import Writer
 from moorage.kubernetes.sync.records import Explanation
 
 
@@ -19,7 +19,7 @@ def unscheduled(pod: Pod, explanation: Explanation) -> dict[str, object]:
     return {"conditions": [{"type": "PodScheduled", "status": "False", **condition}]}
 
 
-async def patch_status(cluster: Cluster, pod: Pod, status: dict[str, object]) -> None:
+async def patch_status(writer: Writer, pod: Pod, status: dict[str, object]) -> None:
     """It applies only to the version that we saw, so it can never undo a bind."""
     patch = {"metadata": {"resourceVersion": pod.metadata.resource_version}, "status": status}
-    await cluster.client.request("PATCH", f"{pod.path}/status", patch, content_type=STRATEGIC_PATCH, attempts=1)
+    await writer.write("PATCH", f"{pod.path}/status", patch, STRATEGIC_PATCH)

@@ -10,7 +10,7 @@ from moorage.kubernetes.api.client import Client
 READ_RIGHT = {"nonResourceAttributes": {"path": "/ws/v1", "verb": "get"}}
 
 
-async def judge_token(client: Client, token: str) -> Literal["allowed", "forbidden", "unknown"]:
+async def review_token(client: Client, token: str) -> Literal["allowed", "forbidden", "unknown"]:
     """May the bearer of this token read our pages and API? Raises ApiError if the server cannot tell."""
     status = await _review(client, "/apis/authentication.k8s.io/v1/tokenreviews", {"token": token})
     if not status.get("authenticated"):

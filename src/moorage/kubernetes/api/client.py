@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
-import random
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Self, TypeVar
 
 import aiohttp
@@ -14,6 +12,7 @@ import msgspec
 from yarl import URL
 
 from moorage.kubernetes.api.credentials import Credentials, CredentialSource
+from moorage.kubernetes.api.retry import MAX_BACKOFF_SECONDS, NO_ANSWER, ApiError, retry
 from moorage.model.errors import MoorageError
 
 T = TypeVar("T")
@@ -22,45 +21,15 @@ JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
-NO_ANSWER = 0
 TOKEN_REFRESH_SECONDS = 60
-LONGEST_PAUSE_SECONDS = 10
 KEEP_ALIVE_SECONDS = 50
 
 
-class ApiError(MoorageError):
-    """A refusal, or with the status `NO_ANSWER` a request whose fate is unknown."""
-
-    def __init__(self, request: str, status: int, message: str, retry_after: float = 0) -> None:
-        super().__init__(f"{request}: {message}")
-        self.status = status
-        self.message = message
-        self.retry_after = retry_after
-
-    @property
-    def is_transient(self) -> bool:
-        return self.status in (NO_ANSWER, 429) or self.status >= 500
-
-    @property
-    def fate_is_unknown(self) -> bool:
-        """The write may have happened, or may yet."""
-        return self.is_transient and self.status != 429
-
-    async def pause(self, failures: int, longest: float = LONGEST_PAUSE_SECONDS) -> None:
-        """Wait before the next try, for at least as long as the server asked."""
-        await asyncio.sleep(max(self.retry_after, back_off(failures, longest)))
-
-
 class Status(msgspec.Struct):
-    """The body of a refusal."""
+    """The body of an error response."""
 
     code: int = 0
     message: str = ""
-
-
-def back_off(failures: int, longest: float = LONGEST_PAUSE_SECONDS) -> float:
-    """Seconds to pause after so many failures in a row. Jitter keeps replicas and workers out of step."""
-    return min(0.1 * 2.0 ** min(failures, 20), longest) * random.uniform(0.5, 1)
 
 
 class Client:
@@ -110,16 +79,9 @@ class Client:
         A transient failure is tried again, so a write that must not happen twice passes `attempts=1`.
         """
         data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
-        limit = _within(timeout)
-        for attempt in itertools.count(1):
-            try:
-                read = aiohttp.ClientResponse.read
-                return await self.exchange(method, path, params, limit, read, data, content_type, accept)
-            except ApiError as error:
-                if attempt >= attempts or not error.is_transient:
-                    raise
-                await error.pause(attempt)
-        raise AssertionError
+        read = aiohttp.ClientResponse.read
+        send = partial(self.exchange, method, path, params, _within(timeout), read, data, content_type, accept)
+        return await retry(send, lambda error, failures: error.is_transient and failures < attempts)
 
     async def exchange(
         self,
@@ -155,7 +117,7 @@ class Client:
                     if response.status < 300:
                         return await read(response)
                     if response.status != 401 or not may_reload:
-                        raise await _refusal(f"{method} {path}", response)
+                        raise await _error_in(f"{method} {path}", response)
             except (aiohttp.ClientError, TimeoutError) as error:
                 if isinstance(error, aiohttp.ClientSSLError):
                     await self._reload(used)
@@ -173,14 +135,14 @@ class Client:
     async def _refresh_token(self) -> None:
         self._token_due = time.monotonic() + TOKEN_REFRESH_SECONDS
         async with self._renewing:
-            with contextlib.suppress(Exception):  # The old token may still do; if not, its refusal is reported.
+            with contextlib.suppress(Exception):  # The old token may still work; if not, the 401 is reported.
                 authorization = await asyncio.to_thread(self._source.authorization)
                 self._adopt(msgspec.structs.replace(self._credentials, authorization=authorization))
 
     async def _reload(self, refused: Credentials) -> None:
         async with self._renewing:
             if self._credentials is refused:
-                with contextlib.suppress(MoorageError):  # A file caught in mid-rotation is read at the next refusal.
+                with contextlib.suppress(MoorageError):  # A file caught in mid-rotation is read at the next 401.
                     self._adopt(await asyncio.to_thread(self._source.load))
 
 
@@ -189,12 +151,12 @@ def _within(seconds: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(total=seconds)
 
 
-async def _refusal(request: str, response: aiohttp.ClientResponse) -> ApiError:
+async def _error_in(request: str, response: aiohttp.ClientResponse) -> ApiError:
     body = await response.read()
     try:
         message = msgspec.json.decode(body, type=Status).message
     except msgspec.DecodeError:
         message = body[:200].decode(errors="replace").strip()
     pause = response.headers.get("Retry-After", "")
-    retry_after = min(int(pause), LONGEST_PAUSE_SECONDS) if pause.isdecimal() else 0
+    retry_after = min(int(pause), MAX_BACKOFF_SECONDS) if pause.isdecimal() else 0
     return ApiError(request, response.status, message or f"status {response.status}", retry_after)

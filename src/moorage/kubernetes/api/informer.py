@@ -9,17 +9,18 @@ from typing import Generic, TypeVar
 import aiohttp
 import msgspec
 
-from moorage.kubernetes.api.client import ApiError, Client, Status, back_off
+from moorage.kubernetes.api.client import Client, Status
 from moorage.kubernetes.api.objects import Object
+from moorage.kubernetes.api.retry import ApiError, back_off, log_and_retry, retry
 
 T = TypeVar("T", bound=Object)
 
 PAGE_SIZE = 2000
-# The server ends each watch after about this long, so one that lasts longer is on a connection that died unannounced.
+# The server ends each watch after about this long, so one that lasts longer is on a connection that died silently.
 WATCH_SECONDS = 60
 ABSENT_KIND_RETRY_SECONDS = 30
-# Short, because a standby that takes over must not be held up by a pause that began while the server was away.
-LONGEST_PAUSE_SECONDS = 3
+# Short, because a standby that takes over must not be held up by a back-off that began during an outage.
+MAX_BACKOFF_SECONDS = 3
 GONE = 410
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ _decode_change = msgspec.json.Decoder(_Change).decode
 
 
 class Informer(Generic[T]):
-    """`items` holds the objects by `Object.key`; `handlers` hear `(old, new)` after each change to it.
+    """`items` holds the objects by `Object.key`; `handlers` are called with `(old, new)` after each change to it.
 
     `old` is None for an object that is new, and `new` for one that is gone. An object that is replaced by another of
     its name is first gone and then new. An `optional` kind that the server does not offer us counts as empty, and
@@ -70,6 +71,7 @@ class Informer(Generic[T]):
         self._params = dict(params or {})
         self._optional = optional
         self._version: str | None = None
+        self._has_listed = False
         self._following: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -114,31 +116,31 @@ class Informer(Generic[T]):
             self._notify(self.items.pop(key), None)
         for item in listed.values():
             self._store(item)
+        self._has_listed = True
         self.synced.set()
 
     async def _follow(self) -> None:
-        failures, first = 0, not self.items and not self.synced.is_set()
         while True:
             try:
-                if self._version is None:
-                    await self.load()
-                    first = False
-                await (self._watch() if self.is_served else asyncio.sleep(ABSENT_KIND_RETRY_SECONDS))
-                failures = 0
+                await retry(self._list_and_watch, self._should_retry, MAX_BACKOFF_SECONDS)
                 await asyncio.sleep(back_off(0))
             except msgspec.DecodeError as error:
-                log.warning("%s: the reply is garbled; listing again: %s", self.path, error)
+                log.warning("%s: cannot decode the reply; listing again: %s", self.path, error)
                 self._version = None
-                await asyncio.sleep(LONGEST_PAUSE_SECONDS)
-            except ApiError as error:
-                if first and not error.is_transient and error.status != GONE:
-                    raise
-                if error.status in (404, GONE) or "Too large resource version" in error.message:
-                    self._version = None
-                else:
-                    log.log(logging.DEBUG if failures else logging.WARNING, "%s; trying again", error)
-                failures += 1
-                await error.pause(failures, LONGEST_PAUSE_SECONDS)
+                await asyncio.sleep(MAX_BACKOFF_SECONDS)
+
+    async def _list_and_watch(self) -> None:
+        if self._version is None:
+            await self.load()
+        await (self._watch() if self.is_served else asyncio.sleep(ABSENT_KIND_RETRY_SECONDS))
+
+    def _should_retry(self, error: ApiError, failures: int) -> bool:
+        if not self._has_listed and not error.is_transient and error.status != GONE:
+            return False
+        if error.status in (404, GONE) or "Too large resource version" in error.message:
+            self._version = None
+            return True
+        return log_and_retry(error, failures)
 
     async def _watch(self) -> None:
         seconds = round(WATCH_SECONDS * random.uniform(0.75, 1.25))
@@ -176,7 +178,7 @@ class Informer(Generic[T]):
         except msgspec.ValidationError as error:
             bare = msgspec.json.decode(text, type=Object)
             log.warning("%s: cannot read %s: %s", self.path, bare.key, error)
-            # One that was readable stays as it last was, so that its room counts until it is deleted, and no longer.
+            # One that was readable stays as it last was, so that its resources count until it is deleted.
             known = self.items.get(bare.key)
             if known and known.metadata.uid == bare.metadata.uid:
                 return msgspec.structs.replace(known, metadata=bare.metadata)

@@ -1,6 +1,6 @@
 """The labels and annotations that YuniKorn's users write, and which of them wins."""
 
-from moorage.kubernetes.api.objects import Metadata
+from moorage.kubernetes.api.objects import Metadata, Pod
 
 PREFIX = "yunikorn.apache.org/"
 APP_ID = PREFIX + "app-id"
@@ -15,9 +15,14 @@ PLAIN_APP_ID = "applicationId"
 PLAIN_QUEUE = "queue"
 SPARK_APP_ID = "spark-app-selector"
 
-STAND_IN = "moorage.io/stand-in"
+AUTOSCALER_POD = "moorage.io/stand-in"
 
 _UNIQUE_ENDING = "-uniqueautogen"
+
+
+def task_name(pod: Pod) -> str:
+    """The uid distinguishes a pod from an earlier one of the same name."""
+    return f"{pod.metadata.name}.{pod.metadata.uid[:8]}"
 
 
 def written_app_ids(metadata: Metadata) -> list[str]:

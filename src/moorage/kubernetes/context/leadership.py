@@ -1,13 +1,13 @@
-"""Whether this replica may act now."""
+"""Whether this replica is the leader, and so may write."""
 
 import asyncio
 import time
 
-# Acts stop this long before another replica may take over, so that those under way can end.
+# Writes stop this long before another replica may take over, so that those in flight can finish.
 SAFETY_MARGIN_SECONDS = 3
 
 
-class Tenure:
+class Leadership:
     def __init__(self) -> None:
         self._until = 0.0
         self._has_ended = False
@@ -20,7 +20,7 @@ class Tenure:
             self._extended.set()
 
     def end(self) -> None:
-        """For good: a renewal that is still under way changes nothing."""
+        """End the leadership permanently: a renewal that is still in flight changes nothing."""
         self._until, self._has_ended = 0.0, True
 
     @property
@@ -28,7 +28,7 @@ class Tenure:
         return self._until - time.monotonic() > SAFETY_MARGIN_SECONDS
 
     async def held(self) -> float:
-        """Wait until it is safe to act, and return the seconds within which the act must end."""
+        """Wait until it is safe to write, and return the seconds within which the write must finish."""
         while not self.is_held:
             self._extended.clear()
             await self._extended.wait()

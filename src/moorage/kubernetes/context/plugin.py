@@ -13,11 +13,11 @@ class PodMustWait(MoorageError):
     """The pod cannot be offered to the engine yet. The message appears on the pod."""
 
 
-class Extension:
+class Plugin:
     """Override what you need. Add informers in `__init__` with `cluster.watch`.
 
     Translations depend only on the caches, and may run any number of times, on standbys too. When something that one
-    has read changes, call `cluster.retranslate_pod` or `cluster.retranslate_node`. Stale nodes go before stale pods.
+    has read changes, call `cluster.retranslate_pod` or `cluster.retranslate_node`. Nodes are translated before pods.
     """
 
     def __init__(self, cluster: Cluster) -> None:
@@ -28,9 +28,9 @@ class Extension:
         return event
 
     def amend_task(self, pod: Pod, task: TaskGroup) -> TaskGroup:
-        """Add to the task of a pod of ours; `task.node` is set from its placement on; before, it may `PodMustWait`.
+        """Add to the task of one of our pods. It may raise `PodMustWait`, but only while `task.node` is unset.
 
-        The members that a gang declares come through here too, with `task.hold` and a made-up pod that has no uid.
+        The members that a gang declares come through here too, with `task.hold` and a synthetic pod that has no uid.
         """
         return task
 
@@ -41,25 +41,25 @@ class Extension:
     def before_bind(self, pod: Pod, place: Place) -> Awaitable[None] | None:
         """Called on the leader as soon as the engine has placed the pod, before anything is translated again.
 
-        Note your assumptions here, and return the writes that must precede the bind, or None. If this or they raise
-        MoorageError, its message becomes an Event and the pod waits again. They are cancelled if the pod goes.
-        Any number of them run at once, and each write should first await `cluster.tenure.held()`.
+        Record your assumptions here, and return the writes that must precede the bind, or None. If this or they raise
+        MoorageError, its message becomes an Event and the pod waits again. They are cancelled if the pod is deleted.
+        Any number of them run at once, and each write should first await `Leadership.held()`.
         """
         return None
 
     def bind_abandoned(self, pod: Pod) -> None:
         """After `before_bind`, the pod was not bound there after all: forget the assumptions."""
 
-    def outlasts(self, pod: Pod) -> bool:
-        """Whether a bound pod of ours that is deleted or finished still holds something. It is then kept booked."""
+    def holds_resources_after_end(self, pod: Pod) -> bool:
+        """Whether a deleted or finished pod of ours still holds a resource. Its task then stays allocated."""
         return False
 
     def forget(self, pod: Pod) -> None:
         """A pod, ours or foreign, is deleted or finished, and the engine has been told. `pod` is its last state."""
 
     def caught_up(self) -> None:
-        """No node or pod is stale, and the engine has yet to choose: the moment for `cluster.apply`."""
+        """Called when no node or pod is dirty, before the engine schedules. A plugin applies its own events here."""
 
     def unsure_until(self) -> float:
-        """The time on the monotonic clock until which a write may land that the next leader must not miss."""
+        """Until this monotonic time, a write that the next leader must not miss may still take effect."""
         return 0

@@ -15,7 +15,7 @@ from moorage.kubernetes.api.objects import ConfigMap, Metadata
 from moorage.model.errors import MoorageError, quoted
 
 CONFIG_MAPS = ("yunikorn-defaults", "yunikorn-configs")
-"""The second wins, key by key."""
+"""Keys in the second ConfigMap override those in the first."""
 MAX_UNZIPPED_BYTES = 16 * 2**20
 
 _TRUTH = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
@@ -47,12 +47,12 @@ class Settings(Struct, frozen=True):
     placeholder_group: int = 0
     placeholder_fs_group: int = 0
     qps: int = 0
-    """Binds a second; 0 leaves the pace to the API server's own flow control."""
+    """Binds a second; 0 leaves the rate to the API server's own flow control."""
     burst: int = 1000
     log_level: int = logging.INFO
     scheduler_names: tuple[str, ...] = ("yunikorn", "moorage")
     trust_user_info: bool = False
-    """Believe the `user.info` annotation although no webhook of ours guards it."""
+    """Trust the `user.info` annotation although no webhook of ours validates it."""
     bypass_auth: bool = False
 
     @property
@@ -127,14 +127,14 @@ def read_settings(config_maps: Mapping[str, ConfigMap | None]) -> Settings:
     return Settings(raw, **fields)
 
 
-def recall_settings(raw: dict[str, str]) -> Settings:
-    """Settings from the `raw` of earlier ones."""
+def restore_settings(raw: dict[str, str]) -> Settings:
+    """Settings from the `raw` of earlier settings."""
     return read_settings({CONFIG_MAPS[-1]: ConfigMap(Metadata(), raw)})
 
 
 def _entries(name: str, config_map: ConfigMap) -> dict[str, str]:
     entries = dict(config_map.data)
-    # Zipped keys come last, because they beat plain ones.
+    # Zipped keys come last, because they override plain ones.
     for key, content in sorted(config_map.binary_data.items(), key=lambda entry: entry[0].lower().endswith(".gz")):
         try:
             if key.lower().endswith(".gz"):

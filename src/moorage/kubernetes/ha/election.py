@@ -11,9 +11,10 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from moorage.kubernetes.api.client import ApiError
+from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.objects import Object, Part, micro_time
-from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.api.retry import ApiError
+from moorage.kubernetes.context.leadership import Leadership
 from moorage.model.errors import MoorageError
 
 NAME = "moorage"
@@ -26,7 +27,7 @@ MAX_DURATION_SECONDS = 300
 log = logging.getLogger(__name__)
 
 
-class _Terms(Part):
+class _LeaseSpec(Part):
     holder_identity: str = ""
     lease_duration_seconds: int = DURATION_SECONDS
     acquire_time: str | None = None
@@ -35,7 +36,7 @@ class _Terms(Part):
 
 
 class _Lease(Object):
-    spec: _Terms = msgspec.field(default_factory=_Terms)
+    spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
 
 
 def leases_path(namespace: str) -> str:
@@ -43,20 +44,21 @@ def leases_path(namespace: str) -> str:
 
 
 class Election:
-    """Wins the Lease and keeps it, extending `cluster.tenure` with each renewal."""
+    """Acquires the Lease and keeps it, extending the `Leadership` with each renewal."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, client: Client, namespace: str, leadership: Leadership) -> None:
         # The suffix keeps a restarted container from taking its predecessor's Lease for its own.
         self.identity = f"{os.environ.get('POD_NAME') or socket.gethostname()}_{secrets.token_hex(4)}"
-        self._cluster = cluster
-        self._path = leases_path(cluster.namespace)
+        self._client = client
+        self._leadership = leadership
+        self._path = leases_path(namespace)
         self._seen: _Lease | None = None
         self._free_from = 0.0
 
     async def try_to_win(self) -> bool:
-        """Raises ApiError if the Lease is out of our reach for good, as with a missing right."""
+        """Raises ApiError if the Lease can never be acquired, as with a missing permission."""
         try:
-            await self._look()
+            await self._read()
             if self._is_ours() or time.monotonic() >= self._free_from:
                 await self._write(self.identity)
                 return True
@@ -76,19 +78,21 @@ class Election:
                 log.debug("%s", error)
 
     async def keep(self) -> None:
-        """Renew until cancelled. Without an answer the tenure just runs out, and comes back with the next renewal.
+        """Renew until cancelled. Without an answer the leadership expires, and resumes with the next renewal.
 
-        Raises MoorageError once another replica has led, because the plans in our engine are then void.
+        Raises MoorageError once another replica has led, because the plans in our engine are then outdated.
         """
         failing = False
         while True:
             await asyncio.sleep(POLL_SECONDS if failing else RENEW_SECONDS)
             try:
                 if failing:
-                    await self._look()
+                    await self._read()
                 if self._seen and not self._is_ours():
-                    self._cluster.tenure.end()
-                    raise MoorageError(f"lost the lead to {self._seen.spec.holder_identity or 'another replica'}")
+                    self._leadership.end()
+                    raise MoorageError(
+                        f"lost the leader election to {self._seen.spec.holder_identity or 'another replica'}"
+                    )
                 await self._write(self.identity)
                 failing = False
             except ApiError as error:
@@ -98,14 +102,14 @@ class Election:
     async def resign(self) -> None:
         """Let a standby start at once."""
         with contextlib.suppress(ApiError):
-            await self._look()
+            await self._read()
             if self._is_ours():
                 await self._write("")
 
     def _is_ours(self) -> bool:
         return self._seen is not None and self._seen.spec.holder_identity == self.identity
 
-    async def _look(self) -> None:
+    async def _read(self) -> None:
         try:
             lease: _Lease | None = await self._request("GET", f"{self._path}/{NAME}")
         except ApiError as error:
@@ -120,7 +124,7 @@ class Election:
 
     async def _write(self, holder: str) -> None:
         started, now = time.monotonic(), micro_time(datetime.now(UTC))
-        before = self._seen.spec if self._seen else _Terms(lease_transitions=-1)
+        before = self._seen.spec if self._seen else _LeaseSpec(lease_transitions=-1)
         spec = {
             "holderIdentity": holder,
             "leaseDurationSeconds": DURATION_SECONDS,
@@ -134,8 +138,8 @@ class Election:
         else:
             self._seen = await self._request("POST", self._path, {"metadata": {"name": NAME}, "spec": spec})
         if holder:
-            self._cluster.tenure.extend(started + DURATION_SECONDS)
+            self._leadership.extend(started + DURATION_SECONDS)
 
     async def _request(self, method: str, path: str, body: object = None) -> _Lease:
-        reply = await self._cluster.client.request(method, path, body, timeout=REQUEST_SECONDS, attempts=1)
+        reply = await self._client.request(method, path, body, timeout=REQUEST_SECONDS, attempts=1)
         return msgspec.json.decode(reply, type=_Lease)

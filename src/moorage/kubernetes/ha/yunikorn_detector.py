@@ -1,12 +1,14 @@
-"""Notices YuniKorn's own scheduler. Two schedulers of one name would each give away the same room."""
+"""Detects YuniKorn's own scheduler. Two schedulers of one name would each allocate the same capacity."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 
 from moorage.kubernetes.api.access_review import is_allowed
-from moorage.kubernetes.api.client import ApiError
+from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.objects import Pod
+from moorage.kubernetes.api.retry import ApiError
+from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
 
 NAME = "yunikorn"
@@ -15,15 +17,17 @@ CONTAINER = "yunikorn-scheduler-k8s"
 log = logging.getLogger(__name__)
 
 
-class Rival:
-    """Anybody can label a pod, so a look-alike in a tenant's namespace counts only if it has the right to bind."""
+class YuniKornDetector:
+    """Anybody can label a pod, so a match in a tenant's namespace counts only if it is allowed to bind pods."""
 
-    def __init__(self, cluster: Cluster, changed: Callable[[], None]) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, client: Client, spawn: Spawn, changed: Callable[[], None]) -> None:
+        self._namespace = cluster.namespace
+        self._client = client
+        self._spawn = spawn
         self._changed = changed
-        self._suspects: set[str] = set()
+        self._candidates: set[str] = set()
         self._confirmed: set[str] = set()
-        self._inquiries: set[asyncio.Task[None]] = set()
+        self._reviews: set[asyncio.Task[None]] = set()
         cluster.pods.handlers.append(self._pod_changed)
 
     @property
@@ -31,41 +35,41 @@ class Rival:
         return bool(self._confirmed)
 
     async def settled(self) -> None:
-        while self._inquiries:
-            await asyncio.wait(self._inquiries)
+        while self._reviews:
+            await asyncio.wait(self._reviews)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new and _looks_like_yunikorn(new) and not new.is_finished:
-            if new.metadata.uid not in self._suspects:
-                self._suspects.add(new.metadata.uid)
-                self._suspect(new)
-        elif old and (uid := old.metadata.uid) in self._suspects:
-            self._suspects.remove(uid)
+            if new.metadata.uid not in self._candidates:
+                self._candidates.add(new.metadata.uid)
+                self._check(new)
+        elif old and (uid := old.metadata.uid) in self._candidates:
+            self._candidates.remove(uid)
             if uid in self._confirmed:
                 self._confirmed.remove(uid)
                 log.info("YuniKorn's scheduler %s has gone", old.key)
                 self._changed()
 
-    def _suspect(self, pod: Pod) -> None:
-        if pod.metadata.namespace in (self._cluster.namespace, NAME, "yunikorn-system", "kube-system"):
+    def _check(self, pod: Pod) -> None:
+        if pod.metadata.namespace in (self._namespace, NAME, "yunikorn-system", "kube-system"):
             self._confirm(pod)
         else:
-            inquiry = self._cluster.spawn(self._inquire(pod))
-            self._inquiries.add(inquiry)
-            inquiry.add_done_callback(self._inquiries.discard)
+            review = self._spawn(self._review_access(pod))
+            self._reviews.add(review)
+            review.add_done_callback(self._reviews.discard)
 
-    async def _inquire(self, pod: Pod) -> None:
+    async def _review_access(self, pod: Pod) -> None:
         namespace = pod.metadata.namespace
-        question = {
+        spec = {
             "user": f"system:serviceaccount:{namespace}:{pod.spec.service_account_name or 'default'}",
             "groups": ["system:serviceaccounts", f"system:serviceaccounts:{namespace}"],
             "resourceAttributes": {"verb": "create", "resource": "pods", "subresource": "binding"},
         }
         try:
-            may_bind = await is_allowed(self._cluster.client, question)
+            may_bind = await is_allowed(self._client, spec)
         except ApiError:
-            may_bind = True  # Standing back is the safe mistake.
-        if may_bind and pod.metadata.uid in self._suspects:
+            may_bind = True  # When in doubt, it is safer not to serve the name.
+        if may_bind and pod.metadata.uid in self._candidates:
             self._confirm(pod)
 
     def _confirm(self, pod: Pod) -> None:

@@ -16,7 +16,7 @@ from moorage.kubernetes.api.affinity import Affinity, Labels, PodToleration, Spr
 from moorage.kubernetes.api.objects import Namespace, Node, Pod
 from moorage.kubernetes.api.selectors import all_of, having
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.plugin import Extension, PodMustWait
+from moorage.kubernetes.context.plugin import Plugin, PodMustWait
 from moorage.model.constraints import (
     ANONYMOUS,
     EVERY_ADDRESS,
@@ -36,7 +36,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class _Written(NamedTuple):
+class _RulesText(NamedTuple):
     """A pod's rules as text, which the pods of one workload share."""
 
     namespace: str
@@ -45,12 +45,12 @@ class _Written(NamedTuple):
     tolerations: bytes = b""
     node_selector: tuple[tuple[str, str], ...] = ()
     own_labels: tuple[tuple[str, str], ...] = ()
-    """Those that `matchLabelKeys` may refer to."""
+    """The labels that `matchLabelKeys` may refer to."""
     admitted: bool = True
     """The API server has merged the label keys of affinity terms into their selectors."""
 
 
-class PodConstraints(Extension):
+class PodConstraints(Plugin):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._has_peer_rules = False
@@ -64,7 +64,7 @@ class PodConstraints(Extension):
 
     def amend_task(self, pod: Pod, task: TaskGroup) -> TaskGroup:
         try:
-            rules = _translate(_written_in(pod))
+            rules = _translate(_rules_text(pod))
         except PodMustWait:
             if task.node is None:
                 raise
@@ -78,7 +78,7 @@ class PodConstraints(Extension):
 
     def _completed(self, rules: Constraints, pod: Pod) -> Constraints | None:
         if rules.affinity or rules.anti_affinity or rules.spread:
-            self._notice([*rules.affinity, *rules.anti_affinity, *(spread.peers for spread in rules.spread)])
+            self._track_keys([*rules.affinity, *rules.anti_affinity, *(spread.peers for spread in rules.spread)])
         return _assemble(rules, self._identity(pod), _host_ports(pod))
 
     def _identity(self, pod: Pod) -> Identity | None:
@@ -99,8 +99,8 @@ class PodConstraints(Extension):
     def _namespace_labels(self, namespace: Namespace | None) -> dict[str, str]:
         return _only(self._namespace_keys, namespace.metadata.labels) if namespace else {}
 
-    def _notice(self, terms: list[Peers]) -> None:
-        """Have the pods read again whose identity these terms add to."""
+    def _track_keys(self, terms: list[Peers]) -> None:
+        """Mark as dirty the pods whose identity gains a label through these terms."""
         label_keys = {each.key for peers in terms for each in peers.selector} - self._label_keys
         namespace_keys = {each.key for peers in terms for each in peers.namespace_selector or ()} - self._namespace_keys
         pods = self.cluster.pods.items.values()
@@ -125,11 +125,11 @@ def _only(keys: set[str], labels: Labels) -> dict[str, str]:
     return {key: value for key, value in labels.items() if key in keys}
 
 
-def _written_in(pod: Pod) -> _Written:
+def _rules_text(pod: Pod) -> _RulesText:
     spec, admitted = pod.spec, bool(pod.metadata.uid)
     spread = bytes(spec.topology_spread_constraints)
     labels = pod.metadata.labels.items() if not admitted or b"matchLabelKeys" in spread else ()
-    return _Written(
+    return _RulesText(
         pod.metadata.namespace,
         bytes(spec.affinity),
         spread,
@@ -145,14 +145,14 @@ def _seen_by_others(pod: Pod) -> Constraints:
     affinity = bytes(pod.spec.affinity)
     if b"podAntiAffinity" in affinity:
         try:
-            return Constraints(anti_affinity=_translate(_Written(pod.metadata.namespace, affinity)).anti_affinity)
+            return Constraints(anti_affinity=_translate(_RulesText(pod.metadata.namespace, affinity)).anti_affinity)
         except PodMustWait as error:
             log.warning("pod %s: %s", pod.key, error)
     return UNCONSTRAINED
 
 
 @lru_cache(maxsize=4096)
-def _translate(written: _Written) -> Constraints:
+def _translate(written: _RulesText) -> Constraints:
     def decode(name: str, text: bytes, kind: type[T]) -> T:
         try:
             return msgspec.json.decode(text, type=kind) if text else kind()

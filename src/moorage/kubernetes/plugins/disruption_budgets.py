@@ -1,4 +1,4 @@
-"""Makes pods whose PodDisruptionBudget is spent the last choice as victims."""
+"""Makes pods whose PodDisruptionBudget allows no more disruptions the last choice as victims."""
 
 import asyncio
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moorage.kubernetes.api.objects import Object, Part, Pod
 from moorage.kubernetes.api.selectors import LabelSelector
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.plugin import Extension
+from moorage.kubernetes.context.plugin import Plugin
 from moorage.model.constraints import Selector, selects
 from moorage.model.events import TaskGroup
 
@@ -30,18 +30,18 @@ class Budget(Object):
     status: _Status = msgspec.field(default_factory=_Status)
 
 
-class _Cover(msgspec.Struct):
+class _BudgetState(msgspec.Struct):
     selector: Selector
-    expendable: set[str] = set()
-    """The uids of as many of its newest pods as it allows to go."""
+    evictable: set[str] = set()
+    """The uids of the budget's newest pods, as many as it allows to be disrupted."""
 
 
-class Budgets(Extension):
+class DisruptionBudgets(Plugin):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._budgets = cluster.watch("/apis/policy/v1/poddisruptionbudgets", Budget)
         self._budgets.handlers.append(self._changed)
-        self._covers: dict[str, list[_Cover]] = {}
+        self._states: dict[str, list[_BudgetState]] = {}
         """By namespace."""
         self._due: set[str] = set()
         self._has_reviewed = False
@@ -50,8 +50,8 @@ class Budgets(Extension):
         if not self._has_reviewed:
             self._has_reviewed = True
             self._review()
-        covers = self._covers.get(pod.metadata.namespace)
-        return replace(task, preemptible=False) if covers and _is_protected(pod, covers) else task
+        states = self._states.get(pod.metadata.namespace)
+        return replace(task, preemptible=False) if states and _is_protected(pod, states) else task
 
     def _changed(self, old: Budget | None, new: Budget | None) -> None:
         budget = new or old
@@ -66,24 +66,24 @@ class Budgets(Extension):
         for pod in self.cluster.pods.items.values():
             if pod.metadata.namespace in pods and not pod.is_finished:
                 pods[pod.metadata.namespace].append(pod)
-        before = {namespace: self._covers.pop(namespace, []) for namespace in pods}
+        before = {namespace: self._states.pop(namespace, []) for namespace in pods}
         for budget in self._budgets.items.values():
             if (namespace := budget.metadata.namespace) in pods and budget.spec.selector is not None:
-                cover = _cover(budget.spec.selector.selector(), budget.status.disruptions_allowed, pods[namespace])
-                self._covers.setdefault(namespace, []).append(cover)
+                state = _state_of(budget.spec.selector.selector(), budget.status.disruptions_allowed, pods[namespace])
+                self._states.setdefault(namespace, []).append(state)
         for namespace, members in pods.items():
             for pod in members:
-                if _is_protected(pod, before[namespace]) != _is_protected(pod, self._covers.get(namespace, ())):
+                if _is_protected(pod, before[namespace]) != _is_protected(pod, self._states.get(namespace, ())):
                     self.cluster.retranslate_pod(pod.key)
 
 
-def _cover(selector: Selector, allowed: int, pods: list[Pod]) -> _Cover:
+def _state_of(selector: Selector, allowed: int, pods: list[Pod]) -> _BudgetState:
     running = [pod.metadata for pod in pods if pod.spec.node_name and not pod.metadata.deletion_timestamp]
     covered = [metadata for metadata in running if selects(selector, metadata.labels)]
     covered.sort(key=lambda metadata: (metadata.creation_timestamp, metadata.name), reverse=True)
-    return _Cover(selector, {metadata.uid for metadata in covered[:allowed]})
+    return _BudgetState(selector, {metadata.uid for metadata in covered[:allowed]})
 
 
-def _is_protected(pod: Pod, covers: Iterable[_Cover]) -> bool:
+def _is_protected(pod: Pod, states: Iterable[_BudgetState]) -> bool:
     metadata = pod.metadata
-    return any(metadata.uid not in cover.expendable and selects(cover.selector, metadata.labels) for cover in covers)
+    return any(metadata.uid not in state.evictable and selects(state.selector, metadata.labels) for state in states)

@@ -9,8 +9,9 @@ from moorage.kubernetes.api.index import Index
 from moorage.kubernetes.api.objects import Node, Object, Part, Pod
 from moorage.kubernetes.api.quantity import amounts_of, capped, quantity_value
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.plugin import Extension
-from moorage.kubernetes.sync.translator import task_name
+from moorage.kubernetes.context.engine_link import Apply
+from moorage.kubernetes.context.labels import task_name
+from moorage.kubernetes.context.plugin import Plugin
 from moorage.model.events import Observe, SetForeign, SetNode, TaskGroup
 from moorage.model.quantity import UNIT, VCORE, resource_name
 from moorage.model.resources import NOTHING, Resources
@@ -86,9 +87,10 @@ class Topology(Object):
         return next(known, "none"), "pod" if scope == "pod" else "container"
 
 
-class Zones(Extension):
-    def __init__(self, cluster: Cluster) -> None:
+class NodeTopology(Plugin):
+    def __init__(self, cluster: Cluster, apply: Apply) -> None:
         super().__init__(cluster)
+        self._apply = apply
         reports = cluster.watch(PATH, Topology, optional=True)
         self._reports = reports.items
         self._pods = Index(cluster.pods, lambda pod: [pod.spec.node_name] if pod.spec.node_name else ())
@@ -131,7 +133,7 @@ class Zones(Extension):
             event = self._observation(node) if node in self.cluster.nodes.items else None
             if event and event != self._observations.get(node):
                 self._observations[node] = event
-                self.cluster.apply(event)
+                self._apply(event)
 
     def _observation(self, node: str) -> Observe:
         report = self._reports.get(node)

@@ -1,13 +1,22 @@
-"""The extensions that a driver and a snapshot use, in the order in which they amend."""
+"""The plugins that a driver and a snapshot use, in the order in which they amend."""
 
+from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.plugin import Extension
+from moorage.kubernetes.context.engine_link import Apply
+from moorage.kubernetes.context.plugin import Plugin
+from moorage.kubernetes.context.writer import Writer
 from moorage.kubernetes.plugins.constraints import PodConstraints
-from moorage.kubernetes.plugins.disruption_budgets import Budgets
+from moorage.kubernetes.plugins.disruption_budgets import DisruptionBudgets
 from moorage.kubernetes.plugins.dra.plugin import Claims
-from moorage.kubernetes.plugins.node_topology import Zones
+from moorage.kubernetes.plugins.node_topology import NodeTopology
 from moorage.kubernetes.plugins.volumes.plugin import Volumes
 
 
-def extensions_for(cluster: Cluster) -> list[Extension]:
-    return [PodConstraints(cluster), Volumes(cluster), Zones(cluster), Claims(cluster), Budgets(cluster)]
+def create_plugins(cluster: Cluster, apply: Apply, writer: Writer, spawn: Spawn) -> list[Plugin]:
+    return [
+        PodConstraints(cluster),
+        Volumes(cluster, writer.client),
+        NodeTopology(cluster, apply),
+        Claims(cluster, apply, writer, spawn),
+        DisruptionBudgets(cluster),
+    ]

@@ -1,4 +1,4 @@
-"""Applies the ConfigMaps, wholly or not at all."""
+"""Applies the ConfigMaps, completely or not at all."""
 
 import logging
 
@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from moorage.config.load import load_policy
 from moorage.config.resolvers import resolver_for
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.event_recorder import Announcer
-from moorage.kubernetes.context.settings import RESTART_ONLY, Settings, read_settings, recall_settings
+from moorage.kubernetes.context.engine_link import Apply
+from moorage.kubernetes.context.event_recorder import EventRecorder
+from moorage.kubernetes.context.settings import RESTART_ONLY, Settings, read_settings, restore_settings
 from moorage.kubernetes.sync.users import Users
 from moorage.model.decisions import RejectConfig
 from moorage.model.errors import MoorageError
@@ -17,25 +18,26 @@ from moorage.model.events import Configure
 log = logging.getLogger(__name__)
 
 
-class Configuration:
-    def __init__(self, cluster: Cluster, users: Users, announcer: Announcer) -> None:
+class ConfigWatcher:
+    def __init__(self, cluster: Cluster, apply: Apply, users: Users, events: EventRecorder) -> None:
         self.is_stale = False
         self._cluster = cluster
+        self._apply = apply
         self._users = users
-        self._announcer = announcer
+        self._events = events
         self._resolver_kind = ""
         cluster.on_config_change(self._changed)
 
     def start(self, last_good: dict[str, str] | None = None) -> None:
-        """Raises MoorageError if neither the ConfigMaps nor `last_good` will do: the default is never a fallback."""
+        """Raises MoorageError if neither the ConfigMaps nor `last_good` is valid: the default is never a fallback."""
         self.is_stale = False
         try:
-            self._apply(read_settings(self._cluster.config_maps()))
+            self._use(read_settings(self._cluster.config_maps()))
         except MoorageError as error:
             if last_good is None:
                 raise
-            self._apply(recall_settings(last_good))
-            self._complain(error)
+            self._use(restore_settings(last_good))
+            self._report_invalid(error)
 
     def reload(self) -> None:
         self.is_stale = False
@@ -49,30 +51,30 @@ class Configuration:
                 if getattr(settings, field) != getattr(present, field):
                     log.warning("the change to %s takes effect at the next restart", key)
             kept = {field: getattr(present, field) for field in RESTART_ONLY.values()}
-            self._apply(replace(settings, **kept))
+            self._use(replace(settings, **kept))
             log.info("reloaded the configuration")
         except MoorageError as error:
-            self._complain(error)
+            self._report_invalid(error)
 
     def _changed(self) -> None:
         self.is_stale = True
-        self._cluster.stirred.set()
+        self._cluster.changed.set()
 
-    def _apply(self, settings: Settings) -> None:
+    def _use(self, settings: Settings) -> None:
         text = settings.queues_yaml
         if text != self._cluster.settings.queues_yaml:
             policy = load_policy(text, f"{settings.policy_group}.yaml")
             kind = policy.main_partition.resolver
             resolver = self._users.resolver if kind == self._resolver_kind else resolver_for(kind) if kind else None
-            for decision in self._cluster.apply(Configure(at=0, yaml=text)):
+            for decision in self._apply(Configure(at=0, yaml=text)):
                 if isinstance(decision, RejectConfig):
                     raise MoorageError(decision.reason)
             self._users.resolver, self._resolver_kind = resolver, kind
         self._cluster.settings = settings
         logging.getLogger("moorage").setLevel(settings.log_level)
 
-    def _complain(self, error: MoorageError) -> None:
+    def _report_invalid(self, error: MoorageError) -> None:
         message = f"keeping the last good configuration: {error}"
         log.error("%s", message)
         for config_map in self._cluster.config_maps().values():
-            self._announcer.warn(config_map, "InvalidConfiguration", message)
+            self._events.warn(config_map, "InvalidConfiguration", message)

@@ -1,7 +1,7 @@
-"""Gathers pods into jobs and gangs, and submits them in the order in which they were made."""
+"""Groups pods into jobs and gangs, and submits them in the order in which they were created."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from moorage.kubernetes.api.objects import Pod
 from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.event_recorder import Announcer
+from moorage.kubernetes.context.engine_link import Apply
+from moorage.kubernetes.context.event_recorder import EventRecorder
+from moorage.kubernetes.context.labels import task_name
 from moorage.kubernetes.context.plugin import PodMustWait
 from moorage.kubernetes.sync.namespaces import NamespaceTags, Tags
 from moorage.kubernetes.sync.records import MALFORMED, REJECTED, Explanation, JobRecord, PodRecord
 from moorage.kubernetes.sync.task_groups import MalformedAnnotation, Role, declared_roles, gang_parameters
-from moorage.kubernetes.sync.translator import Translator, is_owned_by, task_name
+from moorage.kubernetes.sync.translator import Translator, is_owned_by
 from moorage.kubernetes.sync.users import ANONYMOUS, Users
 from moorage.model.decisions import Reject
 from moorage.model.events import Cancel, Submit, TaskGroup
@@ -25,8 +27,8 @@ MAX_ID_PART = 400
 MAX_DECLARED_PER_NAMESPACE = 200_000
 
 
-class Origin(Struct, frozen=True, array_like=True):
-    """How a job began. Its pods cannot tell that once the first has gone, and their times have no fractions."""
+class JobOrigin(Struct, frozen=True, array_like=True):
+    """A job's submission. It is saved because the first pod may be deleted, and pods' times are whole seconds."""
 
     id: str
     submitted: float
@@ -51,18 +53,28 @@ def started_at(pod: Pod) -> float:
     return (pod.status.start_time or pod.metadata.creation_timestamp).timestamp()
 
 
-class Jobs:
-    def __init__(self, cluster: Cluster, translator: Translator, users: Users, announcer: Announcer) -> None:
+class JobGrouper:
+    def __init__(
+        self,
+        cluster: Cluster,
+        apply: Apply,
+        now: Callable[[], float],
+        translator: Translator,
+        users: Users,
+        events: EventRecorder,
+    ) -> None:
         self.by_id: dict[str, JobRecord] = {}
         """In the order of submission."""
         self.changes = 0
-        """How many jobs have come or gone."""
+        """How many jobs have been added or removed."""
         self.namespaces = NamespaceTags(cluster, self._retag)
         self._cluster = cluster
+        self._apply = apply
+        self._now = now
         self._translator = translator
         self._users = users
-        self._announcer = announcer
-        self._origins: dict[str, tuple[int, Origin]] = {}
+        self._events = events
+        self._origins: dict[str, tuple[int, JobOrigin]] = {}
         self._origins_at = 0.0
         self._declared: Counter[str] = Counter()
         """Gang members by namespace."""
@@ -72,17 +84,17 @@ class Jobs:
         record = self.by_id.get(job)
         return record.pods.get(task) if record else None
 
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[JobOrigin]:
         headers = ((job.header, job.originator) for job in self.by_id.values())
-        return [Origin(job.id, job.submitted or 0, first, job.queue, job.user, job.groups) for job, first in headers]
+        return [JobOrigin(job.id, job.submitted or 0, first, job.queue, job.user, job.groups) for job, first in headers]
 
-    def recall(self, origins: Iterable[Origin], at: float) -> None:
-        """Take over what an earlier leader knew at the time `at`."""
+    def restore(self, origins: Iterable[JobOrigin], at: float) -> None:
+        """Restore the origins from an earlier leader's checkpoint, which was taken at the time `at`."""
         self._origins = {origin.id: (rank, origin) for rank, origin in enumerate(origins)}
         self._origins_at = at
 
-    def cast(self, record: PodRecord, task: TaskGroup) -> TaskGroup:
-        """The task with its part in its job."""
+    def with_role(self, record: PodRecord, task: TaskGroup) -> TaskGroup:
+        """The task with its gang role, and marked if it is the originator of its job."""
         job = record.job
         assert job
         role = role_of(record.pod) if job.roles else None
@@ -110,11 +122,11 @@ class Jobs:
             self.changes += 1
             if job.roles:
                 self._declared[record.pod.metadata.namespace] -= job.declared
-                self._cluster.apply(Cancel(at=0, job=job.header.id))  # Its holds have nobody left to come for them.
+                self._apply(Cancel(at=0, job=job.header.id))  # No pod is left to replace its placeholders.
 
-    def start_afresh(self, job: JobRecord) -> None:
-        """Have a gang submitted again from its pods, as after a restart. The job keeps its place in line."""
-        self._cluster.apply(Cancel(at=0, job=job.header.id))
+    def resubmit(self, job: JobRecord) -> None:
+        """Have a gang submitted again from its pods, as after a restart. The job keeps its queue position."""
+        self._apply(Cancel(at=0, job=job.header.id))
         job.gang_is_submitted = False
         for record in job.pods.values():
             record.task = record.node = None
@@ -126,7 +138,7 @@ class Jobs:
             if job.first_pod.metadata.namespace == namespace:
                 job.header = replace(job.header, tags=tags)
                 if any(record.task for record in job.pods.values()):
-                    self._cluster.apply(job.header)
+                    self._apply(job.header)
 
     def _id_of(self, pod: Pod) -> str:
         metadata = pod.metadata
@@ -138,17 +150,17 @@ class Jobs:
             parts += [f"queue={queue[:MAX_ID_PART]}" for queue in queues[:1]]
         return "/".join(parts)
 
-    def _origin_of(self, job_id: str, oldest: Pod) -> tuple[int, Origin | None]:
+    def _origin_of(self, job_id: str, oldest: Pod) -> tuple[int, JobOrigin | None]:
         """The remembered rank and origin, unless they are those of an earlier job with this id."""
         known = self._origins.get(job_id)
         if known and oldest.metadata.creation_timestamp.timestamp() <= self._origins_at:
             return known
         return len(self._origins), None
 
-    def _submit_batch(self, job_id: str, records: list[PodRecord], origin: Origin | None) -> Iterator[None]:
+    def _submit_batch(self, job_id: str, records: list[PodRecord], origin: JobOrigin | None) -> Iterator[None]:
         job = self.by_id.get(job_id)
         if job is None:
-            first = min(records, key=lambda record: _claim_to_be_first(record.pod, origin)).pod
+            first = min(records, key=lambda record: _originator_rank(record.pod, origin)).pod
             job = self.by_id[job_id] = self._open(job_id, first, origin)
             self._declared[first.metadata.namespace] += job.declared
             self.changes += 1
@@ -157,7 +169,7 @@ class Jobs:
             if record.job is None:
                 self._check_metadata(job, record.pod)
             record.job, job.pods[record.task.name] = job, record
-            record.task = self.cast(record, record.task)
+            record.task = self.with_role(record, record.task)
 
         # Bound pods go first, because a job that already runs is never rejected.
         bound = [record for record in records if record.node]
@@ -169,17 +181,17 @@ class Jobs:
             bound = []
         for group in bound, waiting:
             for start in range(0, len(group), TASKS_PER_SUBMIT):
-                self._tell(job.header, group[start : start + TASKS_PER_SUBMIT])
+                self._submit_tasks(job.header, group[start : start + TASKS_PER_SUBMIT])
                 yield
 
-    def _open(self, job_id: str, first: Pod, origin: Origin | None) -> JobRecord:
-        tags, faults = self.namespaces.of(first.metadata.namespace)
-        for fault in faults:
-            self._warn(first, MALFORMED, fault)
+    def _open(self, job_id: str, first: Pod, origin: JobOrigin | None) -> JobRecord:
+        tags, errors = self.namespaces.of(first.metadata.namespace)
+        for error in errors:
+            self._warn(first, MALFORMED, error)
         if origin is None:
             user, queues = self._users.owner(first), labels.written_queues(first.metadata)
             created = first.metadata.creation_timestamp.timestamp()
-            origin = Origin(job_id, created, task_name(first), queues[0] if queues else None, user.name, user.groups)
+            origin = JobOrigin(job_id, created, task_name(first), queues[0] if queues else None, user.name, user.groups)
         header = Submit(
             at=0,
             id=job_id,
@@ -198,38 +210,40 @@ class Jobs:
             return {}  # Only a bound pod gets this far with one.
 
     def _declare(self, job: JobRecord, bound: list[PodRecord], waiting: list[PodRecord]) -> bool:
-        """Submit the gang, with its bound members and a hold for each that is missing. False if it is rejected."""
+        """Submit the gang, with its bound members and a placeholder for each missing one. False if it is rejected."""
         gang, ignored = gang_parameters(job.first_pod)
         if ignored:
-            self._warn(job.lead_pod, "GangScheduling", f"ignoring `{' '.join(ignored)}` in {labels.GANG_PARAMETERS}")
+            self._warn(job.main_pod, "GangScheduling", f"ignoring `{' '.join(ignored)}` in {labels.GANG_PARAMETERS}")
         members = [record for record in bound if role_of(record.pod) in job.roles]
         missing = Counter({name: role.min_member for name, role in job.roles.items()})
         if members:
             missing -= Counter(role_of(record.pod) or "" for record in members) + self._finished(job.header.id)
-            if min(started_at(record.pod) for record in members) + gang.timeout < self._cluster.now():
-                missing &= Counter(role_of(record.pod) or "" for record in waiting)  # Unused holds have run out.
+            if min(started_at(record.pod) for record in members) + gang.timeout < self._now():
+                missing &= Counter(role_of(record.pod) or "" for record in waiting)  # Unused placeholders expired.
         try:
-            holds = self._holds(job, missing)
+            placeholders = self._placeholders(job, missing)
         except PodMustWait as error:
-            self._refuse(waiting, MALFORMED, f"the annotation {labels.TASK_GROUPS} cannot be used: {error}")
-            self._tell(job.header, bound)
+            self._reject(waiting, MALFORMED, f"the annotation {labels.TASK_GROUPS} cannot be used: {error}")
+            self._submit_tasks(job.header, bound)
             return False
-        self._tell(job.header, [record for record in bound if role_of(record.pod) not in job.roles])
-        rejection = self._tell(replace(job.header, gang=gang, tasks=holds), members)
+        self._submit_tasks(job.header, [record for record in bound if role_of(record.pod) not in job.roles])
+        rejection = self._submit_tasks(replace(job.header, gang=gang, tasks=placeholders), members)
         if rejection:
-            self._refuse(waiting, REJECTED, rejection)
+            self._reject(waiting, REJECTED, rejection)
         return not rejection
 
-    def _holds(self, job: JobRecord, missing: Counter[str]) -> list[TaskGroup]:
+    def _placeholders(self, job: JobRecord, missing: Counter[str]) -> list[TaskGroup]:
         first = job.first_pod
         if self._declared[first.metadata.namespace] > MAX_DECLARED_PER_NAMESPACE:
             raise PodMustWait(f"the gangs of one namespace may declare {MAX_DECLARED_PER_NAMESPACE:,} members in all")
         for _ in range(2):  # One role's rules may make another role's labels matter.
-            holds = [self._translator.hold(job.roles[name], first, count) for name, count in missing.items()]
-        return holds
+            placeholders = [
+                self._translator.placeholder(job.roles[name], first, count) for name, count in missing.items()
+            ]
+        return placeholders
 
     def _finished(self, job_id: str) -> Counter[str]:
-        """By role, the members that have come and ended, and so need no hold. One scan serves a whole rebuild."""
+        """By role, the members that have succeeded, and so need no placeholder. One scan serves a whole rebuild."""
         if self._succeeded is None:
             self._succeeded = defaultdict(Counter)
             for pod in self._cluster.pods.items.values():
@@ -237,26 +251,26 @@ class Jobs:
                     self._succeeded[self._id_of(pod)][role] += 1
         return self._succeeded[job_id]
 
-    def _tell(self, header: Submit, records: Sequence[PodRecord]) -> str | None:
+    def _submit_tasks(self, header: Submit, records: Sequence[PodRecord]) -> str | None:
         """Submit the records' tasks along with the header's. Returns the reason if they are rejected."""
         tasks = [*(as_reported(record) for record in records), *header.tasks]
-        for decision in self._cluster.apply(replace(header, tasks=tasks)) if tasks else ():
+        for decision in self._apply(replace(header, tasks=tasks)) if tasks else ():
             if not isinstance(decision, Reject):
                 continue
             if header.gang or len({frozenset(task.resources) for task in tasks}) == 1:
-                self._refuse(records, REJECTED, decision.reason)
+                self._reject(records, REJECTED, decision.reason)
                 return decision.reason
             for record in records:  # One pod's odd resource type must not fail the others.
-                self._tell(header, [record])
+                self._submit_tasks(header, [record])
         return None
 
-    def _refuse(self, records: Iterable[PodRecord], reason: str, message: str) -> None:
+    def _reject(self, records: Iterable[PodRecord], reason: str, message: str) -> None:
         for record in records:
             if record.node:
-                record.unbookable = True
+                record.has_no_queue = True
                 self._cluster.retranslate_pod(record.pod.key)
             record.task = record.node = None
-            record.verdict = Explanation(reason, reason, message)
+            record.fatal_reason = Explanation(reason, reason, message)
             self.leave(record)
 
     def _check_metadata(self, job: JobRecord, pod: Pod) -> None:
@@ -269,11 +283,11 @@ class Jobs:
         role = role_of(pod)
         if role and role not in job.roles and not self._cluster.settings.disable_gangs:
             message = f"the first pod of {job.header.id} declares no members of task group `{role}`"
-            self._announcer.note(pod, "GangScheduling", f"{message}, so this pod is scheduled alone")
+            self._events.note(pod, "GangScheduling", f"{message}, so this pod is scheduled alone")
 
     def _warn(self, pod: Pod, reason: str, message: str) -> None:
-        if not pod.spec.node_name:  # A bound pod has heard it from the leader that bound it.
-            self._announcer.warn(pod, reason, message)
+        if not pod.spec.node_name:  # The leader that bound a pod has already written its warnings.
+            self._events.warn(pod, reason, message)
 
 
 def as_reported(record: PodRecord) -> TaskGroup:
@@ -287,6 +301,6 @@ def as_reported(record: PodRecord) -> TaskGroup:
     return replace(task, node=record.node, since=started_at(record.pod))
 
 
-def _claim_to_be_first(pod: Pod, origin: Origin | None) -> tuple[object, ...]:
+def _originator_rank(pod: Pod, origin: JobOrigin | None) -> tuple[object, ...]:
     is_originator = origin is not None and task_name(pod) == origin.originator
     return not is_originator, pod.metadata.creation_timestamp, labels.TASK_GROUPS not in pod.metadata.annotations

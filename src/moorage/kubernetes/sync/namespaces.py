@@ -21,7 +21,7 @@ Tags = dict[str, str]
 
 
 class NamespaceTags:
-    """A malformed annotation keeps its last good value, so that a slip of the finger lifts no quota."""
+    """A malformed annotation keeps its last good value, so that a typo does not remove a quota."""
 
     def __init__(self, cluster: Cluster, on_edit: Callable[[str, Tags], None]) -> None:
         self._namespaces = cluster.namespaces.items
@@ -34,33 +34,33 @@ class NamespaceTags:
         return self._read.get(namespace) or ({"namespace": namespace}, [])
 
     def last_good(self) -> dict[str, Tags]:
-        """By uid, the tags of the namespaces whose annotations no longer tell them."""
-        return {self._namespaces[name].metadata.uid: tags for name, (tags, faults) in self._read.items() if faults}
+        """By uid, the tags of the namespaces whose annotations are malformed."""
+        return {self._namespaces[name].metadata.uid: tags for name, (tags, errors) in self._read.items() if errors}
 
-    def recall(self, last_good: Mapping[str, Tags]) -> None:
-        """Take over what an earlier leader knew."""
+    def restore(self, last_good: Mapping[str, Tags]) -> None:
+        """Restore the tags from an earlier leader's checkpoint."""
         for namespace in self._namespaces.values():
             if known := last_good.get(namespace.metadata.uid):
-                self._take(namespace, known | self.of(namespace.key)[0])
+                self._update(namespace, known | self.of(namespace.key)[0])
 
     def _changed(self, old: Namespace | None, new: Namespace | None) -> None:
         if new:
-            self._take(new, self.of(new.key)[0])
+            self._update(new, self.of(new.key)[0])
         elif old:
             self._read.pop(old.key, None)
 
-    def _take(self, new: Namespace, before: Tags) -> None:
+    def _update(self, new: Namespace, before: Tags) -> None:
         annotations = {key: value for key, value in new.metadata.annotations.items() if value}
-        tags, faults = {"namespace": new.key}, []
+        tags, errors = {"namespace": new.key}, []
         for key, tag, read in _readers(annotations):
             try:
                 tags[tag] = read(annotations[key])
             except (ValueError, msgspec.DecodeError) as error:
                 outcome = "its last good value applies" if tag in before else "it is ignored"
-                faults.append(f"the annotation {key} of namespace {new.key} is malformed, and {outcome}: {error}")
+                errors.append(f"the annotation {key} of namespace {new.key} is malformed, and {outcome}: {error}")
                 tags |= {tag: before[tag]} if tag in before else {}
         is_edit = new.key in self._read and self._read[new.key][0] != tags
-        self._read[new.key] = tags, faults
+        self._read[new.key] = tags, errors
         if is_edit:
             self._on_edit(new.key, tags)
 

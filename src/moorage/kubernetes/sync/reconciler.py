@@ -1,6 +1,6 @@
-"""Keeps the engine's picture equal to the caches.
+"""Keeps the engine's state in sync with the informer caches.
 
-Nothing here follows the history of an object. A change only marks the object as stale; it is then translated anew and
+Nothing here follows the history of an object. A change only marks the object as dirty; it is then translated again and
 compared with what the engine was last told. So a missed, repeated or reordered change cannot leak usage.
 """
 
@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from moorage.kubernetes.api.objects import Namespace, Node, Pod, PriorityClass
 from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.plugin import PodMustWait
-from moorage.kubernetes.sync.job_grouper import Jobs, as_reported
+from moorage.kubernetes.sync.job_grouper import JobGrouper, as_reported
 from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Explanation, PodRecord
 from moorage.kubernetes.sync.task_groups import MalformedAnnotation, declared_roles
 from moorage.kubernetes.sync.translator import Translator
@@ -22,53 +23,61 @@ from moorage.kubernetes.sync.users import Users, claimed_user
 from moorage.model.events import End, RemoveForeign, RemoveNode, Requeue, SetNode, Update
 
 MAX_APP_ID_LENGTH = 512
-SHUN_SECONDS = 600
-"""The longest that pods stay off a node that has refused their like. Its fault may pass without any sign."""
+AVOID_NODE_SECONDS = 600
+"""The longest that pods stay off a node that has refused similar pods. Its problem may end unannounced."""
 
 
 class Binds(Protocol):
-    def settle(self, record: PodRecord) -> None: ...
+    def finish(self, record: PodRecord) -> None: ...
 
-    def recall(self, node: str) -> None: ...
+    def cancel_unsent(self, node: str) -> None: ...
 
 
-class Mirror:
+class Reconciler:
     def __init__(
-        self, cluster: Cluster, translator: Translator, users: Users, jobs: Jobs, serves: Callable[[Pod], bool]
+        self,
+        cluster: Cluster,
+        apply: Apply,
+        translator: Translator,
+        users: Users,
+        jobs: JobGrouper,
+        serves: Callable[[Pod], bool],
+        binder: Binds | None = None,
     ) -> None:
         self.records: dict[str, PodRecord] = {}
         self.unbound: dict[str, PodRecord] = {}
-        self.binder: Binds | None = None
+        self._binder = binder
         self._cluster = cluster
+        self._apply = apply
         self._translator = translator
         self._users = users
         self._jobs = jobs
         self._serves = serves
         self._nodes: dict[str, SetNode] = {}
-        self._stranded: dict[str, set[str]] = {}
+        self._on_missing_node: dict[str, set[str]] = {}
         """The pods that are bound to a node that does not exist, by that node."""
         cluster.pods.handlers.append(self._pod_changed)
         cluster.nodes.handlers.append(self._node_changed)
         cluster.namespaces.handlers.append(self._namespace_changed)
         cluster.priority_classes.handlers.append(self._class_changed)
 
-    def reconsider(self) -> None:
-        """Judge again the pods that were rejected and do not know it yet, as the configuration may be another now."""
+    def retry_rejected(self) -> None:
+        """After a reload, submit again the rejected pods whose status has not been written yet."""
         for key, record in self.unbound.items():
-            if record.verdict and record.verdict.reason == REJECTED:
-                record.verdict = None
+            if record.fatal_reason and record.fatal_reason.reason == REJECTED:
+                record.fatal_reason = None
                 self._cluster.retranslate_pod(key)
 
     def catch_up(self) -> Iterator[None]:
-        """Tell the engine of all that is stale. It yields now and then, for the caller to let other work in."""
+        """Sync all dirty objects to the engine. It yields now and then, for the caller to let other work in."""
         cluster = self._cluster
-        while cluster.stale_nodes or cluster.stale_pods:
-            nodes, cluster.stale_nodes = cluster.stale_nodes, {}
+        while cluster.dirty_nodes or cluster.dirty_pods:
+            nodes, cluster.dirty_nodes = cluster.dirty_nodes, {}
             for name in nodes:
                 self._sync_node(name)
                 yield
             self._remove_nodes({name for name in nodes if name in self._nodes and name not in cluster.nodes.items})
-            keys, cluster.stale_pods = cluster.stale_pods, {}
+            keys, cluster.dirty_pods = cluster.dirty_pods, {}
             arrivals = []
             for key in keys:
                 if arrival := self._sync_pod(key):
@@ -76,8 +85,8 @@ class Mirror:
                 yield
             if arrivals:
                 yield from self._jobs.submit(arrivals)
-        for extension in self._translator.extensions:
-            extension.caught_up()
+        for plugin in self._translator.plugins:
+            plugin.caught_up()
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old
@@ -91,7 +100,7 @@ class Mirror:
     def _namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
         if new and not old:
             for key, record in self.unbound.items():
-                if record.obstacle and record.pod.metadata.namespace == new.key:
+                if record.wait_reason and record.pod.metadata.namespace == new.key:
                     self._cluster.retranslate_pod(key)
 
     def _class_changed(self, old: PriorityClass | None, new: PriorityClass | None) -> None:
@@ -104,15 +113,15 @@ class Mirror:
         node = new or old
         assert node
         self._cluster.retranslate_node(node.key)
-        if old and new and self.binder and _placement_facts(old) != _placement_facts(new):
-            self.binder.recall(node.key)
+        if old and new and self._binder and _placement_fields(old) != _placement_fields(new):
+            self._binder.cancel_unsent(node.key)
 
     def _sync_node(self, name: str) -> None:
         node = self._cluster.nodes.items.get(name)
         if node and (event := self._translator.node(node)) != self._nodes.get(name):
             self._nodes[name] = event
-            self._cluster.apply(event)
-            for key in self._stranded.pop(name, ()):
+            self._apply(event)
+            for key in self._on_missing_node.pop(name, ()):
                 self._cluster.retranslate_pod(key)
 
     def _remove_nodes(self, names: set[str]) -> None:
@@ -126,20 +135,20 @@ class Mirror:
                 self._withdraw(record, vacate=True)
                 self._cluster.retranslate_pod(record.pod.key)
         for name in sorted(names):
-            self._cluster.apply(RemoveNode(at=0, id=name))
+            self._apply(RemoveNode(at=0, id=name))
 
     def _sync_pod(self, key: str) -> PodRecord | None:
         """Returns the record if its task is still to be submitted."""
         pod = self._cluster.pods.items.get(key)
-        if pod and not self._matters(pod):
+        if pod and not self._is_tracked(pod):
             pod = None
         record = self.records.get(key)
         if record and (pod is None or pod.metadata.uid != record.pod.metadata.uid):
             if _was_refused(record.pod):
-                self._shun_node(record)
-            elif self._lingers(record) and not (pod and pod.spec.node_name):
+                self._avoid_node(record)
+            elif self._holds_resources_after_end(record) and not (pod and pod.spec.node_name):
                 return self._sync_task(record, record.node)
-            self._retire(key, record)
+            self._remove_record(key, record)
             record = None
         if pod is None:
             return None
@@ -153,16 +162,16 @@ class Mirror:
         self.unbound.pop(key, None)
         if node not in self._nodes:
             self._withdraw(record, vacate=True)
-            self._stranded.setdefault(node, set()).add(key)
+            self._on_missing_node.setdefault(node, set()).add(key)
             return None
-        if node != record.node and not record.foreign and self.binder:
-            self.binder.recall(node)
-        if self._serves(pod) and _id_fits(pod) and not record.unbookable:
+        if node != record.node and not record.foreign and self._binder:
+            self._binder.cancel_unsent(node)
+        if self._serves(pod) and _id_fits(pod) and not record.has_no_queue:
             return self._sync_task(record, node)
         self._sync_foreign(record)
         return None
 
-    def _matters(self, pod: Pod) -> bool:
+    def _is_tracked(self, pod: Pod) -> bool:
         if pod.is_finished:
             return False
         return bool(pod.spec.node_name) or (
@@ -170,21 +179,21 @@ class Mirror:
         )
 
     def _sync_waiting(self, record: PodRecord) -> PodRecord | None:
-        if record.verdict:
+        if record.fatal_reason:
             self._jobs.leave(record)
             return None
         try:
-            if record.rest:
-                raise PodMustWait(record.rest)
+            if record.backoff:
+                raise PodMustWait(record.backoff)
             if record.job is None:
                 self._admit(record.pod)
-            record.obstacle = None
+            record.wait_reason = None
             return self._sync_task(record, record.node)
         except MalformedAnnotation as error:
-            record.verdict = Explanation(MALFORMED, MALFORMED, str(error))
+            record.fatal_reason = Explanation(MALFORMED, MALFORMED, str(error))
         except PodMustWait as error:
             self._withdraw(record, vacate=True)
-            record.obstacle = Explanation(SKIPPED, str(error), str(error))
+            record.wait_reason = Explanation(SKIPPED, str(error), str(error))
         return None
 
     def _admit(self, pod: Pod) -> None:
@@ -196,7 +205,7 @@ class Mirror:
             claimed_user(pod)
             if not self._cluster.settings.disable_gangs:
                 declared_roles(pod)
-        self._users.demand_groups(pod)
+        self._users.require_groups(pod)
 
     def _sync_task(self, record: PodRecord, node: str | None) -> PodRecord | None:
         task = self._translator.task(record.pod, node)
@@ -207,12 +216,12 @@ class Mirror:
         if record.task is None or record.job is None:
             record.task, record.node = task, node
             return record
-        task = self._jobs.cast(record, task)
-        if record.bind and record.pod.spec.node_name and self.binder:
-            self.binder.settle(record)
+        task = self._jobs.with_role(record, task)
+        if record.bind and record.pod.spec.node_name and self._binder:
+            self._binder.finish(record)
         if task != record.task or node != record.node:
             record.task, record.node = task, node
-            self._cluster.apply(Update(at=0, job=record.job.header.id, task=as_reported(record)))
+            self._apply(Update(at=0, job=record.job.header.id, task=as_reported(record)))
         return None
 
     def _sync_foreign(self, record: PodRecord) -> None:
@@ -222,51 +231,53 @@ class Mirror:
         event = self._translator.foreign(record.pod)
         if event != record.foreign:
             record.foreign = event
-            self._cluster.apply(event)
+            self._apply(event)
 
     def _withdraw(self, record: PodRecord, vacate: bool = False) -> None:
         """Take the pod out of the engine. It keeps its job."""
-        if record.bind and self.binder:
-            self.binder.settle(record)
+        if record.bind and self._binder:
+            self._binder.finish(record)
         task, foreign = record.task, record.foreign
         record.task = record.node = record.foreign = None
         record.nominated = ""
         if foreign:
-            self._cluster.apply(RemoveForeign(at=0, id=foreign.id))
+            self._apply(RemoveForeign(at=0, id=foreign.id))
         if task and task.name and record.job:
-            self._cluster.apply(End(at=0, job=record.job.header.id, task=task.name, vacate=vacate and bool(task.role)))
+            self._apply(End(at=0, job=record.job.header.id, task=task.name, vacate=vacate and bool(task.role)))
 
-    def _lingers(self, record: PodRecord) -> bool:
-        is_booked = record.task and record.job and record.pod.spec.node_name == record.node
-        return bool(is_booked) and any(each.outlasts(record.pod) for each in self._translator.extensions)
+    def _holds_resources_after_end(self, record: PodRecord) -> bool:
+        is_allocated = record.task and record.job and record.pod.spec.node_name == record.node
+        return bool(is_allocated) and any(
+            each.holds_resources_after_end(record.pod) for each in self._translator.plugins
+        )
 
-    def _shun_node(self, record: PodRecord) -> None:
+    def _avoid_node(self, record: PodRecord) -> None:
         """The kubelet would refuse the pod's replacement too, and failed pods would pile up."""
         node = record.node
 
         def try_again() -> None:
             if node in self._nodes:
-                self._cluster.apply(self._nodes[node])
+                self._apply(self._nodes[node])
 
         if record.task and record.task.name and record.job and node:
-            self._cluster.apply(Requeue(at=0, job=record.job.header.id, task=record.task.name, avoid_node=True))
-            asyncio.get_running_loop().call_later(SHUN_SECONDS, try_again)
+            self._apply(Requeue(at=0, job=record.job.header.id, task=record.task.name, avoid_node=True))
+            asyncio.get_running_loop().call_later(AVOID_NODE_SECONDS, try_again)
 
-    def _retire(self, key: str, record: PodRecord) -> None:
+    def _remove_record(self, key: str, record: PodRecord) -> None:
         pod = record.pod
         del self.records[key]
         self.unbound.pop(key, None)
-        if (stranded := self._stranded.get(pod.spec.node_name)) is not None:
-            stranded.discard(key)
-            if not stranded:
-                del self._stranded[pod.spec.node_name]
+        if (keys := self._on_missing_node.get(pod.spec.node_name)) is not None:
+            keys.discard(key)
+            if not keys:
+                del self._on_missing_node[pod.spec.node_name]
         self._withdraw(record, vacate=record.evicted or _will_be_replaced(pod))
         self._jobs.leave(record)
-        for extension in self._translator.extensions:
-            extension.forget(pod)
+        for plugin in self._translator.plugins:
+            plugin.forget(pod)
 
 
-def _placement_facts(node: Node) -> object:
+def _placement_fields(node: Node) -> object:
     return node.spec, node.status.allocatable, node.metadata.labels
 
 

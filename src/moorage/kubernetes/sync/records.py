@@ -1,4 +1,4 @@
-"""What the driver has told the engine about each pod and job, and what it owes the cluster in return."""
+"""What the driver has told the engine about each pod and job, and the writes that are still due."""
 
 from __future__ import annotations
 
@@ -44,36 +44,36 @@ class JobRecord(Struct, eq=False):
         return sum(role.min_member for role in self.roles.values())
 
     @property
-    def lead_pod(self) -> Pod:
-        """The pod that hears about the job as a whole."""
+    def main_pod(self) -> Pod:
+        """The pod that receives the Events about the job as a whole."""
         return (self.pods.get(self.originator) or next(iter(self.pods.values()))).pod
 
 
 class PodRecord(Struct, eq=False):
-    """A pod that is ours to schedule, or that takes room on a node."""
+    """A pod that is ours to schedule, or that uses capacity on a node."""
 
     pod: Pod
     job: JobRecord | None = None
     task: TaskGroup | None = None
-    """As the engine has it, but without `node`. None while the engine does not have it."""
+    """The task as submitted, but without `node`. None while the engine does not have the task."""
     node: str | None = None
-    """Where the engine has it."""
+    """The node on which the engine has allocated the task."""
     foreign: SetForeign | None = None
-    unbookable: bool = False
-    """It runs, yet the engine has no queue for it. It takes room all the same, as a foreign pod."""
+    has_no_queue: bool = False
+    """The pod runs, but no queue accepts it, so it is counted as a foreign pod."""
 
     bind: Bind | None = None
-    """From its placement until the watch shows it bound."""
+    """Set from the pod's placement until the watch shows it bound."""
     failed_binds: int = 0
-    rest: str | None = None
-    """Why it stays out of line for a while, after failed binds."""
+    backoff: str | None = None
+    """Why the pod is backing off after failed binds."""
     evicted: bool = False
     nominated: str = ""
 
-    obstacle: Explanation | None = None
-    """Why the engine has not been given it."""
-    verdict: Explanation | None = None
-    """Why it will never run."""
+    wait_reason: Explanation | None = None
+    """Why the pod has not been submitted to the engine."""
+    fatal_reason: Explanation | None = None
+    """Why the pod will never run."""
     shown: Explanation | None = None
     shown_at: float = 0
 
@@ -83,6 +83,6 @@ class Bind(Struct, eq=False):
     place: Place
     sent: bool = False
     unsure_until: float = 0
-    void: bool = False
-    """Nothing more may be sent for it."""
+    cancelled: bool = False
+    """Nothing more may be sent for this bind."""
     work: asyncio.Task[None] | None = None

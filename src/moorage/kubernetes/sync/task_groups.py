@@ -95,7 +95,7 @@ def gang_parameters(pod: Pod) -> tuple[GangSpec, list[str]]:
 @lru_cache(maxsize=256)
 def _read_roles(text: str) -> dict[str, Role]:
     try:
-        roles = msgspec.convert(_respelled(msgspec.json.decode(text)), list[Role])
+        roles = msgspec.convert(_canonical_fields(msgspec.json.decode(text)), list[Role])
         _check(roles)
     except (ValueError, msgspec.DecodeError) as error:
         raise MalformedAnnotation(labels.TASK_GROUPS, error) from None
@@ -105,14 +105,14 @@ def _read_roles(text: str) -> dict[str, Role]:
     return {role.name: role for role in roles if role.min_member}
 
 
-def _respelled(value: Any) -> Any:
+def _canonical_fields(value: Any) -> Any:
     """YuniKorn takes field names in any letter case, null for absent, and fields that it does not know."""
     if isinstance(value, list):
-        return [_respelled(item) for item in value]
+        return [_canonical_fields(item) for item in value]
     if not isinstance(value, dict):
         return value
     fields = {_FIELDS.get(name.lower()): inner for name, inner in value.items() if inner is not None}
-    return {name: inner if name in _FREE_MAPS else _respelled(inner) for name, inner in fields.items() if name}
+    return {name: inner if name in _FREE_MAPS else _canonical_fields(inner) for name, inner in fields.items() if name}
 
 
 def _check(roles: list[Role]) -> None:

@@ -12,16 +12,12 @@ from moorage.kubernetes.api.pod_requests import pod_request
 from moorage.kubernetes.api.quantity import amounts_of, capped
 from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.plugin import Extension, PodMustWait
+from moorage.kubernetes.context.labels import task_name
+from moorage.kubernetes.context.plugin import Plugin, PodMustWait
 from moorage.kubernetes.sync.task_groups import Role
 from moorage.model.events import SetForeign, SetNode, TaskGroup
 
 log = logging.getLogger(__name__)
-
-
-def task_name(pod: Pod) -> str:
-    """The uid tells a pod from an earlier one of the same name."""
-    return f"{pod.metadata.name}.{pod.metadata.uid[:8]}"
 
 
 def pod_tags(namespace: str, name: str) -> dict[str, str]:
@@ -34,10 +30,10 @@ def is_owned_by(pod: Pod, kind: str) -> bool:
 
 
 class Translator:
-    """Equal objects give equal results, all at time 0, so comparing two tells whether the engine must hear again."""
+    """Equal objects give equal results, all at time 0, so a comparison shows whether the engine needs an update."""
 
-    def __init__(self, cluster: Cluster, extensions: Sequence[Extension]) -> None:
-        self.extensions = extensions
+    def __init__(self, cluster: Cluster, plugins: Sequence[Plugin]) -> None:
+        self.plugins = plugins
         self._cluster = cluster
 
     def node(self, node: Node) -> SetNode:
@@ -48,11 +44,11 @@ class Translator:
             schedulable=not node.spec.unschedulable,
             labels=node.metadata.labels,
         )
-        for extension in self.extensions:
+        for plugin in self.plugins:
             try:
-                event = extension.amend_node(node, event)
+                event = plugin.amend_node(node, event)
             except Exception:
-                log.exception("node %s is closed, because it cannot be read", node.key)
+                log.exception("node %s is unschedulable, because it cannot be read", node.key)
                 return msgspec.structs.replace(event, schedulable=False)
         return event
 
@@ -60,15 +56,15 @@ class Translator:
         tags = pod_tags(pod.metadata.namespace, pod.metadata.name)
         tags["foreign"] = "static" if is_owned_by(pod, "Node") else "default"
         event = SetForeign(at=0, id=pod.metadata.uid, node=pod.spec.node_name, resources=pod_request(pod), tags=tags)
-        for extension in self.extensions:
+        for plugin in self.plugins:
             try:
-                event = extension.amend_foreign(pod, event)
+                event = plugin.amend_foreign(pod, event)
             except Exception:
                 log.exception("pod %s is counted by its size alone", pod.key)
         return event
 
     def task(self, pod: Pod, node: str | None) -> TaskGroup:
-        """Raises PodMustWait, but never with a `node`: what runs is always booked."""
+        """Raises PodMustWait, but never with a `node`: what runs is always allocated."""
         spec = pod.spec
         deadline = spec.active_deadline_seconds
         task = TaskGroup(
@@ -85,8 +81,8 @@ class Translator:
         )
         return self._amended(pod, task)
 
-    def hold(self, role: Role, declarer: Pod, count: int) -> TaskGroup:
-        """Members of a task group, with the priority of the pod that declares it."""
+    def placeholder(self, role: Role, declarer: Pod, count: int) -> TaskGroup:
+        """Placeholders for a task group, with the priority of the pod that declares it."""
         metadata = {"name": role.name, "namespace": declarer.metadata.namespace, "labels": role.labels_under(declarer)}
         member = msgspec.json.decode(msgspec.json.encode({"metadata": metadata, "spec": role.pod_spec()}), type=Pod)
         task = TaskGroup(
@@ -102,14 +98,14 @@ class Translator:
         return self._amended(member, task)
 
     def _amended(self, pod: Pod, task: TaskGroup) -> TaskGroup:
-        for extension in self.extensions:
+        for plugin in self.plugins:
             try:
-                task = extension.amend_task(pod, task)
+                task = plugin.amend_task(pod, task)
             except PodMustWait:
                 if not task.node:
                     raise
             except Exception as error:
-                # One pod that trips over a fault of ours must not stop the others.
+                # One pod that triggers a bug of ours must not stop the others.
                 log.exception("cannot read pod %s", pod.key)
                 if not task.node:
                     raise PodMustWait(f"the scheduler cannot read this pod: {error!r}") from None

@@ -1,4 +1,4 @@
-"""Whose pod is this? The annotation that says so is believed only where something guards it."""
+"""A pod's user and groups. The `user.info` annotation is trusted only where a webhook validates it."""
 
 import asyncio
 import time
@@ -17,11 +17,12 @@ from moorage.config.resolvers import (
 )
 from moorage.kubernetes.api.objects import Object, Pod
 from moorage.kubernetes.context import labels
+from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.plugin import PodMustWait
 from moorage.kubernetes.sync.task_groups import MalformedAnnotation
 
-GUARD = "moorage-identity"
+IDENTITY_WEBHOOK = "moorage-identity"
 TRUSTS_OLDER_PODS = "moorage.io/trusts-older-pods"
 
 
@@ -55,55 +56,58 @@ def _read_user(text: str) -> User:
 
 
 class Users:
-    def __init__(self, cluster: Cluster, believe_all: bool = False) -> None:
+    def __init__(self, cluster: Cluster, spawn: Spawn, trust_all: bool = False) -> None:
         self.resolver: GroupResolver | None = None
         self._cluster = cluster
-        self._believe_all = believe_all
+        self._spawn = spawn
+        self._trust_all = trust_all
         self._groups: dict[str, tuple[Groups, float]] = {}
         self._waiting: dict[str, set[str]] = {}
-        self._faults: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
         # A slow directory must not fill the loop's own threads, because renewing the Lease may need one.
         self._threads = ThreadPoolExecutor(LOOK_UPS_AT_ONCE)
-        self._guards: dict[str, Object] = {}
-        if not believe_all:
+        self._validators: dict[str, Object] = {}
+        if not trust_all:
             path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
-            self._guards = cluster.watch(path, Object, {"fieldSelector": f"metadata.name={GUARD}"}, optional=True).items
+            self._validators = cluster.watch(
+                path, Object, {"fieldSelector": f"metadata.name={IDENTITY_WEBHOOK}"}, optional=True
+            ).items
 
-    def believes(self, pod: Pod) -> bool:
+    def trusts(self, pod: Pod) -> bool:
         settings = self._cluster.settings
-        if self._believe_all or settings.trust_user_info or settings.bypass_auth:
+        if self._trust_all or settings.trust_user_info or settings.bypass_auth:
             return True
-        guard = self._guards.get(GUARD)
-        return guard is not None and (
-            pod.metadata.creation_timestamp > guard.metadata.creation_timestamp
-            or guard.metadata.annotations.get(TRUSTS_OLDER_PODS) == "true"
+        validator = self._validators.get(IDENTITY_WEBHOOK)
+        return validator is not None and (
+            pod.metadata.creation_timestamp > validator.metadata.creation_timestamp
+            or validator.metadata.annotations.get(TRUSTS_OLDER_PODS) == "true"
         )
 
     def owner(self, pod: Pod) -> User:
         """The pod's user, with the groups that are known by now."""
-        user = self._believed(pod)
+        user = self._trusted_user(pod)
         if user.groups or not self.resolver or user.name not in self._groups:
             return user
         return User(user.name, self._groups[user.name][0])
 
-    def demand_groups(self, pod: Pod) -> None:
+    def require_groups(self, pod: Pod) -> None:
         """Raises PodMustWait until the resolver answers, so that a slow directory holds up only its own users."""
-        if not self.resolver or not self._lacks_groups(user := self._believed(pod)):
+        if not self.resolver or not self._lacks_groups(user := self._trusted_user(pod)):
             return
         if user.name not in self._waiting:
-            self._cluster.spawn(self._resolve_for_pods(user.name))
+            self._spawn(self._resolve_for_pods(user.name))
         self._waiting.setdefault(user.name, set()).add(pod.key)
-        raise PodMustWait(self._faults.get(user.name) or f"looking up the groups of {user.name}")
+        raise PodMustWait(self._errors.get(user.name) or f"looking up the groups of {user.name}")
 
     async def resolve_all(self) -> None:
         """Look up every present pod's user at once, so that a rebuild takes the jobs in their true order."""
         if self.resolver:
-            users = {self._believed(pod) for pod in self._cluster.pods.items.values() if not pod.is_finished}
+            users = {self._trusted_user(pod) for pod in self._cluster.pods.items.values() if not pod.is_finished}
             await asyncio.gather(*(self._resolve(user.name) for user in users if self._lacks_groups(user)))
 
-    def _believed(self, pod: Pod) -> User:
+    def _trusted_user(self, pod: Pod) -> User:
         try:
-            return claimed_user(pod) if self.believes(pod) else ANONYMOUS
+            return claimed_user(pod) if self.trusts(pod) else ANONYMOUS
         except MalformedAnnotation:
             return ANONYMOUS
 
@@ -112,13 +116,13 @@ class Users:
 
     async def _resolve_for_pods(self, user: str) -> None:
         """Ask until there is an answer, or no pod is left to wait for one."""
-        while fault := await self._resolve(user):
-            self._faults[user] = f"{fault}; it is tried again"
+        while error := await self._resolve(user):
+            self._errors[user] = f"{error}; it is tried again"
             self._retranslate(self._waiting[user])
             await asyncio.sleep(FAILURE_SECONDS)
             if not self._waiting[user]:
                 break
-        self._faults.pop(user, None)
+        self._errors.pop(user, None)
         self._retranslate(self._waiting.pop(user))
 
     def _retranslate(self, keys: set[str]) -> None:
@@ -126,7 +130,7 @@ class Users:
             self._cluster.retranslate_pod(keys.pop())
 
     async def _resolve(self, user: str) -> str | None:
-        """Why it failed, if it did."""
+        """Returns the error message if the lookup failed."""
         loop = asyncio.get_running_loop()
         try:
             groups = await loop.run_in_executor(self._threads, self.resolver.groups, user) if self.resolver else ()

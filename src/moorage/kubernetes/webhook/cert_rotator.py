@@ -1,4 +1,4 @@
-"""Keeps the Secret, the API server's trust and our own certificate in step. Every replica does; none leads."""
+"""Keeps the Secret, the API server's trust and our own certificate in sync. It runs on every replica."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,15 @@ from datetime import UTC, datetime
 from cryptography import x509
 from msgspec import field
 
-from moorage.kubernetes.api.client import MERGE_PATCH, STRATEGIC_PATCH, ApiError, back_off
+from moorage.kubernetes.api.client import MERGE_PATCH, STRATEGIC_PATCH, Client
 from moorage.kubernetes.api.informer import Informer, T
 from moorage.kubernetes.api.objects import Object, Part
+from moorage.kubernetes.api.retry import ApiError, back_off
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.webhook.certificates import KeyPair, renewed, server_certificate, signer
 
 NAME = "moorage-webhook"
-"""Of the Secret and of the Service."""
+"""The name of the Secret and of the Service."""
 REGISTRATIONS = {
     "moorage-mutations": "mutatingwebhookconfigurations",
     "moorage-identity": "validatingwebhookconfigurations",
@@ -47,8 +48,8 @@ class Registration(Object):
     webhooks: tuple[Hook, ...] = ()
 
 
-class CertificateKeeper:
-    def __init__(self, cluster: Cluster) -> None:
+class CertRotator:
+    def __init__(self, cluster: Cluster, client: Client) -> None:
         def watch(path: str, name: str, kind: type[T]) -> Informer[T]:
             informer = cluster.watch(path, kind, {"fieldSelector": f"metadata.name={name}"})
             informer.handlers.append(lambda old, new: self._changed.set())
@@ -57,7 +58,7 @@ class CertificateKeeper:
         self.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self.ready = asyncio.Event()
         """Set once `tls` holds a certificate that the API server trusts."""
-        self._client = cluster.client
+        self._client = client
         self._host = f"{NAME}.{cluster.namespace}.svc"
         self._signer: x509.Certificate | None = None
         self._secret = watch(f"/api/v1/namespaces/{cluster.namespace}/secrets", NAME, Secret)
@@ -106,7 +107,7 @@ class CertificateKeeper:
             changes = {"metadata": version, "data": {key: data.get(key) for key in SECRET_KEYS}}
             await self._client.request("PATCH", path, changes, content_type=MERGE_PATCH)
         else:
-            # Unlike a POST, an apply can create under a right that is limited to one name.
+            # Unlike a POST, an apply can create under a permission that is limited to one name.
             whole = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": NAME}, "data": data}
             await self._client.request("PATCH", path, whole, params={"fieldManager": NAME}, content_type=APPLY_PATCH)
 

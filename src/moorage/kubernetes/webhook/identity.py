@@ -14,7 +14,7 @@ from moorage.kubernetes.webhook.rules import Rules
 from moorage.model.errors import MoorageError
 
 
-def stamp_of(requester: Requester) -> str:
+def user_info_of(requester: Requester) -> str:
     """The chart builds the same text in CEL, so that the API server can recognise it without us."""
     return msgspec.json.encode({"user": requester.username, "groups": requester.groups}).decode()
 
@@ -37,9 +37,9 @@ def check_identity(request: Request, rules: Rules) -> None:
     if kind == "Binding" or (kind == "Pod" and request.old_object):
         raise MoorageError(f"the annotation {USER_INFO} of an existing pod cannot be added, changed or removed")
     # The texts are compared, not their meanings: two readers may disagree about a repeated or misspelt key.
-    if not new or new == stamp_of(requester) or rules.bypass_auth:
+    if not new or new == user_info_of(requester) or rules.bypass_auth:
         return
-    if not rules.may_speak_for_others(requester):
+    if not rules.may_set_other_users(requester):
         raise MoorageError(
             f"{requester.username} may not set the annotation {USER_INFO}. Leave it out and it is filled in, or ask an "
             "administrator for a place in admissionController.accessControl.externalUsers"

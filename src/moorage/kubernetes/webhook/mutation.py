@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from moorage.kubernetes.api.objects import Metadata, PriorityClass
 from moorage.kubernetes.context import labels
-from moorage.kubernetes.webhook.identity import identities, stamp_of
-from moorage.kubernetes.webhook.review import Changes, Marks, Request
+from moorage.kubernetes.webhook.identity import identities, user_info_of
+from moorage.kubernetes.webhook.review import Changes, Request, TemplateMetadata
 from moorage.kubernetes.webhook.rules import Rules
 
 
@@ -14,7 +14,7 @@ def changes_for(request: Request, rules: Rules, namespace: Metadata, classes: Ma
     if template is None or not rules.scheduled.passes(namespace):
         return {}
     changes: Changes = {}
-    annotations = {labels.USER_INFO: stamp} if (stamp := _missing_identity(request, rules)) else {}
+    annotations = {labels.USER_INFO: user_info} if (user_info := _missing_identity(request, rules)) else {}
     if request.kind.kind == "Pod":
         if template.spec.scheduler_name not in rules.scheduler_names:
             changes["spec", "schedulerName"] = rules.scheduler_names[0]
@@ -32,17 +32,17 @@ def _missing_identity(request: Request, rules: Rules) -> str | None:
     if new or rules.bypass_auth:
         return None
     if request.old_object:
-        # Whoever edits a workload does not become its owner, and any other stamp would replace all its pods.
+        # Whoever edits a workload does not become its owner, and any other value would replace all its pods.
         return old
     if request.kind.kind == "ReplicaSet" and rules.is_controller(request.user_info):
         return None
-    return stamp_of(request.user_info)
+    return user_info_of(request.user_info)
 
 
-def _with_job_labels(marks: Marks, namespace: str, unique: bool) -> dict[str, str]:
-    written = marks.labels
+def _with_job_labels(metadata: TemplateMetadata, namespace: str, unique: bool) -> dict[str, str]:
+    written = metadata.labels
     added = {labels.PLAIN_APP_ID: written.get(labels.APP_ID), labels.PLAIN_QUEUE: written.get(labels.QUEUE)}
-    if not labels.written_app_ids(Metadata(labels=written, annotations=marks.annotations)):
+    if not labels.written_app_ids(Metadata(labels=written, annotations=metadata.annotations)):
         job = labels.generated_app_id(namespace, unique)
         # An id that was cut off at a dash is no valid label. The scheduler derives the same one without it.
         if not job.endswith("-"):

@@ -21,7 +21,7 @@ class Requester(Struct):
     groups: list[str] = []
 
 
-class Marks(Struct):
+class TemplateMetadata(Struct):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
@@ -34,7 +34,7 @@ class TemplateSpec(Part):
 class Template(Struct):
     """A pod, or what pods will be made from."""
 
-    metadata: Marks = field(default_factory=Marks)
+    metadata: TemplateMetadata = field(default_factory=TemplateMetadata)
     spec: TemplateSpec = field(default_factory=TemplateSpec)
 
 

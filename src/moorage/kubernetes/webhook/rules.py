@@ -1,4 +1,4 @@
-"""The `admissionController.*` settings: which namespaces are ours, and who may speak for others."""
+"""The `admissionController.*` settings: which namespaces are ours, and who may set another user's identity."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -75,7 +75,7 @@ class Rules:
     def is_controller(self, requester: Requester) -> bool:
         return self._system_users.match_any([requester.username])
 
-    def may_speak_for_others(self, requester: Requester) -> bool:
+    def may_set_other_users(self, requester: Requester) -> bool:
         return (
             (self._trust_controllers and self.is_controller(requester))
             or self._external_users.match_any([requester.username])

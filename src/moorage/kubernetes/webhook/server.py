@@ -10,12 +10,14 @@ import msgspec
 from aiohttp import web
 
 from moorage.config.load import load_policy
-from moorage.kubernetes.api.client import ApiError, Client
+from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.objects import ConfigMap, Metadata, Namespace
+from moorage.kubernetes.api.retry import ApiError
+from moorage.kubernetes.context.background import BackgroundTasks, Spawn
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.settings import read_settings, recall_settings
-from moorage.kubernetes.ha.checkpoint import MemoryStore
-from moorage.kubernetes.webhook.cert_rotator import CertificateKeeper
+from moorage.kubernetes.context.settings import read_settings, restore_settings
+from moorage.kubernetes.ha.checkpoint import CheckpointStore
+from moorage.kubernetes.webhook.cert_rotator import CertRotator
 from moorage.kubernetes.webhook.identity import check_identity
 from moorage.kubernetes.webhook.mutation import changes_for
 from moorage.kubernetes.webhook.review import Changes, Request, Review, admit, refuse
@@ -33,10 +35,11 @@ log = logging.getLogger(__name__)
 
 class Webhook:
     rules: Rules
-    """The last good ones."""
+    """The last valid rules."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, client: Client) -> None:
         self._cluster = cluster
+        self._client = client
         # A large queue file takes long to check, and pods must not wait behind it.
         self._checker = ThreadPoolExecutor(max_workers=1)
 
@@ -45,10 +48,10 @@ class Webhook:
         try:
             self.rules = Rules(read_settings(self._cluster.config_maps()))
         except MoorageError:
-            memory = await MemoryStore(self._cluster).load()
-            if memory is None or memory.settings is None:
+            checkpoint = await CheckpointStore(self._client, self._cluster.namespace).load()
+            if checkpoint is None or checkpoint.settings is None:
                 raise
-            self.rules = Rules(recall_settings(memory.settings))
+            self.rules = Rules(restore_settings(checkpoint.settings))
             self._reload()
         self._cluster.on_config_change(self._reload)
 
@@ -61,7 +64,7 @@ class Webhook:
         return application
 
     async def _mutate(self, request: Request) -> Changes:
-        # The guard lets Kubernetes' controllers pass unasked, but the settings may trust fewer of them.
+        # The validating webhook lets Kubernetes' controllers pass unchecked, but the settings may trust fewer of them.
         check_identity(request, self.rules)
         namespace = await self._namespace(request.namespace)
         return changes_for(request, self.rules, namespace, self._cluster.priority_classes.items)
@@ -80,7 +83,7 @@ class Webhook:
     async def _namespace(self, name: str) -> Metadata:
         """A namespace may be moments older than its first pod, and not yet in the cache."""
         cache = self._cluster.namespaces
-        found = cache.items.get(name) or await self._cluster.client.find(f"{cache.path}/{name}", Namespace)
+        found = cache.items.get(name) or await self._client.find(f"{cache.path}/{name}", Namespace)
         return found.metadata if found else Metadata(name)
 
     def _reload(self) -> None:
@@ -108,7 +111,7 @@ def _reviewing(decide: Callable[[Request], Awaitable[Changes]]) -> Callable[[web
             raise web.HTTPBadRequest(text=f"not an AdmissionReview that can be read: {error}") from None
         except TimeoutError:
             raise web.HTTPRequestTimeout from None
-        except ApiError as error:  # Not a verdict, so the failure policy decides.
+        except ApiError as error:  # This is no decision, so the failure policy decides.
             raise web.HTTPServiceUnavailable(text=str(error)) from None
         except MoorageError as error:
             answer = refuse(request, str(error))
@@ -124,32 +127,33 @@ async def _health(http: web.Request) -> web.Response:
 async def serve(host: str, port: int) -> None:
     """Answer until SIGTERM or SIGINT."""
     async with Client() as client:
-        cluster = Cluster(client)
-        answering = cluster.spawn(_answer(cluster, host, port))
+        background = BackgroundTasks()
+        answering = background.spawn(_answer(client, background.spawn, host, port))
         for number in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(number, answering.cancel)
-        await asyncio.wait([answering, cluster.failure], return_when=asyncio.FIRST_COMPLETED)
-        await cluster.cancel_spawned()
-        if cluster.failure.done():
-            cluster.failure.result()
+        await asyncio.wait([answering, background.failure], return_when=asyncio.FIRST_COMPLETED)
+        await background.cancel_all()
+        if background.failure.done():
+            background.failure.result()
 
 
-async def _answer(cluster: Cluster, host: str, port: int) -> None:
+async def _answer(client: Client, spawn: Spawn, host: str, port: int) -> None:
     """The port opens only once the API server has reason to trust it."""
-    webhook, keeper = Webhook(cluster), CertificateKeeper(cluster)
+    cluster = Cluster(client)
+    webhook, rotator = Webhook(cluster, client), CertRotator(cluster, client)
     informers = [informer for informer in cluster.informers if informer not in (cluster.pods, cluster.nodes)]
     for informer in informers:
-        cluster.spawn(informer.run())
+        spawn(informer.run())
     for informer in informers:
         await informer.synced.wait()
     await webhook.follow_settings()
-    cluster.spawn(keeper.run())
-    await keeper.ready.wait()
+    spawn(rotator.run())
+    await rotator.ready.wait()
 
     runner = web.AppRunner(webhook.application(), access_log=None, shutdown_timeout=5)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, ssl_context=keeper.tls, backlog=1024).start()
+        await web.TCPSite(runner, host, port, ssl_context=rotator.tls, backlog=1024).start()
         log.info("answering admission requests at %s:%d", *runner.addresses[0][:2])
         await asyncio.Future()
     finally:

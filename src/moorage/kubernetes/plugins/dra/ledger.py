@@ -12,6 +12,7 @@ from msgspec import Struct
 from moorage.kubernetes.api.index import Index
 from moorage.kubernetes.api.objects import Node, Pod
 from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.plugins.dra.inventory import Inventory
 from moorage.kubernetes.plugins.dra.objects import API, Address, Allocation, ResourceClaim, device_id, resource_of
 from moorage.model.errors import MoorageError
@@ -37,13 +38,14 @@ def as_booked(addresses: list[Address], node: str) -> tuple[Claim, tuple[str, ..
 
 
 class Ledger:
-    def __init__(self, cluster: Cluster, inventory: Inventory, on_change: Callable[[str], None]) -> None:
+    def __init__(self, cluster: Cluster, apply: Apply, inventory: Inventory, on_change: Callable[[str], None]) -> None:
         """`on_change` hears the key of each claim that has changed, in the cluster or here."""
         self.claims = claims = cluster.watch(f"{API}/resourceclaims", ResourceClaim, optional=True)
         self.intents: dict[str, Intent] = {}
         self.carriers: dict[str, Pod] = {}
         """Both are by the claim's key."""
         self._cluster = cluster
+        self._apply = apply
         self._inventory = inventory
         self._on_change = on_change
         self._by_device = Index(claims, lambda each: each.status.allocation.addresses if each.status.allocation else ())
@@ -113,10 +115,10 @@ class Ledger:
         if node and addresses and node in self._cluster.nodes.items:
             claim, devices = as_booked(addresses, node)
             self._foreign.add(key)
-            self._cluster.apply(SetForeign(name, node, claim.resources, devices, at=0))
+            self._apply(SetForeign(name, node, claim.resources, devices, at=0))
         elif key in self._foreign:
             self._foreign.remove(key)
-            self._cluster.apply(RemoveForeign(name, at=0))
+            self._apply(RemoveForeign(name, at=0))
 
     def _drop(self, intent: Intent) -> None:
         del self.intents[intent.claim.key]
@@ -125,7 +127,7 @@ class Ledger:
 
     def _changed(self, key: str) -> None:
         self._stale[key] = None
-        self._cluster.stirred.set()
+        self._cluster.changed.set()
         self._on_change(key)
 
     def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:

@@ -7,8 +7,11 @@ from msgspec.structs import replace
 
 from moorage.kubernetes.api.index import Index
 from moorage.kubernetes.api.objects import Node, Pod
+from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.plugin import Extension, PodMustWait
+from moorage.kubernetes.context.engine_link import Apply
+from moorage.kubernetes.context.plugin import Plugin, PodMustWait
+from moorage.kubernetes.context.writer import Writer
 from moorage.kubernetes.plugins.dra.demands import MAX_DEVICES_PER_POD, Demands
 from moorage.kubernetes.plugins.dra.ledger import Intent, Ledger, as_booked
 from moorage.kubernetes.plugins.dra.objects import FINALIZER, MAX_CONSUMERS, ResourceClaim, claim_keys
@@ -28,14 +31,14 @@ LINGER_SECONDS = 60
 """How long a pod that has ended stays booked while the controller has yet to free its devices."""
 
 
-class Claims(Extension):
-    def __init__(self, cluster: Cluster) -> None:
+class Claims(Plugin):
+    def __init__(self, cluster: Cluster, apply: Apply, writer: Writer, spawn: Spawn) -> None:
         super().__init__(cluster)
         self._demands = Demands(cluster, self._read_waiting_again)
         self._inventory = self._demands.inventory
-        self._ledger = Ledger(cluster, self._inventory, self._on_claim)
+        self._ledger = Ledger(cluster, apply, self._inventory, self._on_claim)
         self._claims = self._ledger.claims.items
-        self._writes = Writes(cluster, self._ledger, self._is_stranded)
+        self._writes = Writes(writer, spawn, self._ledger, self._is_stranded)
         self._users = Index(cluster.pods, claim_keys)
         self._described: set[str] = set()
         """The nodes that have, or once had, claimable devices."""
@@ -92,7 +95,7 @@ class Claims(Extension):
         self._binding.pop(pod.metadata.uid, None)
         self._put_down(pod)
 
-    def outlasts(self, pod: Pod) -> bool:
+    def holds_resources_after_end(self, pod: Pod) -> bool:
         """Were its devices to turn foreign for that moment, a pod that has preempted it would look for more victims."""
         if not any(self._is_about_to_be_freed(key, pod) for key in claim_keys(pod)):
             return False

@@ -10,9 +10,11 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from moorage.kubernetes.api.client import MERGE_PATCH, ApiError, back_off
+from moorage.kubernetes.api.client import MERGE_PATCH
 from moorage.kubernetes.api.objects import Object, Pod
-from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.api.retry import ApiError, back_off
+from moorage.kubernetes.context.background import Spawn
+from moorage.kubernetes.context.writer import Writer
 from moorage.kubernetes.plugins.dra import protobuf
 from moorage.kubernetes.plugins.dra.ledger import Intent, Ledger
 from moorage.kubernetes.plugins.dra.objects import FINALIZER, Consumer, ResourceClaim
@@ -29,8 +31,11 @@ log = logging.getLogger(__name__)
 
 
 class Writes:
-    def __init__(self, cluster: Cluster, ledger: Ledger, is_stranded: Callable[[ResourceClaim], bool]) -> None:
-        self._cluster = cluster
+    def __init__(
+        self, writer: Writer, spawn: Spawn, ledger: Ledger, is_stranded: Callable[[ResourceClaim], bool]
+    ) -> None:
+        self._writer = writer
+        self._spawn = spawn
         self._ledger = ledger
         self._is_stranded = is_stranded
         self._slots = asyncio.Semaphore(IN_FLIGHT)
@@ -54,7 +59,7 @@ class Writes:
             # From here on the devices may be taken, so the write is followed to its end even if the pod goes.
             intent.is_sent = True
             answer: asyncio.Future[ApiError | None] = asyncio.get_running_loop().create_future()
-            self._cluster.spawn(self._see_through(intent, version, pod, answer))
+            self._spawn(self._see_through(intent, version, pod, answer))
             await asyncio.wait([answer], timeout=PATIENCE_SECONDS)
         if not answer.done():
             raise MoorageError(f"the allocation of claim {claim.key} got no answer")
@@ -65,7 +70,7 @@ class Writes:
         """Add a pod to those that use an allocated claim."""
         async with self._sharers.setdefault(known.key, asyncio.Lock()), self._slots:
             for attempt in itertools.count(1):
-                claim = await self._cluster.client.get(known.path, ResourceClaim)
+                claim = await self._writer.client.get(known.path, ResourceClaim)
                 if claim.metadata.uid != known.metadata.uid or claim.status.allocation != known.status.allocation:
                     raise MoorageError(f"claim {claim.key} has lost its allocation")
                 if claim.is_reserved_for(pod):
@@ -81,7 +86,7 @@ class Writes:
         """Take back a stranded allocation, as soon as this replica leads."""
         self._stranded[key] = None
         if self._releasing is None or self._releasing.done():
-            self._releasing = self._cluster.spawn(self._release_all())
+            self._releasing = self._spawn(self._release_all())
 
     def forget(self, key: str) -> None:
         self._stranded.pop(key, None)
@@ -111,7 +116,7 @@ class Writes:
     async def _release_all(self) -> None:
         failures = 0
         while self._stranded:
-            await self._cluster.tenure.held()
+            await self._writer.leadership.held()
             keys, self._stranded = self._stranded, {}
             await asyncio.gather(*map(self._release, keys))
             if keys.keys() & self._stranded:
@@ -127,7 +132,7 @@ class Writes:
                 # The watch of pods may lag behind that of claims, and a bound pod must never lose its devices.
                 for consumer in claim.status.reserved_for:
                     path = f"/api/v1/namespaces/{claim.metadata.namespace}/pods/{consumer.name}"
-                    pod = await self._cluster.client.find(path, Pod)
+                    pod = await self._writer.client.find(path, Pod)
                     if pod and pod.spec.node_name:
                         return
                 version = claim.metadata.resource_version
@@ -164,7 +169,7 @@ class Writes:
             await self._set_status(claim, claim.metadata.resource_version, reservedFor=[*status.reserved_for, consumer])
 
     async def _extend(self, claim: ResourceClaim, path: str, addition: bytes) -> bytes:
-        stored = await self._cluster.client.request("GET", claim.path, accept=protobuf.CONTENT_TYPE)
+        stored = await self._writer.client.request("GET", claim.path, accept=protobuf.CONTENT_TYPE)
         body = protobuf.extended(stored, addition, claim.metadata.resource_version)
         return await self._write("PUT", path, body, protobuf.CONTENT_TYPE)
 
@@ -174,11 +179,11 @@ class Writes:
 
     async def _write(self, method: str, path: str, body: object, content_type: str) -> bytes:
         # The server drops the request at its timeout, which is before another replica can take over.
-        seconds = int(min(await self._cluster.tenure.held(), TIMEOUT_SECONDS))
+        seconds = int(min(await self._writer.leadership.held(), TIMEOUT_SECONDS))
         request = object()
         self._deadlines[request] = time.monotonic() + seconds + 1
         try:
-            return await self._cluster.client.request(
+            return await self._writer.client.request(
                 method,
                 path,
                 body,

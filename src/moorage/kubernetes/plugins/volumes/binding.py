@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from moorage.kubernetes.api.client import MERGE_PATCH
+from moorage.kubernetes.api.client import MERGE_PATCH, Client
 from moorage.kubernetes.api.objects import Node, Pod
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.plugins.volumes.disks import reaches_of
@@ -18,15 +18,18 @@ WRITES_IN_FLIGHT = 16
 
 
 class ClaimBinder:
-    def __init__(self, cluster: Cluster, storage: Storage, supply: Supply, on_choice: Callable[[Choice], None]) -> None:
-        """`on_choice` hears of each choice when it is assumed, and when it is withdrawn."""
+    def __init__(
+        self, cluster: Cluster, client: Client, storage: Storage, supply: Supply, on_choice: Callable[[Choice], None]
+    ) -> None:
+        """`on_choice` is called with each choice when it is assumed, and when it is withdrawn."""
         self._cluster = cluster
+        self._client = client
         self._storage = storage
         self._supply = supply
         self._on_choice = on_choice
         self._choices: dict[str, list[Choice]] = {}
         self._progress: dict[str, asyncio.Event] = {}
-        """Both are by the uid of a pod that is being bound."""
+        """Both maps are keyed by the uid of a pod that is being bound."""
         self._writing = asyncio.Semaphore(WRITES_IN_FLIGHT)
 
     def begin(self, pod: Pod, node: Node) -> Awaitable[None] | None:
@@ -49,8 +52,7 @@ class ClaimBinder:
                 del self._storage.assumed[choice.claim.key]
                 self._on_choice(choice)
 
-    def stir(self, pod: Pod) -> None:
-        """One of the pod's claims has changed."""
+    def claim_changed(self, pod: Pod) -> None:
         if progress := self._progress.get(pod.metadata.uid):
             progress.set()
 
@@ -63,7 +65,7 @@ class ClaimBinder:
                 for choice in choices:
                     async with self._writing:
                         path = choice.subject.path
-                        await self._cluster.client.request("PATCH", path, _patch(choice), content_type=MERGE_PATCH)
+                        await self._client.request("PATCH", path, _patch(choice), content_type=MERGE_PATCH)
                 while unbound := self._unbound(pod, node):
                     progress.clear()
                     await progress.wait()

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Iterator
 
 from msgspec.structs import replace
 
+from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.objects import Node, Object, Pod
 from moorage.kubernetes.api.selectors import named
 from moorage.kubernetes.context.cluster import Cluster
-from moorage.kubernetes.context.plugin import Extension, PodMustWait
+from moorage.kubernetes.context.plugin import Plugin, PodMustWait
 from moorage.kubernetes.plugins.volumes.binding import ClaimBinder
 from moorage.kubernetes.plugins.volumes.disks import attached_as, driver_of, inline_volumes, reaches_of
 from moorage.kubernetes.plugins.volumes.objects import (
@@ -34,13 +35,13 @@ from moorage.model.events import SetForeign, SetNode, TaskGroup
 FREE_VOLUMES = "free volumes of class "
 
 
-class Volumes(Extension):
-    def __init__(self, cluster: Cluster) -> None:
+class Volumes(Plugin):
+    def __init__(self, cluster: Cluster, client: Client) -> None:
         super().__init__(cluster)
         self._storage = storage = Storage(cluster)
         self._supply = Supply(storage, cluster.nodes.items)
-        self._binder = ClaimBinder(cluster, storage, self._supply, self._on_choice)
-        self._shopping: dict[str, set[str]] = {}
+        self._binder = ClaimBinder(cluster, client, storage, self._supply, self._on_choice)
+        self._pods_by_class: dict[str, set[str]] = {}
         """By storage class, the pods whose last translation depends on its supply."""
         storage.claims.handlers.append(self._on_claim)
         storage.volumes.handlers.append(self._on_volume)
@@ -58,7 +59,7 @@ class Volumes(Extension):
         csi_node = self._storage.csi_nodes.items.get(node.key)
         for driver in (csi_node and csi_node.spec.drivers) or ():
             if driver.allocatable.count is not None:
-                limits[driver.name] = driver.allocatable.count - self._left_behind(node.key, driver.name)
+                limits[driver.name] = driver.allocatable.count - self._unused_attachments(node.key, driver.name)
         labels = {ATTACH_LIMIT + driver: str(limit) for driver, limit in limits.items()}
         return replace(event, labels=(event.labels or {}) | labels) if labels else event
 
@@ -114,7 +115,7 @@ class Volumes(Extension):
         self._check_ephemeral_owners(pod)
         open_claims = [claim for claim in claims if self._storage.is_open(claim)]
         for claim in open_claims:
-            self._shopping.setdefault(claim.class_name, set()).add(pod.key)
+            self._pods_by_class.setdefault(claim.class_name, set()).add(pod.key)
         settled = [reach for claim in claims if claim not in open_claims for reach in self._settled_reaches(claim)]
         # Nobody will bind the claims of a pod that got its node without a scheduler.
         local = [] if pod.spec.node_name else filter(self._takes_local, claims)
@@ -131,7 +132,7 @@ class Volumes(Extension):
                     raise PodMustWait(f"persistent volume claim {key} was not made for this pod")
 
     def _settled_reaches(self, claim: Claim) -> list[AllowedNodes]:
-        if volume := self._storage.promised_volume(claim):
+        if volume := self._storage.pending_volume(claim):
             return list(reaches_of(volume))
         if claim.spec.volume_name:
             raise PodMustWait(f"persistent volume {claim.spec.volume_name} of claim {claim.key} does not exist")
@@ -147,7 +148,7 @@ class Volumes(Extension):
         is_static = self._storage.classes.items[claim.class_name].provisioner == NO_PROVISIONER
         return is_static and None not in self._supply.offer(claim).free
 
-    def _left_behind(self, node: str, driver: str) -> int:
+    def _unused_attachments(self, node: str, driver: str) -> int:
         """How many volumes are still attached to the node although no pod there uses them."""
         storage, count = self._storage, 0
         for attachment in storage.attachments_by_node[node]:
@@ -186,7 +187,7 @@ class Volumes(Extension):
 
     def _on_choice(self, choice: Choice) -> None:
         if choice.volume:
-            self._supply_changed(choice.claim.class_name, offers_stand=True)
+            self._supply_changed(choice.claim.class_name, keep_offers=True)
         self._claim_changed(choice.claim.key)
 
     def _on_class(self, old: StorageClass | None, new: StorageClass | None) -> None:
@@ -211,15 +212,15 @@ class Volumes(Extension):
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if not (old and new and old.metadata.labels == new.metadata.labels):
             self._supply.forget_reaches()
-            for name in list(self._shopping):
-                self._supply_changed(name, offers_stand=True)
+            for name in list(self._pods_by_class):
+                self._supply_changed(name, keep_offers=True)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old
         if pod and pod.spec.node_name and self._storage.attachments.items and claim_keys(pod):
             self.cluster.retranslate_node(pod.spec.node_name)
         if old and not new:
-            for pods in self._shopping.values():
+            for pods in self._pods_by_class.values():
                 pods.discard(old.key)
 
     def _class_changed(self, name: str) -> None:
@@ -227,15 +228,15 @@ class Volumes(Extension):
         for claim in self._storage.unbound_by_class[name]:
             self._claim_changed(claim.key)
 
-    def _supply_changed(self, class_name: str, *, offers_stand: bool = False) -> None:
-        (self._supply.forget_reaches if offers_stand else self._supply.forget)()
-        for key in sorted(self._shopping.pop(class_name, ())):
+    def _supply_changed(self, class_name: str, *, keep_offers: bool = False) -> None:
+        (self._supply.forget_reaches if keep_offers else self._supply.forget)()
+        for key in sorted(self._pods_by_class.pop(class_name, ())):
             self.cluster.retranslate_pod(key)
 
     def _claim_changed(self, key: str) -> None:
         for pod in self._storage.pods_by_claim[key]:
             self.cluster.retranslate_pod(pod.key)
-            self._binder.stir(pod)
+            self._binder.claim_changed(pod)
 
 
 def _either(old: Object | None, new: Object | None) -> Object:

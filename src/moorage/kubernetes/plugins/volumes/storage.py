@@ -76,14 +76,18 @@ class Storage:
                 raise PodMustWait(f"persistent volume claim {key} is not bound yet")
         return claim
 
-    def promised_volume(self, claim: Claim) -> PersistentVolume | None:
+    def pending_volume(self, claim: Claim) -> PersistentVolume | None:
         """The volume that an unbound claim is about to get."""
         if claim.spec.volume_name:
             return self.volumes.items.get(claim.spec.volume_name)
         if choice := self.assumed.get(claim.key):
             return choice.volume
         for volume in self.volumes_by_claim[claim.key]:
-            if volume.spec.claim_ref and volume.spec.claim_ref.uid in ("", claim.metadata.uid) and holds(volume, claim):
+            if (
+                volume.spec.claim_ref
+                and volume.spec.claim_ref.uid in ("", claim.metadata.uid)
+                and satisfies(volume, claim)
+            ):
                 return volume
         return None
 
@@ -93,8 +97,8 @@ class Storage:
         return choice.node if choice and not choice.volume else claim.metadata.annotations.get(SELECTED_NODE)
 
     def is_open(self, claim: Claim) -> bool:
-        """Whether it is still ours to choose how the claim is met."""
-        return not (claim.spec.volume_name or self.promised_volume(claim) or self.selected_node(claim))
+        """Whether the scheduler has yet to choose a volume or a node for the claim."""
+        return not (claim.spec.volume_name or self.pending_volume(claim) or self.selected_node(claim))
 
 
 def claim_keys(pod: Pod) -> list[str]:
@@ -106,7 +110,7 @@ def is_free(volume: PersistentVolume) -> bool:
     return volume.status.phase == "Available" and not volume.spec.claim_ref and not volume.metadata.deletion_timestamp
 
 
-def holds(volume: PersistentVolume, claim: Claim) -> bool:
+def satisfies(volume: PersistentVolume, claim: Claim) -> bool:
     return (
         volume.size >= claim.size
         and volume.spec.volume_mode == claim.spec.volume_mode

@@ -10,12 +10,12 @@ from moorage.kubernetes.api.quantity import quantity_value
 from moorage.kubernetes.api.selectors import named
 from moorage.kubernetes.plugins.volumes.disks import EVERYWHERE, nodes_reaching
 from moorage.kubernetes.plugins.volumes.objects import NO_PROVISIONER, Claim, PersistentVolume
-from moorage.kubernetes.plugins.volumes.storage import HOSTNAME, Choice, Storage, holds, hosts_of
+from moorage.kubernetes.plugins.volumes.storage import HOSTNAME, Choice, Storage, hosts_of, satisfies
 from moorage.model.constraints import AllowedNodes, AnyOf, Requirement, Selector, selects, selects_node
 
 
 class Offer(Struct):
-    """What there is for one kind of claim."""
+    """The free volumes and provisioners for one kind of claim."""
 
     free: dict[str | None, dict[AnyOf, list[PersistentVolume]]]
     """By host (None if not local) and by the nodes that reach them, the smallest first."""
@@ -59,7 +59,7 @@ class Supply:
             selector = claim.spec.selector.selector() if claim.spec.selector else ()
             for volume in sorted(self._storage.free_by_class[claim.class_name], key=_by_size):
                 modes_suit = claim.spec.access_modes <= volume.spec.access_modes
-                if modes_suit and holds(volume, claim) and selects(selector, volume.metadata.labels):
+                if modes_suit and satisfies(volume, claim) and selects(selector, volume.metadata.labels):
                     for host in hosts_of(volume) or [None]:
                         offer.free.setdefault(host, {}).setdefault(nodes_reaching(volume), []).append(volume)
         return self._offers[kind]
@@ -96,12 +96,12 @@ class Supply:
         reaches = [AllowedNodes(tuple(filter(None, allowed)) if terms else EVERYWHERE, "storage class topology")]
         driver = self._storage.drivers.items.get(storage_class.provisioner)
         if driver and driver.spec.storage_capacity:
-            roomy = [
+            large_enough = [
                 pool.node_topology.selector()
                 for pool in self._storage.capacities_by_class[claim.class_name]
                 if pool.node_topology and quantity_value(pool.maximum_volume_size or pool.capacity or "0") >= claim.size
             ]
-            reaches.append(AllowedNodes(_merged(roomy), "storage capacity"))
+            reaches.append(AllowedNodes(_merged(large_enough), "storage capacity"))
         return tuple(reach for reach in reaches if reach.nodes != EVERYWHERE)
 
 
