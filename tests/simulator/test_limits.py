@@ -5,9 +5,9 @@ import pytest
 from moorage.model.errors import MoorageError
 from moorage.model.events import Submit
 from moorage.simulator.input.detect import read_workload
-from moorage.simulator.input.traces.convert import MAX_ID_LENGTH
 from moorage.simulator.input.traces.sacct import MAX_EXTRA_SEPARATORS, MAX_LINES_PER_ROW
 from moorage.simulator.input.traces.table import HEADER_WITHIN_LINES
+from moorage.simulator.input.traces.trace import MAX_ID_LENGTH
 
 SACCT_HEADER = "JobID|JobName|Submit|Elapsed|NCPUS\n"
 SACCT_ROW = "{}|{}|2020-01-01T00:00:00|00:00:09|1\n"

@@ -30,6 +30,7 @@ def compare(
     first: str,
     second: str,
     nodes: tuple[str, ...],
+    columns: tuple[str, ...],
     until: float | None,
     report: str | None,
     as_json: bool,
@@ -41,7 +42,7 @@ def compare(
     check_outputs([workload, first, second, *nodes], report)
     names = [f"A ({first})", f"B ({second})"]
     policies = [read_policy(first), read_policy(second)]
-    loaded = with_recorded_durations(read_workload(workload, nodes), policies[0])
+    loaded = with_recorded_durations(read_workload(workload, nodes, columns), policies[0])
     summaries, histories = [], []
     for name, policy in zip(names, policies, strict=True):
         simulation = Simulation(loaded, policy)

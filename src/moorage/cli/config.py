@@ -7,7 +7,6 @@ import click
 
 from moorage.cli.output import plain, print_json
 from moorage.config import load
-from moorage.config.problems import ConfigError
 from moorage.model.text.wording import counted
 
 
@@ -33,11 +32,11 @@ def config() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="Print the result and the problems as JSON.")
 def check(file: Path, as_json: bool) -> None:
-    """List every problem in FILE, and exit 1 if it cannot be used."""
-    try:
-        problems = load.check(load.read_config(file))
-    except ConfigError as error:
-        problems = error.problems
+    """List every problem in FILE, and exit 1 if it cannot be used.
+
+    FILE is a queues.yaml, or a ConfigMap or Helm values that hold one.
+    """
+    problems = load.check_file(file)
     errors = sum(problem.severity == "error" for problem in problems)
     if as_json:
         print_json({"valid": not errors, "problems": problems})

@@ -32,12 +32,11 @@ def preview(file: Path, hours: float, as_json: bool, server: str | None) -> None
     A copy of the running scheduler looks ahead under both configurations. It assumes that nothing new is submitted,
     and that tasks run until their time limits.
     """
-    from moorage.config.load import load_policy, read_config
+    from moorage.config.load import load_file
     from moorage.host.client.client import Client
     from moorage.server.api.client import Remote
 
-    text = read_config(file)
-    load_policy(text, str(file))
+    text = load_file(file)[0].text
     result = (Remote(server) if server else Client(start_server=False)).preview(text, hours * 3600)
     if as_json:
         print_json(result)

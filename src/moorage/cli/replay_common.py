@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from moorage.cli.output import json_option, plain, print_table
-from moorage.config.load import load_policy, read_config
+from moorage.config.load import load_file
 from moorage.config.policy import Policy
 from moorage.model.decisions import Decision, Place
 from moorage.model.errors import MoorageError
@@ -46,6 +46,13 @@ def replay_options(command: Callable[..., Any]) -> Callable[..., Any]:
             metavar="NODES",
             help="The cluster: nodes.csv, 4xmachine.xml (hwloc) or 16xcpus=64,memory=256Gi,gpus=8. May be repeated.",
         ),
+        click.option(
+            "--column",
+            "columns",
+            multiple=True,
+            metavar="NAME=HEADING",
+            help="Say what a column of the trace or nodes is: gpus=cards, memory_gb=ram, ignore=x. May be repeated.",
+        ),
         click.option("--until", callback=_until, metavar="TIME", help="Stop after this instant, such as 5400 or 30d."),
         click.option("--report", type=OUTPUT, metavar="OUT.html", help="Write one self-contained page of plots."),
         json_option,
@@ -76,7 +83,10 @@ def check_outputs(inputs: Iterable[str | None], report: str | None, decisions: s
 
 
 def read_policy(path: str) -> Policy:
-    return load_policy(read_config(path), path)
+    policy, warnings = load_file(path)
+    for warning in warnings:
+        click.echo(plain(f"Warning: {path}, {warning}"), err=True)
+    return policy
 
 
 def print_queues(summaries: Sequence[Summary]) -> None:

@@ -46,6 +46,7 @@ def simulate(
     workload: str,
     config: str | None,
     nodes: tuple[str, ...],
+    columns: tuple[str, ...],
     until: float | None,
     report: str | None,
     as_json: bool,
@@ -64,7 +65,7 @@ def simulate(
         raise click.UsageError("--listen needs --serve.")
     check_outputs([workload, config, *nodes], report, decisions)
     policy = read_policy(config) if config else None
-    simulation = Simulation(with_recorded_durations(read_workload(workload, nodes), policy), policy)
+    simulation = Simulation(with_recorded_durations(read_workload(workload, nodes, columns), policy), policy)
     after_run = [_prepare_why(simulation, why, as_json) if why else print_json if as_json else _print_summary]
     if report:
         after_run.append(_prepare_report(simulation, report))

@@ -4,6 +4,8 @@ The tree is built from libyaml's events, without recursion, so that size, depth 
 read. Scalars stay text, as in YuniKorn: a queue may be called `no` or `007`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -52,14 +54,22 @@ def parse(text: str, report: Report) -> Node:
     data = text.encode(errors="surrogatepass")
     parser = yaml.CSafeLoader(data)
     try:
-        return _build(parser, report)
+        with syntax_errors(data):
+            return _build(parser, report)
+    finally:
+        parser.dispose()
+
+
+@contextmanager
+def syntax_errors(data: bytes) -> Iterator[None]:
+    """Turn the errors of parsing `data` into a ConfigError."""
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, data) from None
     except ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
-        raise _fatal(line, f"not YAML: {error.reason}; save the file as UTF-8 text") from None
-    finally:
-        parser.dispose()
+        raise fatal(line, f"not YAML: {error.reason}; save the file as UTF-8 text") from None
 
 
 def _build(parser: yaml.CSafeLoader, report: Report) -> Node:
@@ -94,7 +104,7 @@ def _build(parser: yaml.CSafeLoader, report: Report) -> Node:
         elif kind is yaml.AliasEvent:
             anchored = anchors.get(event.anchor)
             if anchored is None:
-                raise _fatal(line, f"the alias {quoted('*' + event.anchor)} needs an anchor that ends before it")
+                raise fatal(line, f"the alias {quoted('*' + event.anchor)} needs an anchor that ends before it")
             values += anchored.values
             top.height = max(top.height, anchored.height + 1)
             top.items.append(Node(line, anchored.node.value))
@@ -102,9 +112,9 @@ def _build(parser: yaml.CSafeLoader, report: Report) -> Node:
             report.add(Problem(line, None, "only the first YAML document is read; remove what follows", "warning"))
             break
         if values > MAX_VALUES:
-            raise _fatal(line, f"more than {MAX_VALUES:,} values, counting each alias in full; use fewer")
+            raise fatal(line, f"more than {MAX_VALUES:,} values, counting each alias in full; use fewer")
         if len(outer) + top.height > MAX_NESTING:
-            raise _fatal(line, f"nested more than {MAX_NESTING} deep; use at most {MAX_QUEUE_DEPTH} levels of queues")
+            raise fatal(line, f"nested more than {MAX_NESTING} deep; use at most {MAX_QUEUE_DEPTH} levels of queues")
     return top.items[0] if top.items else Node(1, None)
 
 
@@ -141,8 +151,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> ConfigError:
     if "alias" in (error.context or ""):
         hint = "put a star in quotes: '*'"
     context = f", {error.context} from line {start + 1}" if start < line else ""
-    return _fatal(line + 1, f"not YAML: {error.problem}{context}; {hint}")
+    return fatal(line + 1, f"not YAML: {error.problem}{context}; {hint}")
 
 
-def _fatal(line: int, message: str) -> ConfigError:
+def fatal(line: int, message: str) -> ConfigError:
     return ConfigError([Problem(line, None, message)])

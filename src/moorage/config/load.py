@@ -19,8 +19,10 @@ __all__ = [
     "ConfigError",
     "Problem",
     "check",
+    "check_file",
     "checksum",
     "default_policy",
+    "load_file",
     "load_policy",
     "load_with_warnings",
     "read_config",
@@ -55,6 +57,34 @@ def read_config(path: str | PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError([Problem(line, None, "the file is not UTF-8 text; save it as UTF-8")], str(path)) from None
+
+
+def load_file(path: str | PathLike[str]) -> tuple[Policy, list[Problem]]:
+    """The policy and the warnings of a `queues.yaml`, or of a ConfigMap or Helm values that hold one."""
+    policy, problems = _read_file(path)
+    errors = [problem for problem in problems if problem.severity == "error"]
+    if errors or policy is None:
+        raise ConfigError(errors, str(path))
+    return policy, problems
+
+
+def check_file(path: str | PathLike[str]) -> list[Problem]:
+    """Every error and warning of a file that `load_file` takes, in file order."""
+    return _read_file(path)[1]
+
+
+def _read_file(path: str | PathLike[str]) -> tuple[Policy | None, list[Problem]]:
+    report, embedded = Report(), None
+    try:
+        text = read_config(path)
+        if not re.search("^partitions:", text, re.MULTILINE):
+            from moorage.config.embedded import find_embedded
+
+            embedded = find_embedded(text)
+        policy, problems = _read_policy(embedded.text if embedded else text, report), report.problems()
+    except ConfigError as error:
+        policy, problems = None, error.problems
+    return policy, list(map(embedded.relocated, problems)) if embedded else problems
 
 
 def load_policy(text: str, source: str = "") -> Policy:

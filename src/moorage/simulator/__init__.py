@@ -10,7 +10,7 @@ from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
 from moorage.model.events import Event
 from moorage.simulator.from_recording import with_recorded_durations
-from moorage.simulator.input.detect import read_workload, with_nodes
+from moorage.simulator.input.detect import on_nodes, read_cluster, read_workload
 from moorage.simulator.input.workload import workload_from_events
 from moorage.simulator.output.summary import Summary, summarise
 from moorage.simulator.simulation import Simulation
@@ -30,12 +30,13 @@ def simulate(
     config: Policy | None = None,
     until: float | None = None,
     nodes: Sequence[str] = (),
+    columns: Sequence[str] = (),
 ) -> Result:
     """Replay a file or events. The other arguments are those of `moorage simulate`. Raises MoorageError."""
     if isinstance(workload, str | PathLike):
-        loaded = read_workload(workload, nodes)
+        loaded = read_workload(workload, nodes, columns)
     else:
-        loaded = with_nodes(workload_from_events(list(workload)), nodes)
+        loaded = on_nodes(workload_from_events(list(workload)), read_cluster(nodes))
     simulation = Simulation(with_recorded_durations(loaded, config), config)
     decisions: list[Decision] = []
     simulation.log = decisions.extend

@@ -31,6 +31,8 @@ class Workload(Struct, frozen=True):
     notes: tuple[str, ...] = ()
     """What the reader had to assume."""
     skipped: tuple[Skipped, ...] = ()
+    real_waits: dict[str, float] = {}
+    """By job, how long it waited on the cluster that wrote the trace."""
 
 
 def workload_from_events(events: list[Event], source: str = "the workload") -> Workload:

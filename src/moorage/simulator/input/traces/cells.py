@@ -1,7 +1,7 @@
 """Numbers, sizes, times and durations as people and spreadsheets write them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from moorage.model.errors import quoted
@@ -63,6 +63,25 @@ def whole(text: str, decimal_comma: bool = False) -> int:
     return int(value)
 
 
+def priority(text: str, decimal_comma: bool = False) -> int:
+    magnitude = whole(text.removeprefix("-"), decimal_comma)
+    if magnitude >= 2**31:
+        raise BadRow("is too large")
+    return -magnitude if text.startswith("-") else magnitude
+
+
+def text(cell: str, _: bool = False) -> str:
+    return cell
+
+
+def alternatives(text: str, _: bool = False) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for name in text.split("|")))
+
+
+def thousandths(text: str, decimal_comma: bool = False) -> int:
+    return round(number(text, decimal_comma) * UNIT)
+
+
 def cores(text: str, decimal_comma: bool = False) -> int:
     """In thousandths."""
     return round(number(text.removesuffix("m"), decimal_comma) * (1 if text.endswith("m") else UNIT))
@@ -75,9 +94,7 @@ def size(text: str, decimal_comma: bool = False, bare_unit: int | None = None) -
     else:
         amount = number(text, decimal_comma) * (bare_unit or 1)
         if bare_unit is None and 0 < amount < MIB:
-            raise AmbiguousCell(
-                f"`{text}` has no unit; write it like `{text}Gi`, or call the column memory_gb or memory_mb"
-            )
+            raise AmbiguousCell(f"`{text}` has no unit; write it like `{text}Gi`")
     if amount > MAX_SIZE_BYTES:
         raise BadRow("is too large")
     return round(amount) * UNIT
@@ -99,6 +116,11 @@ def duration(text: str, decimal_comma: bool = False, bare_unit: float = 1) -> fl
 
 def time_limit(text: str, decimal_comma: bool = False, bare_unit: float = 1) -> float | None:
     return None if text.lower() in _NO_LIMIT else duration(text, decimal_comma, bare_unit) or None
+
+
+def may_need_whole_column(sample: Sequence[str]) -> bool:
+    """Whether these instants cannot be read one by one, without `is_day_first` and `are_day_numbers`."""
+    return any(map(_DAY_AND_MONTH.match, sample)) or all(map(_DAY_NUMBER.fullmatch, sample))
 
 
 def is_day_first(texts: Iterable[str]) -> bool | None:

@@ -2,12 +2,11 @@
 
 import re
 from bisect import bisect_left
-from collections import Counter
-from datetime import UTC, datetime
+from copy import copy
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import ceil, inf
-from operator import attrgetter, sub
+from operator import sub
 from unicodedata import normalize
 
 from msgspec.structs import replace
@@ -21,26 +20,17 @@ from moorage.model.text.wording import counted, describe_amounts
 from moorage.simulator.input.policy import default_config
 from moorage.simulator.input.traces.cells import MIB
 from moorage.simulator.input.traces.nodes import MAX_NODES, MODEL_LABEL, OWNER_LABEL, capacity_of, plain_node
-from moorage.simulator.input.traces.trace import Trace, TraceJob
+from moorage.simulator.input.traces.trace import MAX_ID_LENGTH, Trace, TraceJob
 from moorage.simulator.input.workload import Workload
 
 COVERED_TIME = 0.9
-MAX_ID_LENGTH = 200
 _HOST_LABEL = "host"
-_UNIX_TIME_FROM = 3e8  # Ten years: no log counts this many seconds from its own start.
 _AMOUNTS = {VCORE: "cpus", MEMORY: "memory", GPU: "gpus"}
 
 
 def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
-    skipped = tuple(sorted(trace.skipped.values(), key=lambda rows: -rows.rows))
-    if not trace.jobs:
-        causes = "".join(f"\nline {rows.lines[0]} ({rows.rows:,} in all): {rows.cause}" for rows in skipped[:5])
-        raise MoorageError(f"{trace.source} holds no job that can be replayed{causes}")
-    trace.jobs.sort(key=attrgetter("submit"))
-    _shift_to_zero(trace)
-    _make_ids_unique(trace)
-    if overruns := sum(job.duration > job.time_limit for job in trace.jobs if job.duration and job.time_limit):
-        trace.notes.append(f"Jobs that outran their time limit end at it here: {overruns:,}.")
+    trace = copy(trace)  # The caller may convert it again, for other nodes.
+    trace.notes = list(trace.notes)
     if nodes:
         capacities = set(map(capacity_of, nodes))
         machine = Resources({name: max(size.get(name, 0) for size in capacities) for name in _AMOUNTS})
@@ -52,37 +42,8 @@ def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
     if any(job.tasks[0].constraints for job in jobs):
         nodes = [replace(node, labels=(node.labels or {}) | {_HOST_LABEL: node.id}) for node in nodes]
     events: list[Event] = [*_guarantees(trace, nodes), *nodes, *jobs]
-    return Workload(events, trace.source, notes=tuple(trace.notes), skipped=skipped)
-
-
-def _shift_to_zero(trace: Trace) -> None:
-    first, last = trace.jobs[0].submit, trace.jobs[-1].submit
-    if last - first > 5 * _UNIX_TIME_FROM:
-        raise MoorageError(
-            f"{trace.source}: jobs {trace.jobs[0].id[:60]} and {trace.jobs[-1].id[:60]} are submitted decades apart; "
-            "give all submit times as dates or all as seconds"
-        )
-    if first > _UNIX_TIME_FROM:
-        trace.notes.append(f"Second 0 is the first submission, {datetime.fromtimestamp(first, UTC):%Y-%m-%d %H:%M:%S}.")
-        for job in trace.jobs:
-            job.submit -= first
-
-
-def _make_ids_unique(trace: Trace) -> None:
-    for job in trace.jobs:
-        job.id = job.id[:MAX_ID_LENGTH]
-    taken = {job.id for job in trace.jobs}
-    if len(taken) == len(trace.jobs):
-        return
-    trace.notes.append(f"Jobs that repeat an id get .2, .3 and so on after it: {len(trace.jobs) - len(taken):,}.")
-    seen: Counter[str] = Counter()
-    for job in trace.jobs:
-        written = job.id
-        seen[written] += 1
-        if seen[written] > 1:
-            while f"{written}.{seen[written]}" in taken:
-                seen[written] += 1
-            job.id = f"{written}.{seen[written]}"
+    waits = {job.id: job.wait for job in trace.jobs if job.wait is not None}
+    return Workload(events, trace.source, notes=tuple(trace.notes), skipped=trace.skipped_rows(), real_waits=waits)
 
 
 def _largest_task(jobs: list[TraceJob]) -> Resources:
@@ -101,7 +62,7 @@ def _default_cluster(trace: Trace, machine: Resources) -> list[SetNode]:
             f"The cluster is one pool of {describe_amounts(machine)}, as in the log; --nodes changes it."
         )
         return [SetNode(at=0, id="pool", capacity=machine)]
-    widest = max(_node_count(job, machine) * (job.copies if job.nodes != 1 else 1) for job in trace.jobs)
+    widest = max(_node_count(job, machine) * (job.copies if job.nodes != 1 or job.is_gang else 1) for job in trace.jobs)
     count = min(MAX_NODES, max(widest, ceil(round(_typical_node_demand(trace.jobs, machine), 6))))
     trace.notes.append(
         f"The trace names no cluster, so it runs on {counted(count, 'node')} of {describe_amounts(machine)}: "
@@ -130,14 +91,12 @@ def _drop_unavailable_requests(trace: Trace, machine: Resources, nodes: list[Set
         field = _AMOUNTS[name]
         if name not in machine and any(getattr(job, field) for job in trace.jobs):
             trace.notes.append(f"No node states its {field}, so requests for {field} are left out.")
-            for job in trace.jobs:
-                setattr(job, field, 0)
+            trace.jobs = [replace(job, **{field: 0}) for job in trace.jobs]
     if not all(job.cpus or job.memory or job.gpus for job in trace.jobs):
         raise MoorageError(f"some jobs of {trace.source} ask only for what no node has; give the nodes cpus and memory")
     if any(job.gpu_models for job in trace.jobs) and not any(MODEL_LABEL in (node.labels or ()) for node in nodes):
         trace.notes.append("No node states its GPU model, so jobs take any.")
-        for job in trace.jobs:
-            job.gpu_models = ()
+        trace.jobs = [replace(job, gpu_models=()) for job in trace.jobs]
 
 
 def _guarantees(trace: Trace, nodes: list[SetNode]) -> list[Configure]:
@@ -192,7 +151,7 @@ def _submission(job: TraceJob, machine: Resources, node_count: int) -> Submit:
         user=_account_name(job.user, "u") or "nobody",
         groups=(_account_name(job.group, "g"),) if job.group else (),
         tags=tags,
-        gang=width > 1,
+        gang=width > 1 or job.is_gang,
     )
 
 

@@ -1,159 +1,208 @@
 """A CSV of jobs: a plain one, or one of the public Alibaba, Philly, Helios and Eagle traces."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
-from itertools import tee
+from itertools import chain, pairwise
 from typing import Any
+
+from msgspec.structs import replace
 
 from moorage.model.errors import MoorageError
 from moorage.model.events import MAX_TASKS_PER_EVENT
 from moorage.model.quantity import UNIT
+from moorage.simulator.input.column_options import IGNORE, ColumnOptions
 from moorage.simulator.input.traces import cells
-from moorage.simulator.input.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, is_total, text
+from moorage.simulator.input.traces.fields import Fields, option_for
+from moorage.simulator.input.traces.headings import JOBS, RESOURCES, unit_of
+from moorage.simulator.input.traces.job_times import JobTimes
+from moorage.simulator.input.traces.table import Table, is_total
 from moorage.simulator.input.traces.trace import EIGHT_GPUS, BadRow, Trace, TraceJob
 
-_UNITS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "min": 60, "minutes": 60, "h": 3600, "hours": 3600}
-_INSTANTS = ("submit", "start", "end")
+MAX_NUMBERED_QUEUES = 100
 _UNSTATED = {"cpus": "take one CPU on each node", "memory": "take no memory", "gpus": "take no GPU"}
+_ONLY_IN_NODE_LISTS = {"sn", "node", "nodename", "hostname", "host", "nodenum", "rack", "model"}
 
 
-def _timed(field: str, reader: Any, headings: str) -> Columns:
-    """Each heading may end in a unit of time."""
-    return {
-        name + unit: (field, partial(reader, bare_unit=seconds))
-        for name in columns(field, reader, headings)
-        for unit, seconds in _UNITS.items()
-    }
-
-
-def _priority(cell: str, decimal_comma: bool) -> int:
-    magnitude = cells.whole(cell.removeprefix("-"), decimal_comma)
-    if magnitude >= 2**31:
-        raise BadRow("is too large")
-    return -magnitude if cell.startswith("-") else magnitude
-
-
-def _models(cell: str, _: bool) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(model.strip() for model in cell.split("|")))
-
-
-JOB_COLUMNS: Columns = {
-    **columns("id", text, "id job_id job job_number name job_name"),
-    **_timed("submit", cells.instant, "submit submit_time submitted arrival arrival_time creation_time timestamp at"),
-    **_timed("duration", cells.duration, "duration run_time elapsed"),
-    **{unit: ("duration", partial(cells.duration, bare_unit=_UNITS[unit])) for unit in ("hours", "minutes", "seconds")},
-    **_timed("start", cells.instant, "start start_time scheduled_time"),
-    **_timed("end", cells.instant, "end end_time deletion_time"),
-    **_timed("time_limit", cells.time_limit, "time_limit limit walltime wallclock_req"),
-    **columns("queue", text, "queue tenant team account project vc cluster partition"),
-    **columns("user", text, "user user_name owner"),
-    **columns("group", text, "group"),
-    **RESOURCE_COLUMNS,
-    **columns("gpu_milli", cells.whole, "gpu_milli"),
-    **columns("gpu_models", _models, "gpu_model gpu_spec"),
-    **columns("nodes", cells.whole, "nodes num_nodes node_num nnodes nodes_req"),
-    **columns("copies", cells.whole, "count tasks"),
-    **columns("priority", _priority, "priority"),
-}
-
-
-def read_job_table(table: Table) -> Trace:
-    """`table` is bound to `JOB_COLUMNS`."""
+def read_job_table(table: Table, options: ColumnOptions) -> Trace:
     trace = Trace(table.source)
-    fields = table.fields
-    if "duration" in fields or "end" not in fields:
-        fields.pop("end", None)
-        if "submit" in fields:
-            fields.pop("start", None)
-    if "submit" not in fields and "start" in fields:
-        fields["submit"] = fields["start"]
-    _detect_date_order(table)
-    _adapt_to_public_traces(table, trace)
-    trace.notes += _assumptions(table)
-    gaps: dict[str, list[int]] = defaultdict(list)
-    rows, later_rows = tee(table.rows())
-    next(later_rows, None)
-    for line, row in rows:
+    fields = _bind(table, options, trace)
+    times = JobTimes(fields.places)
+    read_row, builder = fields.row_reader(times.optional), _JobBuilder(fields, trace)
+    for row, following in pairwise(chain(table.rows(), [None])):
+        assert row
         try:
-            if next(later_rows, None) is None and is_total(row):
+            if following is None and is_total(row[1]):
                 raise BadRow("the row is a total")
-            values = table.read(line, row)
-            trace.jobs.append(_job(values, table, trace))
+            values = read_row(*row)
+            times.add(row[0], builder.job(values, *row), values)
         except BadRow as cause:
-            trace.skip(line, cause)
-            continue
-        for field in _UNSTATED:
-            # Most jobs have no GPU, and people leave that cell blank.
-            if field not in values and field in fields and (field != "gpus" or row[fields[field][0]].strip()):
-                gaps[field].append(line)
-    for field, lines in gaps.items():
-        heading, where = table.headings[fields[field][0]], f"{len(lines):,}, the first on line {lines[0]}"
-        trace.notes.append(f"Jobs with no number under `{heading}` {_UNSTATED[field]}: {where}.")
+            trace.skip(row[0], cause)
+    times.finish(trace)
+    for field, lines in builder.gaps.items():
+        where = f"{len(lines):,}, the first on line {lines[0]}"
+        trace.notes.append(f"Jobs with no number under `{fields.heading(field)}` {_UNSTATED[field]}: {where}.")
     return trace
 
 
-def _detect_date_order(table: Table) -> None:
-    timed = {field: table.fields[field] for field in _INSTANTS if field in table.fields}
-    texts = [row[place].strip() for _, row in table.rows() for place, _ in timed.values()]
-    if cells.are_day_numbers(texts) and not any(table.keys[place].endswith("s") for place, _ in timed.values()):
-        raise MoorageError(
-            f"{table.source}: times such as `{max(texts)}` look like a spreadsheet's day numbers; save them as dates, "
-            "or if they are seconds, call the column submit_s"
-        )
-    day_first = cells.is_day_first(texts)
-    for field, (place, reader) in timed.items():
-        table.fields[field] = place, partial(reader, day_first=day_first)  # type: ignore[call-arg]
+def _bind(table: Table, options: ColumnOptions, trace: Trace) -> Fields:
+    fields = Fields(table, JOBS, options)
+    _adapt_to_public_traces(fields, trace)
+    fields.bind_known_headings()
+    if _ONLY_IN_NODE_LISTS.intersection(table.keys) and not fields.places.keys() & {"submit", "duration", "end"}:
+        raise MoorageError(f"{table.source} lists nodes and not jobs; give it to --nodes, beside a trace of jobs")
+    if (
+        "workers" in fields
+        and "workers" not in fields.given
+        and fields.places.keys() & {"nodes", "copies", "gang_size"}
+    ):
+        fields.unbind("workers")
+    substitutes = {"submit": "start", "duration": "end"}
+    fields.refuse_unused([*RESOURCES, *(field for field, other in substitutes.items() if other not in fields)])
+    for field, column in fields.columns.items():
+        if column.per in RESOURCES and column.per not in fields:
+            raise MoorageError(f"{table.source}: `{fields.heading(field)}` needs --column {column.per}=HEADING")
+    _detect_date_order(fields)
+    if "queue" in fields and "queue" not in fields.given and table.keys[fields.places["queue"]] == "queue":
+        _check_numeric_queues(fields, trace)
+    trace.notes += _assumptions(fields)
+    return fields
 
 
-def _adapt_to_public_traces(table: Table, trace: Trace) -> None:
-    if {"numchips", "walltimelimits", "submittime"} <= set(table.keys):
-        table.fields["submit"] = table.keys.index("submittime"), partial(cells.instant, bare_unit=1e-6)
+def _adapt_to_public_traces(fields: Fields, trace: Trace) -> None:
+    keys = fields.table.keys
+    if {"numchips", "walltimelimits", "submittime"} <= set(keys):
+        fields.bind("submit_us", keys.index("submittime"))
         trace.machine = EIGHT_GPUS
         trace.notes.append("As in Helios, `submit_time` is in microseconds and `walltime_limit_s` is no real limit.")
-    elif {"numgpus", "gputime", "cluster"} <= set(table.keys):
+    elif {"numgpus", "gputime", "cluster"} <= set(keys):
         trace.machine = EIGHT_GPUS
+    elif {"instancesn", "rdmarequest", "memoryrequest"} <= set(keys):
+        fields.bind("id", keys.index("instancesn"))
+        fields.bind("memory_gib", keys.index("memoryrequest"))
+        trace.notes.append("As in Alibaba's trace of 2025, `memory_request` is in GiB.")
 
 
-def _assumptions(table: Table) -> list[str]:
-    notes = []
-    if unused := table.unbound().values():
-        notes.append(f"Columns that are not used: {', '.join(unused)[:300]}.")
-    if "submit" not in table.fields:
+def _detect_date_order(fields: Fields) -> None:
+    timed = [field for field in ("submit", "start", "end") if field in fields]
+    places = [fields.places[field] for field in timed]
+    sample = [text for place in places for text in fields.texts(place).values()]
+    if not cells.may_need_whole_column(sample):
+        return
+    texts = [row[place].strip() for _, row in fields.table.rows() for place in places]
+    has_unit = any(field in fields.given or unit_of(fields.heading(field)) for field in timed)
+    if cells.are_day_numbers(texts) and not has_unit:
+        raise MoorageError(
+            f"{fields.table.source}: times such as `{max(texts)}` look like a spreadsheet's day numbers; save them as "
+            f"dates, or if they are seconds, say so with {option_for(timed[0] + '_s', fields.heading(timed[0]))}"
+        )
+    day_first = cells.is_day_first(texts)
+    for field in timed:
+        column = fields.columns[field]
+        fields.columns[field] = replace(column, read=partial(column.read, day_first=day_first))
+
+
+def _check_numeric_queues(fields: Fields, trace: Trace) -> None:
+    """In some traces, `queue` is the time that the job spent in the queue."""
+    heading, place = fields.heading("queue"), fields.places["queue"]
+    texts = set(fields.texts(place).values())
+    if not texts or not all(text.replace(".", "", 1).replace(",", "", 1).isdigit() for text in texts):
+        return
+    others = [(column.field, other) for other in fields.unbound() if (column := JOBS.column(fields.table.keys[other]))]
+    if any(field == "queue" and fields.texts(other) for field, other in others) or _queue_equals_wait(fields):
+        fields.unbind("queue")
+        fields.ignored.add(place)
+        fields.bind_known_headings()
+        instead = f"; the queues are those of `{fields.heading('queue')}`" if "queue" in fields else ""
+        trace.notes.append(
+            f"`{heading}` holds numbers and not names, so it is not used{instead}. "
+            f"{option_for('queue', heading)} uses it."
+        )
+    elif len(texts) > MAX_NUMBERED_QUEUES or not all(map(str.isdigit, texts)):
+        raise MoorageError(
+            f"{fields.table.source}: `{heading}` holds numbers that look like times, not queues. Say what they are "
+            f"with {option_for('wait', heading)}, {option_for('queue', heading)} or {option_for(IGNORE, heading)}"
+        )
+
+
+def _queue_equals_wait(fields: Fields) -> bool:
+    read, agreements = fields.row_reader(optional=fields.places), []
+    for row in fields.sample:
+        with suppress(KeyError, ValueError, BadRow):
+            values = read(*row)
+            agreements.append(abs(values["start"] - values["submit"] - float(values["queue"])) < 1)
+    return 2 * sum(agreements) > len(agreements)
+
+
+def _assumptions(fields: Fields) -> list[str]:
+    notes, bound = [], fields.places.keys()
+    if unused := fields.unbound().values():
+        notes.append(f"Columns that are not used: {', '.join(unused)[:300]}. --column NAME=HEADING reads one.")
+    if not bound & {"submit", "start"}:
         notes.append("There is no `submit` column, so all jobs arrive at once, in the order of their rows.")
-    if not table.fields.keys() & {"duration", "end", "time_limit"}:
-        notes.append("There is no `duration` column, so jobs never end.")
-    if not table.fields.keys() & {"cpus", "memory", "gpus"}:
+    if not bound & {"duration", "end"}:
+        end = "run until their time limits" if "time_limit" in fields else "never end"
+        notes.append(f"There is no `duration` column, so jobs {end}.")
+    if not bound & set(RESOURCES):
         notes.append("There is no `cpus`, `memory` or `gpus` column, so each task takes one CPU.")
+    if "workers" in fields:
+        notes.append(
+            f"A job has `{fields.heading('workers')}` tasks, each with the row's resources. They start one by one; "
+            f"{option_for('gang_size', fields.heading('workers'))} starts them together."
+        )
     return notes
 
 
-def _job(values: dict[str, Any], table: Table, trace: Trace) -> TraceJob:
-    if "submit" in table.fields and "submit" not in values:
-        raise BadRow("there is no submit time")
-    start, end, gpu_milli = (values.pop(field, None) for field in ("start", "end", "gpu_milli"))
-    if "end" in table.fields:
-        values["duration"] = _between(start if "start" in table.fields else values.get("submit", 0.0), end)
-    if "duration" in table.fields and "duration" not in values:
-        raise BadRow("there is no run time")
-    # A job larger than the machine that the format implies must have spanned several.
-    nodes = values.pop("nodes", None) or (None if trace.machine else 1)
-    job = TraceJob(**{"id": str(len(trace.jobs) + 1), "submit": 0.0, "duration": None, **values}, nodes=nodes)
-    if gpu_milli is not None:
-        job.gpus = job.gpus * gpu_milli // UNIT
-    if not table.fields.keys() & {"cpus", "memory", "gpus"}:
-        job.cpus = (nodes or 1) * UNIT
-    if not (job.cpus or job.memory or job.gpus) or not job.copies:
-        raise BadRow("the job asks for nothing")
-    if "cpus" in table.fields and "cpus" not in values:
-        job.cpus = (nodes or 1) * UNIT
-    if job.copies * (nodes or 1) > MAX_TASKS_PER_EVENT:
-        raise BadRow(f"the job has more than {MAX_TASKS_PER_EVENT:,} tasks")
-    return job
+class _JobBuilder:
+    """Makes a row's job, apart from its times."""
 
+    def __init__(self, fields: Fields, trace: Trace) -> None:
+        self.gaps: dict[str, list[int]] = defaultdict(list)
+        """By resource, the lines that state no amount."""
+        self._resources = {field: fields.places[field] for field in _UNSTATED if field in fields}
+        self._multiplied = [
+            (field, per) for field in RESOURCES if field in fields and (per := fields.columns[field].per)
+        ]
+        # A job larger than the machine that the format implies must have spanned several.
+        self._default_nodes = None if trace.machine else 1
+        self._count = 0
 
-def _between(start: float | None, end: float | None) -> float:
-    if start is None or end is None:
-        raise BadRow("the job never started" if start is None else "the job has no end time")
-    if end < start:
-        raise BadRow("the job ends before it starts")
-    return end - start
+    def job(self, values: dict[str, Any], line: int, row: list[str]) -> TraceJob:
+        get = values.get
+        nodes = get("nodes") or self._default_nodes
+        for field, per in self._multiplied:
+            if field in values:
+                values[field] *= (nodes or 1) if per == "nodes" else get(per, 0) / UNIT
+                values[field] = round(values[field])
+        cpus, memory, gpus = get("cpus", 0), get("memory", 0), get("gpus", 0) * get("gpu_milli", UNIT) // UNIT
+        copies = get("copies", get("workers", 1)) * get("gang_size", 1)
+        if not copies or (self._resources and not (cpus or memory or gpus)):
+            raise BadRow("the job asks for nothing")
+        if copies * (nodes or 1) > MAX_TASKS_PER_EVENT:
+            raise BadRow(f"the job has more than {MAX_TASKS_PER_EVENT:,} tasks")
+        if self._multiplied and (max(cpus, gpus) > cells.MAX_NUMBER or memory > cells.MAX_SIZE_BYTES * UNIT):
+            raise BadRow("the job's total is too large")
+        if "cpus" not in values and ("cpus" in self._resources or not self._resources):
+            cpus = (nodes or 1) * UNIT
+        for field, place in self._resources.items():
+            # Most jobs have no GPU, and people leave that cell blank.
+            if field not in values and (field != "gpus" or row[place].strip()):
+                self.gaps[field].append(line)
+        self._count += 1
+        return TraceJob(
+            get("id") or str(self._count),
+            submit=0.0,
+            duration=None,
+            time_limit=get("time_limit"),
+            queue=get("queue", ""),
+            user=get("user", ""),
+            group=get("group", ""),
+            cpus=cpus,
+            memory=memory,
+            gpus=gpus,
+            nodes=nodes,
+            copies=copies,
+            is_gang=get("gang_size", 1) > 1,
+            priority=get("priority", 0),
+            gpu_models=get("gpu_models", ()),
+        )

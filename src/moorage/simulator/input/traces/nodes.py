@@ -14,33 +14,30 @@ from moorage.model.events import SetNode
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.topology import Device
+from moorage.simulator.input.column_options import ColumnOptions, key
 from moorage.simulator.input.files import decode_text, read_bytes
 from moorage.simulator.input.traces import cells
-from moorage.simulator.input.traces.table import RESOURCE_COLUMNS, Columns, Table, columns, is_total, key, text
+from moorage.simulator.input.traces.fields import Fields
+from moorage.simulator.input.traces.headings import NODES, RESOURCES
+from moorage.simulator.input.traces.table import Table, is_total
 from moorage.simulator.input.traces.trace import EIGHT_GPUS, BadRow
 
 MAX_NODES = 200_000
 MAX_GPUS_PER_NODE = 1024
 MODEL_LABEL = "model"
 OWNER_LABEL = "guaranteed_to"
-NODE_COLUMNS: Columns = {
-    **columns("name", text, "name node id sn node_name node_id hostname host vc"),
-    **columns("count", cells.whole, "count nodes node_num"),
-    **RESOURCE_COLUMNS,
-    **columns("model", text, "model gpu_model gpu_type"),
-}
 _USAGE = (
     "write a file or sizes, with a count in front if you like: nodes.csv, 4xdgx.xml or 16xcpus=64,memory=256Gi,gpus=8"
 )
 _COUNTED = re.compile(r"(\d{1,9})\s*x\s*(.+)", re.DOTALL)
 
 
-def read_nodes(descriptions: Sequence[str]) -> list[SetNode]:
+def read_nodes(descriptions: Sequence[str], options: ColumnOptions | None = None) -> list[SetNode]:
     """Nodes of a type are numbered after its name: `node1`, `node2`."""
     nodes: dict[str, SetNode] = {}
     numbers: Counter[str] = Counter()
     for description in descriptions:
-        for place, node, count in _types(description):
+        for place, node, count in _types(description, options or ColumnOptions()):
             if len(nodes) + (count or 0) > MAX_NODES:
                 raise MoorageError(f"{place}: a simulated cluster may have at most {MAX_NODES:,} nodes")
             for name in [node.id] if count is None else _numbered(node.id, count, numbers):
@@ -58,7 +55,7 @@ def _numbered(stem: str, count: int, numbers: Counter[str]) -> list[str]:
     return [f"{stem}{joint}{number + 1}" for number in range(numbers[stem] - count, numbers[stem])]
 
 
-def _types(description: str) -> Iterator[tuple[str, SetNode, int | None]]:
+def _types(description: str, options: ColumnOptions) -> Iterator[tuple[str, SetNode, int | None]]:
     """Each kind of node, after the place that describes it, and with its count unless it is one named node."""
     place = f"--nodes {description[:100]}"
     counted = None if Path(description).exists() else _COUNTED.fullmatch(description)
@@ -75,35 +72,38 @@ def _types(description: str) -> Iterator[tuple[str, SetNode, int | None]]:
 
         yield place, read_hwloc(path).node_event(path.stem, 0), 1 if count is None else count
     elif count is None:
-        yield from _parse_node_list(content, str(path))
+        yield from _parse_node_list(content, str(path), options)
     else:
         raise MoorageError(f"{place}: a list of nodes takes no count; give it a `count` column")
 
 
 def _parse_sizes(sizes: str, place: str) -> SetNode:
-    values = {}
+    values: dict[str, Any] = {}
     for part in sizes.split(","):
         name, _, value = map(str.strip, part.partition("="))
-        field, reader = NODE_COLUMNS.get(key(name), ("count", text))
-        if field == "count" or field in values or not value:
+        column = NODES.column(key(name))
+        if not column or column.field in ("count", *values) or not value:
             raise MoorageError(f"{place}: {quoted(part)} is not one each of cpus=, memory=, gpus=, model= and name=")
         try:
-            values[field] = reader(value, False)
+            values[column.field] = column.read(value, False)
         except (BadRow, cells.AmbiguousCell) as error:
             raise MoorageError(f"{place}: {name}: {error}") from None
     return _node(values, {}, place)
 
 
-def _parse_node_list(content: str, source: str) -> Iterator[tuple[str, SetNode, int | None]]:
-    table = Table.find(content, source, NODE_COLUMNS)
+def _parse_node_list(content: str, source: str, options: ColumnOptions) -> Iterator[tuple[str, SetNode, int | None]]:
+    table = Table.find(content, source, lambda heading: heading in options.keys or NODES.column(heading))
     if table is None:
-        raise MoorageError(f"{source}: found no header of a node list, such as `name,count,cpus,memory,gpus`")
-    table.bind(NODE_COLUMNS)
+        raise MoorageError(
+            f"{source}: found no header of a node list, such as `name,count,cpus,memory,gpus`; --column NAME=HEADING "
+            "reads other headings"
+        )
+    fields = Fields(table, NODES, options)
+    fields.bind_known_headings()
+    fields.refuse_unused(RESOURCES)
+    read_row = fields.row_reader()
     is_philly = table.keys[:2] == ["vc", "nodenum"]
-    label_columns = {
-        column: OWNER_LABEL if key(heading) == key(OWNER_LABEL) else heading.lower()
-        for column, heading in table.unbound().items()
-    }
+    label_columns = {place: heading.lower() for place, heading in fields.unbound().items()}
     stated: set[str] = set()
     first_gaps: dict[str, str] = {}
     for line, row in table.rows():
@@ -111,10 +111,10 @@ def _parse_node_list(content: str, source: str) -> Iterator[tuple[str, SetNode, 
             continue
         place = f"{source}, line {line}"
         try:
-            values = table.read(line, row)
+            values = read_row(line, row)
         except BadRow as error:
             raise MoorageError(f"{place}: {error}") from None
-        if "count" in table.fields and "count" not in values and row[table.fields["count"][0]].strip():
+        if "count" in fields and "count" not in values and row[fields.places["count"]].strip():
             raise MoorageError(f"{place}: the count is not a number")
         stated.update(values)
         first_gaps = {field: place for field in ("cpus", "memory") if field not in values} | first_gaps
@@ -122,7 +122,7 @@ def _parse_node_list(content: str, source: str) -> Iterator[tuple[str, SetNode, 
             values.setdefault("gpus", EIGHT_GPUS[GPU])
         labels = {name: row[column].strip() for column, name in label_columns.items() if row[column].strip()}
         if is_philly and "name" in values:
-            labels[OWNER_LABEL] = values["name"]
+            values[OWNER_LABEL] = values["name"]
         yield place, _node(values, labels, place), values.get("count", None if "name" in values else 1)
     for field, place in first_gaps.items():
         if field in stated:
@@ -135,8 +135,8 @@ def _node(values: dict[str, Any], labels: dict[str, str], place: str) -> SetNode
     size = Resources({VCORE: values.get("cpus", 0), MEMORY: values.get("memory", 0), GPU: values.get("gpus", 0)})
     if not size:
         raise MoorageError(f"{place}: the node has no `cpus`, `memory` or `gpus`")
-    model = {MODEL_LABEL: values["model"]} if "model" in values else {}
-    return plain_node(values.get("name", "node")[:200], size, labels | model, place)
+    labels = labels | {name: values[name] for name in (MODEL_LABEL, OWNER_LABEL) if name in values}
+    return plain_node(values.get("name", "node")[:200], size, labels, place)
 
 
 def plain_node(name: str, size: Resources, labels: dict[str, str], place: str) -> SetNode:

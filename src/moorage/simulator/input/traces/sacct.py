@@ -5,19 +5,27 @@ glob: the free-text columns are the stars, and the columns between them must hav
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import groupby
 
 from moorage.model.errors import MoorageError
 from moorage.model.events import MAX_TASKS_PER_EVENT
 from moorage.model.quantity import UNIT
+from moorage.simulator.input.column_options import IGNORE, ColumnOptions, key
 from moorage.simulator.input.traces import cells
-from moorage.simulator.input.traces.table import HEADER_WITHIN_LINES
+from moorage.simulator.input.traces.fields import option_for, unused_column_error
+from moorage.simulator.input.traces.headings import resembled_field
+from moorage.simulator.input.traces.table import Table
 from moorage.simulator.input.traces.trace import BadRow, Trace, TraceJob, truncated_error
 
 MAX_LINES_PER_ROW = 1000
 MAX_EXTRA_SEPARATORS = 1000
-COMMAND = "sacct -aXP -S 2024-01-01 -o JobID,User,Group,Account,Submit,Start,End,Elapsed,Timelimit,AllocTRES,ReqTRES"
+# Without --duplicates, sacct shows only the last run of a job that was requeued.
+COMMAND = (
+    "sacct -aXP --duplicates -S 2024-01-01 "
+    "-o JobID,User,Group,Account,Submit,Start,End,Elapsed,Timelimit,AllocTRES,ReqTRES"
+)
 
 _FREE_TEXT = frozenset(
     ("jobname", "comment", "admincomment", "systemcomment", "constraints", "submitline", "workdir", "extra")
@@ -44,35 +52,98 @@ _FORMS = {
     for column in columns.split()
 }
 _MEMORY_PER = re.compile(r"(.*?)([cn]?)\??")
+# Some databases hold the id of the gpu plugin in place of its name.
+_GPU_GRES = re.compile(r"(?:^|[,:/])(?:gpu|7696487)(?::[^:,(]*?[A-Za-z][^:,(]*)?(?:[:=](\d+))?(?=$|[,(])")
+_SLURM_ONLY = frozenset(
+    ("jobidraw", "elapsedraw", "alloctres", "reqtres", "allocgres", "reqgres", "alloccpus", "reqcpus", "reqmem")
+)
+_SOURCES = {
+    "id": ("jobid", "jobidraw"),
+    "submit": ("submit",),
+    "start": ("start",),
+    "end": ("end",),
+    "duration": ("elapsedraw", "elapsed"),
+    "timelimit": ("timelimitraw", "timelimit"),
+    "queue": ("account", "partition"),
+    "user": ("user", "uid"),
+    "group": ("group",),
+    "nodes": ("allocnodes", "nnodes", "reqnodes"),
+    "cpus": ("alloccpus", "ncpus", "reqcpus"),
+    "memory": ("reqmem",),
+    "gpus": ("allocgres",),
+    "gpuspernode": ("reqgres",),
+    "tres": ("alloctres", "reqtres"),
+}
+"""For each field, the columns of which the first with a value gives it. A value in `tres` goes before them."""
+_TRES_NAMES = {"nodes": "node", "cpus": "cpu", "memory": "mem", "gpus": "gres/gpu"}
 
 
-def find_header(content: str) -> int | None:
-    for index, line in enumerate(content[:1_000_000].split("\n")[:HEADER_WITHIN_LINES]):
-        if "|" in line and {"jobid", "jobidraw"} & set(_columns(line)):
-            return index
-    return None
+def is_field(heading: str) -> bool:
+    return heading in _SLURM_ONLY
+
+
+def is_dump(table: Table) -> bool:
+    """A dump that went through a spreadsheet has another separator, and is known by the names that only Slurm uses."""
+    columns = {heading.lower() for heading in table.headings}
+    if table.separator == "|":
+        return bool(columns & {"jobid", *_SLURM_ONLY})
+    return bool(columns & _SLURM_ONLY) and "submit" in columns and "duration" not in columns
 
 
 def _columns(line: str) -> list[str]:
     return [column.strip().lower() for column in line.split("|")]
 
 
-def read_sacct(content: str, header: int, source: str) -> Trace:
-    lines = content.split("\n")
-    trace, columns = Trace(source), _columns(lines[header])
+def read_sacct(table: Table, options: ColumnOptions) -> Trace:
+    trace, columns = Trace(table.source), [heading.lower() for heading in table.headings]
+    sources, given = _sources(table, columns, options)
     needs = {
-        "Submit": {"submit"},
-        "Elapsed": {"elapsed", "elapsedraw", "end"} if "start" in columns else {"elapsed", "elapsedraw"},
-        "AllocTRES": {"alloctres", "reqtres", "alloccpus", "ncpus", "reqcpus"},
+        "Submit": sources["submit"],
+        "Elapsed, the run time": sources["duration"] or (sources["start"] and sources["end"]),
+        "AllocTRES": sources["tres"] or sources["cpus"],
     }
-    if missing := [name for name, choices in needs.items() if choices.isdisjoint(columns)]:
-        raise MoorageError(f"{source}, line {header + 1}: the dump lacks {' and '.join(missing)}; use `{COMMAND}`")
-    for line, row in _Rows(lines, header, trace):
+    if missing := [name for name, found in needs.items() if not found]:
+        place = f"{table.source}, line {table.header_line}"
+        raise MoorageError(f"{place}: this dump of sacct lacks {' and '.join(missing)}; use `{COMMAND}`")
+    if not (sources["tres"] or sources["gpus"] or sources["gpuspernode"]):
+        ignored = {table.headings[place] for _, place in options.matching(table.headings)}
+        for heading in table.headings:
+            if resembled_field(heading) == "gpus" and heading not in ignored:
+                raise unused_column_error(table, heading, "gpus")
+        trace.notes.append("The dump has neither AllocTRES nor AllocGRES, so no job takes a GPU.")
+    rows: Iterable[tuple[int, dict[str, str]]]
+    if table.separator == "|":
+        rows = _Rows(table.content.split("\n"), table.header_line - 1, trace)
+    else:
+        rows = _spreadsheet_rows(table, columns, trace)
+    for line, row in rows:
+        values = {field: cell for field, names in sources.items() for name in names if (cell := row[name].strip())}
         try:
-            trace.jobs.append(_job(row))
+            trace.jobs.append(_job(values, given, str(len(trace.jobs) + 1)))
         except BadRow as cause:
             trace.skip(line, cause)
     return trace
+
+
+def _sources(table: Table, columns: list[str], options: ColumnOptions) -> tuple[dict[str, list[str]], set[str]]:
+    """Each field's columns, the preferred one last, and the fields that options name."""
+    chosen = [(key(name), columns[place]) for name, place in options.matching(table.headings)]
+    usable = set(columns) - {column for name, column in chosen if name == IGNORE}
+    sources = {field: [name for name in reversed(names) if name in usable] for field, names in _SOURCES.items()}
+    for name, column in chosen:
+        if name in sources:
+            sources[name] = [column]
+        elif name != IGNORE:
+            raise MoorageError(f"{table.source}: {option_for(name, column)} names none of: {', '.join(_SOURCES)}")
+    return sources, {name for name, _ in chosen}
+
+
+def _spreadsheet_rows(table: Table, columns: list[str], trace: Trace) -> Iterator[tuple[int, dict[str, str]]]:
+    for line, row in table.rows():
+        if "".join(row[len(columns) :]).strip():
+            trace.skip(line, "there are more cells than headings; dump with bars, because commas occur in values")
+        else:
+            yield line, dict(zip(columns, row, strict=False))
 
 
 class _Rows:
@@ -144,31 +215,28 @@ def _has_form(run: list[str], fields: list[str], start: int) -> bool:
     )
 
 
-def _job(row: dict[str, str]) -> TraceJob:
-    def first(*columns: str) -> str:
-        return next((cell for column in columns if (cell := row.get(column, "").strip())), "")
-
-    job_id = first("jobid", "jobidraw")
-    if "." in job_id:
+def _job(values: dict[str, str], given: set[str], default_id: str) -> TraceJob:
+    get = values.get
+    if "." in get("id", ""):
         raise BadRow("the row is a step, which runs inside its job")
     try:
-        seconds = _run_time(first("elapsedraw"), first("elapsed"), first("start"), first("end"))
-        tres = dict(part.partition("=")[::2] for part in first("alloctres", "reqtres").split(","))
-        nodes = max(1, _count(tres.get("node") or first("allocnodes", "nnodes", "reqnodes")))
-        cpus = _count(tres.get("cpu") or first("alloccpus", "ncpus", "reqcpus"))
-        typed_gpus = (_count(count) for name, count in tres.items() if name.startswith("gres/gpu:"))
+        values.update((field, amount) for field, amount in _parse_tres(get("tres", "")) if field not in given)
+        submit, start = cells.instant(get("submit", "")), _instant(get("start", ""))
+        seconds = _run_time(get("duration"), start, get("end", ""))
+        nodes, cpus = max(1, _count(get("nodes", ""))), _count(get("cpus", ""))
         job = TraceJob(
-            job_id,
-            cells.instant(first("submit")),
+            get("id", default_id),
+            submit,
             seconds,
-            time_limit=cells.time_limit(_with_hours(first("timelimitraw", "timelimit")) or "0", bare_unit=60),
-            queue=first("account", "partition"),
-            user=first("user", "uid"),
-            group=first("group"),
+            time_limit=cells.time_limit(_with_hours(get("timelimit", "0")), bare_unit=60),
+            queue=get("queue", ""),
+            user=get("user", ""),
+            group=get("group", ""),
             cpus=cpus * UNIT,
-            memory=_memory(tres.get("mem") or first("reqmem"), cpus, nodes),
-            gpus=(_count(tres.get("gres/gpu", "")) or sum(typed_gpus)) * UNIT,
+            memory=_memory(get("memory", ""), cpus, nodes),
+            gpus=(_gpus(get("gpus", "")) or nodes * _gpus(get("gpuspernode", ""))) * UNIT,
             nodes=nodes,
+            wait=start - submit if start is not None and start >= submit else None,
         )
     except (BadRow, cells.AmbiguousCell) as error:
         raise BadRow(f"a field {error if isinstance(error, BadRow) else 'is ambiguous'}") from None
@@ -185,16 +253,37 @@ def _job(row: dict[str, str]) -> TraceJob:
     return job
 
 
-def _run_time(raw: str, elapsed: str, start: str, end: str) -> float:
-    if raw or elapsed:
-        return cells.duration(raw or _with_hours(elapsed))
-    return max(0.0, cells.instant(end) - cells.instant(start)) if start[:1].isdigit() and end[:1].isdigit() else 0.0
+@lru_cache(maxsize=4096)
+def _parse_tres(text: str) -> tuple[tuple[str, str], ...]:
+    amounts = dict(part.partition("=")[::2] for part in text.split(","))
+    if typed := sum(_count(count) for name, count in amounts.items() if name.startswith("gres/gpu:")):
+        amounts.setdefault("gres/gpu", str(typed))
+    return tuple((field, amounts[name]) for field, name in _TRES_NAMES.items() if amounts.get(name))
+
+
+def _gpus(text: str) -> int:
+    """A plain number, or GRES such as `gpu`, `gpu:2` or `gpu:v100:2(IDX:0-1),nic:1`."""
+    if not text or text.removesuffix("K").isdigit():
+        return _count(text)
+    return sum(_count(match[1] or "1") for match in _GPU_GRES.finditer(text[:1000]))
+
+
+def _instant(text: str) -> float | None:
+    return cells.instant(text) if text[:1].isdigit() else None
+
+
+def _run_time(elapsed: str | None, start: float | None, end: str) -> float:
+    if elapsed:
+        return cells.duration(_with_hours(elapsed))
+    ended = _instant(end)
+    return 0.0 if start is None or ended is None else max(0.0, ended - start)
 
 
 def _with_hours(clock: str) -> str:
     return "0:" + clock if clock.count(":") == 1 else clock
 
 
+@lru_cache(maxsize=4096)
 def _count(text: str) -> int:
     """sacct shortens 2048 to 2K."""
     return cells.size(text or "0", bare_unit=1) // UNIT

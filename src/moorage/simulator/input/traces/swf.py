@@ -46,7 +46,7 @@ def _job(fields: list[str], queues: dict[str, str]) -> TraceJob:
     if len(fields) < FIELDS:
         raise BadRow(f"there are fewer than {FIELDS} fields")
     try:
-        submit, run, limit = float(fields[1]), float(fields[3]), float(fields[8])
+        submit, wait, run, limit = float(fields[1]), float(fields[2]), float(fields[3]), float(fields[8])
         given, asked = float(fields[4]), float(fields[7])
     except ValueError:
         raise BadRow("a field is not a number") from None
@@ -70,4 +70,5 @@ def _job(fields: list[str], queues: dict[str, str]) -> TraceJob:
         group="" if group == "-1" else f"g{group}",
         cpus=int(processors) * UNIT,
         nodes=None,
+        wait=wait if 0 <= wait < MAX_SECONDS else None,
     )
