@@ -136,6 +136,8 @@ def test_an_unused_resource_in_a_node_list_is_refused(read):
         (WAIT_AS_QUEUE.replace("vc", "kind"), [], [None, None]),
         (WAIT_AS_QUEUE, ["queue=queue"], ["0", "45"]),
         ("id,queue\na,1\nb,2\n", [], ["1", "2"]),
+        ("id,team\na,7.0\nb,7\n", [], ["7", "7"]),
+        ('"JobID"|"Account"|"Submit"|"Elapsed"|"NCPUS"\n"1"|"lab"|"2019-03-01T10:00:00"|"9"|"1"\n', [], ["lab"]),
         (SACCT.format("State", "FAILED"), ["queue=Partition"], ["long"]),
     ],
 )

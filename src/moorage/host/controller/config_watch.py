@@ -4,7 +4,7 @@ import asyncio
 import logging
 from pathlib import Path
 
-from moorage.config.load import default_policy, load_policy, load_with_warnings, read_config
+from moorage.config.load import default_policy, load_file, load_policy
 from moorage.config.policy import Policy
 from moorage.host.controller.admission import resolver_of
 from moorage.model.decisions import RejectConfig
@@ -41,7 +41,7 @@ class ConfigWatcher:
     def load(self) -> Policy:
         if self._file is None:
             return load_policy(BUILT_IN)
-        policy, warnings = load_with_warnings(read_config(self._file), self._file)
+        policy, warnings = load_file(self._file)
         # This is also what a full disk or an interrupted editor leaves of a file.
         if policy == default_policy():
             raise MoorageError(f"{self._file} has no `partitions`; to use the built-in queue, leave out --config")

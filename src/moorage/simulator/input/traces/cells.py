@@ -71,7 +71,8 @@ def priority(text: str, decimal_comma: bool = False) -> int:
 
 
 def text(cell: str, _: bool = False) -> str:
-    return cell
+    """A dataframe with a gap in a column of numbered names writes 7 as 7.0."""
+    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdigit() else cell
 
 
 def alternatives(text: str, _: bool = False) -> tuple[str, ...]:

@@ -111,9 +111,10 @@ def read_sacct(table: Table, options: ColumnOptions) -> Trace:
             if resembled_field(heading) == "gpus" and heading not in ignored:
                 raise unused_column_error(table, heading, "gpus")
         trace.notes.append("The dump has neither AllocTRES nor AllocGRES, so no job takes a GPU.")
+    lines = table.content.split("\n")
     rows: Iterable[tuple[int, dict[str, str]]]
-    if table.separator == "|":
-        rows = _Rows(table.content.split("\n"), table.header_line - 1, trace)
+    if _columns(lines[table.header_line - 1]) == columns:
+        rows = _Rows(lines, table.header_line - 1, trace)
     else:
         rows = _spreadsheet_rows(table, columns, trace)
     for line, row in rows:
