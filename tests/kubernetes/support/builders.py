@@ -28,3 +28,15 @@ def pod(name, cpu="1", *, resources=None, namespace="default", labels=None, anno
 def user_info(user, groups=()):
     """The annotations that say whose pod this is."""
     return {USER_INFO: json.dumps({"user": user, "groups": list(groups)})}
+
+
+def template_of(body):
+    """A pod from `pod`, as the template of a workload."""
+    return {"metadata": {key: body["metadata"][key] for key in ("labels", "annotations")}, "spec": body["spec"]}
+
+
+def replicated(name, replicas, cpu="1", labels=None, **options):
+    """A Deployment, ReplicaSet or StatefulSet whose pods have the label `app`. Other keywords are those of `pod`."""
+    template = template_of(pod("", cpu, labels={"app": name} | (labels or {}), **options))
+    spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template}
+    return {"metadata": {"name": name}, "spec": spec}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kubernetes.support.builders import node, pod
+from tests.kubernetes.support.builders import node, pod, template_of
 from tests.kubernetes.support.helpers import (
     GPU,
     bound,
@@ -197,3 +197,35 @@ def test_a_namespace_may_declare_only_so_many_members(lab, api):
         api.create("pods", job_pod(f"p{number}", f"gang{number}", "a", annotations=member("w", group("w", 20_000, 0))))
     lab.start_scheduler()
     assert "200,000 members in all" in failure(api, "p10")["message"]
+
+
+def gang_job(name, completions):
+    annotations = member("w", group("w", 4), parameters="gangSchedulingStyle=Hard")
+    template = template_of(job_pod("", "five", annotations=annotations, restartPolicy="Never"))
+    return {"metadata": {"name": name}, "spec": {"completions": completions, "parallelism": 4, "template": template}}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.without_webhook
+def test_the_last_pod_of_a_job_is_no_new_gang_but_the_next_job_is(lab, api, kubelet, restarts):
+    def names(phase):
+        return [each["metadata"]["name"] for each in api.list("pods", fieldSelector=f"status.phase={phase}")]
+
+    api.create("nodes", node("n1", cpu=4))
+    api.create("jobs", gang_job("first", completions=5))
+    scheduler = lab.start_scheduler()
+    eventually(lambda: len(names("Running")) == 4)
+    api.create("pods", job_pod("other", "other", cpu=3, nodeName="n1"))
+    if restarts:
+        scheduler.stop()
+    for name in set(names("Running")) - {"other"}:
+        kubelet.finish(name)
+    if restarts:
+        lab.start_scheduler()
+    [last] = eventually(lambda: set(names("Running")) - {"other"})
+    kubelet.finish(last)
+
+    api.create("jobs", gang_job("second", completions=4))
+    for name in eventually(lambda: len(pending := names("Pending")) == 4 and pending):
+        waits(api, name, "Unschedulable")
+    assert names("Running") == ["other"]

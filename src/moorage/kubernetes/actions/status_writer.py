@@ -105,7 +105,10 @@ class StatusWriter:
         for record, explanation in due:
             await self._writer.leadership.held()
             try:
-                is_withdrawn = explanation.reason == REJECTED and explanation is not record.fatal_reason
+                is_withdrawn = explanation.reason == REJECTED and explanation not in (
+                    record.fatal_reason,
+                    record.wait_reason,
+                )
                 if not (record.node or is_withdrawn) and self._unbound.get(record.pod.key) is record:
                     await self._write(record, explanation)
             except ApiError as error:

@@ -14,7 +14,8 @@ from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.labels import task_name
 from moorage.kubernetes.context.plugin import PodMustWait
 from moorage.kubernetes.sync.namespaces import NamespaceTags, Tags
-from moorage.kubernetes.sync.records import MALFORMED, REJECTED, Explanation, JobRecord, PodRecord
+from moorage.kubernetes.sync.records import MALFORMED, REJECTED, JobRecord, PodRecord
+from moorage.kubernetes.sync.succeeded_members import SucceededMembers
 from moorage.kubernetes.sync.task_groups import MalformedAnnotation, Role, declared_roles, gang_parameters
 from moorage.kubernetes.sync.translator import Translator, is_owned_by
 from moorage.kubernetes.sync.users import ANONYMOUS, Users
@@ -78,6 +79,7 @@ class JobGrouper:
         self._origins_at = 0.0
         self._declared: Counter[str] = Counter()
         """Gang members by namespace."""
+        self._succeeded_members = SucceededMembers(cluster)
         self._succeeded: dict[str, Counter[str]] | None = None
 
     def find(self, job: str, task: str) -> PodRecord | None:
@@ -220,6 +222,10 @@ class JobGrouper:
             missing -= Counter(role_of(record.pod) or "" for record in members) + self._finished(job.header.id)
             if min(started_at(record.pod) for record in members) + gang.timeout < self._now():
                 missing &= Counter(role_of(record.pod) or "" for record in waiting)  # Unused placeholders expired.
+        elif succeeded := self._succeeded_members.beside(job.first_pod):
+            # The gang has run. Only members that failed and are now created again still start together.
+            recreated = {role_of(record.pod) for record in waiting}
+            missing = Counter({name: count for name, count in missing.items() if name in recreated}) - succeeded
         try:
             placeholders = self._placeholders(job, missing)
         except PodMustWait as error:
@@ -270,7 +276,7 @@ class JobGrouper:
                 record.has_no_queue = True
                 self._cluster.retranslate_pod(record.pod.key)
             record.task = record.node = None
-            record.fatal_reason = Explanation(reason, reason, message)
+            record.reject(reason, message)
             self.leave(record)
 
     def _check_metadata(self, job: JobRecord, pod: Pod) -> None:

@@ -62,9 +62,9 @@ class Reconciler:
         cluster.priority_classes.handlers.append(self._class_changed)
 
     def retry_rejected(self) -> None:
-        """After a reload, submit again the rejected pods whose status has not been written yet."""
+        """After a reload, submit again the rejected pods that have not been failed."""
         for key, record in self.unbound.items():
-            if record.fatal_reason and record.fatal_reason.reason == REJECTED:
+            if (explanation := record.fatal_reason or record.wait_reason) and explanation.reason == REJECTED:
                 record.fatal_reason = None
                 self._cluster.retranslate_pod(key)
 
@@ -98,7 +98,7 @@ class Reconciler:
         self._cluster.retranslate_pod(key)
 
     def _namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
-        if new and not old:
+        if new and not (old and old.metadata.annotations == new.metadata.annotations):
             for key, record in self.unbound.items():
                 if record.wait_reason and record.pod.metadata.namespace == new.key:
                     self._cluster.retranslate_pod(key)
@@ -190,7 +190,7 @@ class Reconciler:
             record.wait_reason = None
             return self._sync_task(record, record.node)
         except MalformedAnnotation as error:
-            record.fatal_reason = Explanation(MALFORMED, MALFORMED, str(error))
+            record.reject(MALFORMED, str(error))
         except PodMustWait as error:
             self._withdraw(record, vacate=True)
             record.wait_reason = Explanation(SKIPPED, str(error), str(error))

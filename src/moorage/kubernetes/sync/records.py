@@ -77,6 +77,14 @@ class PodRecord(Struct, eq=False):
     shown: Explanation | None = None
     shown_at: float = 0
 
+    def reject(self, reason: str, message: str) -> None:
+        """Fail the pod, unless its controller would replace it at once and without end. Such a pod waits instead."""
+        explanation = Explanation(reason, reason, message)
+        if self.pod.spec.restart_policy == "Always" and self.pod.controller:
+            self.wait_reason = explanation
+        else:
+            self.fatal_reason = explanation
+
 
 class Bind(Struct, eq=False):
     record: PodRecord
