@@ -18,6 +18,7 @@ from moorage.model import events
 from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
 from moorage.model.reasons import Explanation, Wait
+from moorage.model.runs import Run
 
 # An engine that only keeps the accounting, as a standby's does, still has to clear its notes of what has changed.
 MAX_UNSCHEDULED = 200_000
@@ -27,6 +28,8 @@ class Engine:
     def __init__(self, policy: Policy | None = None) -> None:
         self.now = 0.0
         self.partitions: dict[str, Partition] = {}
+        self.runs: list[Run] = []
+        """The runs that started or ended in the latest call to `apply` or `schedule`. The next call empties it."""
         self._schedulers: dict[Partition, Scheduler] = {}
         self._decisions: list[Decision] = []
         self._unscheduled = 0
@@ -36,6 +39,7 @@ class Engine:
 
     def apply(self, event: events.Event) -> list[Decision]:
         """Book an event. Unknown, late and repeated ones change nothing."""
+        self.runs.clear()
         if event.at > self.now:
             self._advance(event.at)
         if route := self._routes.get(type(event)):
@@ -61,6 +65,7 @@ class Engine:
 
         It returns early after `budget` steps, and after a preemption. `next_wakeup` then says that there is more.
         """
+        self.runs.clear()
         if now > self.now:
             self._advance(now)
         self._unscheduled = 0
@@ -160,7 +165,7 @@ class Engine:
             if partition := known.get(name):
                 reload(partition, partition_policy)
                 partition.dirty = True
-            self.partitions[name] = partition or Partition(partition_policy, self.now, self._decisions)
+            self.partitions[name] = partition or Partition(partition_policy, self.now, self._decisions, self.runs)
         self._schedulers = {partition: Scheduler(partition) for partition in self.partitions.values()}
         self._default = self.partitions[policy.main_partition.name]
         self._routes = Router(list(self.partitions.values()), self._default).routes

@@ -15,6 +15,7 @@ MAX_ALTERNATIVES = 256
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
+Outcome = Literal["completed", "failed", "timed-out", "cancelled", "lost"]
 
 _count_of = attrgetter("count")
 
@@ -169,6 +170,10 @@ class End(BaseEvent, frozen=True, tag="end"):
     task: Name
     vacate: bool = False
     """A replacement is expected, so a gang member leaves a placeholder behind and its gang counts as broken."""
+    outcome: Outcome | None = None
+    exit_status: int | None = None
+    stopped_at: Seconds | None = None
+    """When it really stopped, if that was before this event. These three go into its run record."""
 
 
 class Requeue(BaseEvent, frozen=True, tag="requeue"):
@@ -178,6 +183,10 @@ class Requeue(BaseEvent, frozen=True, tag="requeue"):
     task: Name
     avoid_node: bool = False
     """The node rejected the task, so tasks of its shape stay off that node until something there ends or changes."""
+    outcome: Outcome | None = None
+    exit_status: int | None = None
+    stopped_at: Seconds | None = None
+    """As in `End`."""
 
 
 class Update(BaseEvent, frozen=True, tag="update"):

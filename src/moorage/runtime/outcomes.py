@@ -1,16 +1,14 @@
 """How jobs ended. The engine knows only that their tasks are gone, so a driver that knows more says it here."""
 
 from collections import OrderedDict
-from typing import Literal
 
 from msgspec import Struct, field
 
+from moorage.model.events import Outcome
 from moorage.model.reasons import JobState
 
 # More than the engine remembers of ended jobs, so none of those loses its result.
 RESULTS_KEPT = 100_000
-
-Outcome = Literal["completed", "failed", "timed-out", "cancelled", "lost"]
 
 
 class JobResult(Struct, frozen=True, gc=False):

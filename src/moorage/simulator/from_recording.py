@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from moorage.config.policy import Policy
-from moorage.model.decisions import Decision, Finished, Lost, Place
-from moorage.model.events import End, Event, Finish, Requeue, Slice, Submit, TaskGroup, Update
+from moorage.engine.views.jobs import next_task_number
+from moorage.model.decisions import Decision
+from moorage.model.events import Cancel, End, Event, Finish, Requeue, Slice, Submit, TaskGroup, Update
 from moorage.simulator.input.workload import Workload
 from moorage.simulator.simulation import Simulation
 
@@ -36,6 +37,7 @@ class _RecordedRuns:
         """The events that do not follow from the schedule, with a group for each task."""
         self._engine = replay.engine
         self._starts: dict[TaskKey, float] = {}
+        """When the present attempt of each running task began."""
         self._durations: dict[TaskKey, float] = {}
 
     def on_decisions(self, event: Event, decisions: Sequence[Decision]) -> None:
@@ -43,17 +45,14 @@ class _RecordedRuns:
             event = replace(event, tasks=list(self._named(event)))
         if not self._follows_from_schedule(event):
             self.kept.append(replace(event, at=self._engine.now))
-        for decision in decisions:
-            if isinstance(decision, Place):
-                job = self._engine.job(decision.job)
-                assert job
-                self._starts[decision.job, decision.task] = job.tasks[decision.task].started or 0.0
-            elif isinstance(decision, Finished | Lost):
-                started = self._starts.pop((decision.job, decision.task), decision.at)
-                if isinstance(decision, Finished):
-                    self._durations[decision.job, decision.task] = max(0.0, decision.at - started)
-        if isinstance(event, Requeue):
-            self._starts.pop((event.job, event.task), None)
+        for run in self._engine.runs:
+            key = run.job, run.task
+            if run.end is None:
+                self._starts.setdefault(key, run.start)
+            elif run.cause != "resized":
+                start = self._starts.pop(key)
+                if isinstance(event, End | Finish | Cancel):
+                    self._durations[key] = max(0.0, run.end - start)
 
     def _follows_from_schedule(self, event: Event) -> bool:
         if isinstance(event, End):
@@ -63,8 +62,7 @@ class _RecordedRuns:
         return isinstance(event, Slice | Requeue | Finish)
 
     def _named(self, submit: Submit) -> Iterator[TaskGroup]:
-        job = self._engine.job(submit.id)
-        number = job.next_number - sum(group.count for group in submit.tasks) if job else 0
+        number = max(0, next_task_number(self._engine, submit.id) - sum(group.count for group in submit.tasks))
         for group in submit.tasks:
             first, number = number, number + group.count
             if group.name or group.hold:

@@ -9,12 +9,15 @@ from math import inf
 
 from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
+from moorage.engine.views.runs import open_runs
 from moorage.model.decisions import Decision
-from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit, Update
+from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit
 from moorage.model.resources import NOTHING, Resources
+from moorage.model.runs import Run
+from moorage.simulator.decision_totals import DecisionTotals
 from moorage.simulator.input.policy import configure
 from moorage.simulator.input.workload import Workload
-from moorage.simulator.ledger import Ledger
+from moorage.simulator.task_ends import TaskEnds
 
 # Steps of scheduling between two reports to the listeners, so that a huge burst streams out and shows its progress.
 _BUDGET = 50_000
@@ -27,9 +30,11 @@ class Simulation:
         self.workload = workload
         first_policy, self._events = configure(workload, policy)
         self.engine = Engine(first_policy)
-        self.ledger = Ledger(self.engine)
+        self.totals = DecisionTotals()
+        self.ended_runs: list[Run] = []
+        """In the order of their ends. `open_runs(engine)` has the others."""
         self.listeners: list[Callable[[Event, Sequence[Decision]], None]] = []
-        """Called as in a live runtime: with each event or slice, and the decisions that it caused."""
+        """Called as in a live runtime: with each event or slice, and its decisions. `engine.runs` has its runs."""
         self.log: Callable[[Sequence[Decision]], object] | None = None
         """Called with the decisions alone, which costs less than a listener."""
         self.before_instant: Callable[[float], None] | None = None
@@ -41,12 +46,13 @@ class Simulation:
         """The size of the cluster, from each instant at which it changed."""
         self.applied = 0
         """How many of the workload's events have happened."""
+        self._ends = TaskEnds(self.engine)
 
     def run(self, until: float | None = None) -> None:
         """Go on to the end of the instant `until`, or until nothing can change any more."""
         last = inf if until is None else until
         is_over = self._replay(last) if self.workload.is_recording else self._simulate(last)
-        if until is not None and (not is_over or self.ledger.running):
+        if until is not None and (not is_over or open_runs(self.engine)):
             self.end = until
         if until is not None and not self.workload.is_recording:
             self._begin_instant(until)
@@ -63,16 +69,16 @@ class Simulation:
         return self.applied == len(self._events)
 
     def _simulate(self, last: float) -> bool:
-        engine, ledger = self.engine, self.ledger
+        engine, ends = self.engine, self._ends
         wakeup = engine.next_wakeup()
         while True:
-            next_event, next_end = self._next_event(), ledger.next_end()
+            next_event, next_end = self._next_event(), ends.next_end()
             now = max(engine.now, min(next_event, next_end, inf if wakeup is None else wakeup))
             if now > last or now == inf:
                 return now == inf
             self._begin_instant(now)
             if next_end <= now:
-                self._apply_ends(ledger.ending(now))
+                self._apply_ends(ends.due(now))
             if next_event <= now:
                 self._apply_events(now)
             while True:
@@ -93,8 +99,6 @@ class Simulation:
             self._apply(event)
             if type(event) is SetNode or type(event) is RemoveNode:
                 nodes_changed = True
-            elif type(event) is Update and event.task.name:
-                self.ledger.resize(event.job, event.task.name, self.engine.now)
         self.end = self.engine.now
         if nodes_changed:
             self.capacities.append((self.end, self._capacity()))
@@ -103,19 +107,24 @@ class Simulation:
         return sum((partition.capacity for partition in self.engine.partitions.values()), NOTHING)
 
     def _apply_ends(self, ends: list[End | Finish]) -> None:
-        """An end starts nothing, so the ledger can process all of them at once."""
+        """An end starts nothing, so all of them can be processed at once."""
         finished: list[Decision] = []
+        runs: list[Run] = []
         for end in ends:
             decisions = self.engine.apply(end)
             for listener in self.listeners:
                 listener(end, decisions)
             finished += decisions
+            runs += self.engine.runs
+        self._handle_runs(runs)
         self._handle_decisions(finished)
 
     def _apply(self, event: Event) -> None:
         decisions = self.engine.apply(event)
         for listener in self.listeners:
             listener(event, decisions)
+        if self.engine.runs:
+            self._handle_runs(self.engine.runs)
         if decisions:
             self._handle_decisions(decisions)
 
@@ -125,13 +134,21 @@ class Simulation:
             event = Slice(at=now, budget=_BUDGET)
             for listener in self.listeners:
                 listener(event, decisions)
+        if self.engine.runs:
+            self._handle_runs(self.engine.runs)
         if decisions:
             self._handle_decisions(decisions)
+
+    def _handle_runs(self, runs: list[Run]) -> None:
+        self.ended_runs += [run for run in runs if run.end is not None]
+        self._ends.record(runs)
 
     def _handle_decisions(self, decisions: Sequence[Decision]) -> None:
         self.end = self.engine.now
         if self.log:
             self.log(decisions)
-        for victim in self.ledger.book(decisions):
-            if not self.workload.is_recording:
+        known = len(self.totals.evictions)
+        self.totals.add(decisions)
+        if not self.workload.is_recording:
+            for victim in self.totals.evictions[known:]:
                 self._apply(Requeue(at=victim.at, job=victim.job, task=victim.task))

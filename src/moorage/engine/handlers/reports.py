@@ -18,6 +18,7 @@ from moorage.engine.partition.transitions import (
     enqueue,
     mark_completing,
     mark_terminating,
+    resize_run,
     return_to_waiting,
     withdraw_nomination,
 )
@@ -75,6 +76,7 @@ def remove_node(partition: Partition, node_id: str) -> None:
         elif task.state is not WAITING:
             if task.state is not PLACEHOLDER:
                 partition.decisions.append(Lost(partition.now, task.job.id, task.name, node_id))
+                partition.end_run(task, "lost")
             return_to_waiting(partition, task, partition.now)
     for foreign_id in list(node.foreign):
         node_set.remove_foreign(foreign_id, partition.now)
@@ -108,7 +110,7 @@ def end_task(partition: Partition, task: Task, vacate: bool) -> None:
 
 def cancel(partition: Partition, job: Job) -> None:
     for task in list(job.tasks.values()):
-        end(partition, task)
+        end(partition, task, "cancelled")
     mark_completing(partition, job)
 
 
@@ -136,7 +138,7 @@ def update(partition: Partition, task: Task, spec: TaskGroup) -> None:
     state, deadline, grant = task.state, task.deadline, task.grant
     was_on = task.node.id if task.node and state is not NOMINATED else None
     if was_on:
-        partition.release(task)
+        partition.release(task, None if spec.node in (None, was_on) else "lost")
     else:
         dequeue(partition, task)
     if shape.alternatives:
@@ -148,6 +150,7 @@ def update(partition: Partition, task: Task, spec: TaskGroup) -> None:
     if was_on and spec.node in (None, was_on):
         devices, cpus = (grant.devices, grant.cpus) if grant else ((), ())
         _allocate_as_reported(partition, task, was_on, spec.devices or devices, spec.cpus or cpus)
+        resize_run(partition, task)
         partition.set_deadline(task, deadline)
         if spec.leaving or state is TERMINATING:
             mark_terminating(partition, task)

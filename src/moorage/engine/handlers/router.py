@@ -6,8 +6,10 @@ from typing import Any
 from moorage.engine.handlers import reports, submit
 from moorage.engine.handlers.kubelet_reports import observe
 from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import Task
 from moorage.model import events
 from moorage.model.decisions import Notice, RejectNode
+from moorage.model.runs import EndCause
 
 _AboutAJob = events.End | events.Requeue | events.Update | events.Finish | events.Cancel
 
@@ -41,9 +43,11 @@ class Router:
             return None
         if isinstance(event, events.End):
             if task := job.tasks.get(event.task):
+                _end_run_as_reported(partition, task, event, "ended")
                 reports.end_task(partition, task, event.vacate)
         elif isinstance(event, events.Requeue):
             if task := job.tasks.get(event.task):
+                _end_run_as_reported(partition, task, event, "requeued")
                 reports.requeue(partition, task, event.avoid_node)
         elif isinstance(event, events.Update):
             if fault := self._wrong_partition(partition, event.task):
@@ -134,3 +138,10 @@ class Router:
         if name is None:
             return self._main
         return next((each for each in self._partitions if each.policy.name.lower() == name.lower()), None)
+
+
+def _end_run_as_reported(
+    partition: Partition, task: Task, event: events.End | events.Requeue, default: EndCause
+) -> None:
+    if event.outcome or event.stopped_at is not None:
+        partition.end_run(task, event.outcome or default, event.exit_status, event.stopped_at)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from math import inf
 
+from msgspec.structs import replace
+
 from moorage.config.policy import PartitionPolicy
 from moorage.devices.usage import Grant
 from moorage.engine.pending.pending_queue import PendingQueue, pending_units
@@ -18,13 +20,15 @@ from moorage.engine.state.timers import Timers
 from moorage.engine.vectors import Lanes
 from moorage.model.decisions import Decision
 from moorage.model.resources import Resources
+from moorage.model.runs import EndCause, Run
 
 
 class Partition:
-    def __init__(self, policy: PartitionPolicy, now: float, decisions: list[Decision]) -> None:
+    def __init__(self, policy: PartitionPolicy, now: float, decisions: list[Decision], runs: list[Run]) -> None:
         self.policy = policy
         self.now = now
         self.decisions = decisions
+        self.runs = runs
         self.lanes = Lanes()
         self.shapes = Shapes(self.lanes)
         self.node_set = NodeSet(self.lanes, policy)
@@ -92,10 +96,12 @@ class Partition:
         if not job.counts_as_running:
             self.set_counts_as_running(job, True)
 
-    def release(self, task: Task) -> Node:
-        """The inverse of `allocate`."""
+    def release(self, task: Task, cause: EndCause | None) -> Node:
+        """The inverse of `allocate`. Without `cause`, the task's run goes on: it is about to be allocated again."""
         job, need, node = task.job, task.shape.need, task.node
         assert node
+        if cause:
+            self.end_run(task, cause)
         del node.tasks[task]
         task.victim_class.allocated -= 1
         job.used -= need
@@ -116,6 +122,19 @@ class Partition:
             self.terminating.pop(task, None)
         self.usage_changed[job] = None
         return node
+
+    def end_run(
+        self, task: Task, cause: EndCause, exit_status: int | None = None, stopped_at: float | None = None
+    ) -> None:
+        """Report the end of the task's run, if it has one. A victim counts as preempted unless it completed."""
+        if (run := task.run) is None:
+            return
+        if run.eviction and cause != "completed" and cause != "resized":
+            cause = "preempted"
+        end = self.now if stopped_at is None else max(run.start, min(stopped_at, self.now))
+        devices = task.grant.devices if task.grant else ()  # A kubelet may have corrected them since the start.
+        self.runs.append(replace(run, devices=devices, end=end, cause=cause, exit_status=exit_status))
+        task.run = None
 
     def set_deadline(self, task: Task, deadline: float) -> None:
         node, change = task.node, (deadline != inf) - (task.deadline != inf)

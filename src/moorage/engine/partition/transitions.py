@@ -9,6 +9,8 @@ A job is new, accepted with its first task, running with its first start, comple
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import (
     DONE,
@@ -24,6 +26,7 @@ from moorage.engine.state.jobs import (
 )
 from moorage.model.decisions import EvictionCause, Finished, Hold, Nominate, Notice, Place, Preempt
 from moorage.model.reasons import JobState
+from moorage.model.runs import EndCause, Run
 
 COMPLETING_SECONDS = 30.0
 PAST_JOBS_KEPT = 10_000
@@ -49,8 +52,32 @@ def begin(partition: Partition, task: Task, started: float) -> None:
         else:
             place = Place(partition.now, job.id, task.name, node.id, grant.devices, grant.cpus, grant.numa)
             partition.decisions.append(place)
+        task.attempts += 1
+        task.run = run = Run(
+            job.id,
+            task.name,
+            task.attempts,
+            job.queue.path,
+            job.user,
+            node.id,
+            task.shape.resources,
+            () if grant is None else grant.devices,
+            started - task.since if started > task.since else 0.0,
+            started,
+            spec,
+            None if task.gang is None else task.gang.number,
+        )
+        partition.runs.append(run)
     if job.state != "running":
         set_state(partition, job, "running")
+
+
+def resize_run(partition: Partition, task: Task) -> None:
+    """A task has been allocated again on its node. If its size has changed, that ends its run and starts another."""
+    if (run := task.run) and run.resources != task.shape.resources:
+        partition.end_run(task, "resized")
+        task.run = replace(run, resources=task.shape.resources, spec=task.spec, start=partition.now, continued=True)
+        partition.runs.append(task.run)
 
 
 def enqueue(partition: Partition, tasks: Sequence[Task]) -> None:
@@ -78,7 +105,7 @@ def dequeue(partition: Partition, task: Task) -> None:
 
 def return_to_waiting(partition: Partition, task: Task, since: float | None = None) -> None:
     """Take a task off its node. Its wait begins anew at `since`, or else goes on."""
-    partition.release(task)
+    partition.release(task, "preempted" if task.state is TERMINATING else "requeued")
     if task.state is PLACEHOLDER:
         partition.decisions.append(Hold(partition.now, task.job.id, task.name, None))
     elif task.gang and task.state is RUNNING:
@@ -118,6 +145,7 @@ def evict(
         decision = Preempt(partition.now, job.id, task.name, node.id, cause, for_job, queue, short)
         job.evictions = (*job.evictions[1 - EVICTIONS_KEPT :], decision)
         partition.decisions.append(decision)
+        task.run = task.run and replace(task.run, eviction=decision)
         mark_terminating(partition, task)
     partition.dirty = True
 
@@ -132,15 +160,15 @@ def mark_terminating(partition: Partition, task: Task) -> None:
         partition.changed_gangs[task.gang] = None
 
 
-def end(partition: Partition, task: Task) -> None:
+def end(partition: Partition, task: Task, cause: EndCause = "ended") -> None:
     """The task is gone for good, whatever state it was in."""
     job, state, gang = task.job, task.state, task.gang
     if state is RUNNING or state is TERMINATING:
-        partition.decisions.append(Finished(partition.now, job.id, task.name, partition.release(task).id))
+        partition.decisions.append(Finished(partition.now, job.id, task.name, partition.release(task, cause).id))
         if state is RUNNING and job.queue.tracks_usage and task.started is not None:
             job.queue.order.finished(task, partition.now - task.started)
     elif state is PLACEHOLDER:
-        partition.release(task)
+        partition.release(task, cause)
         partition.decisions.append(Hold(partition.now, job.id, task.name, None))
     else:
         dequeue(partition, task)

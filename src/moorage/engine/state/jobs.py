@@ -15,6 +15,7 @@ from moorage.engine.vectors import Vector
 from moorage.model.decisions import Preempt
 from moorage.model.events import GangSpec, Submit, TaskGroup
 from moorage.model.reasons import JobState
+from moorage.model.runs import Run
 
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
@@ -86,6 +87,9 @@ class Task(Struct, eq=False):
     node: Node | None = None
     grant: Grant | None = None
     started: float | None = None
+    attempts: int = 0
+    run: Run | None = None
+    """Set while it is running or terminating."""
     deadline: float = inf
     """When its capacity will be free again, by its time limit."""
 

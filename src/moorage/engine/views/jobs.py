@@ -1,5 +1,9 @@
 """Views of jobs and tasks."""
 
+from collections.abc import Iterator
+from itertools import islice
+
+from moorage.engine.engine import Engine
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import NOMINATED, RUNNING, TERMINATING, WAITING, Job, PastJob, Task
 from moorage.model.resources import NOTHING
@@ -28,6 +32,26 @@ def is_waiting(job: Job | PastJob) -> bool:
     if not isinstance(job, Job) or not job.tasks:
         return False
     return bool(job.entries_by_class) or next(iter(job.tasks.values())).state is NOMINATED
+
+
+def unstarted_tasks(engine: Engine) -> Iterator[tuple[str, str, list[float]]]:
+    """Each job with tasks that wait, its queue, and when each of those began to wait."""
+    for partition in engine.partitions.values():
+        for job in partition.jobs.values():
+            if since := [task.since for task in job.tasks.values() if task.run is None and task.state in UNSTARTED]:
+                yield job.id, job.queue.path, since
+
+
+def are_first_tasks(engine: Engine, job_id: str, names: list[str]) -> bool:
+    """Whether these are the job's lowest-numbered tasks, in order, and so the ones that a `Finish` would end."""
+    job = engine.job(job_id)
+    return job is not None and names == list(islice(job.tasks, len(names)))
+
+
+def next_task_number(engine: Engine, job_id: str) -> int:
+    """The `<n>` in `<job>-<n>` of the job's next unnamed task."""
+    job = engine.job(job_id)
+    return job.next_number if job else 0
 
 
 def job_view(partition: Partition, job: Job | PastJob) -> JobView:

@@ -5,11 +5,18 @@ from collections.abc import Iterator
 
 from moorage.devices.machine import Machine
 from moorage.devices.usage import Grant
+from moorage.engine.engine import Engine
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.node import Node
 from moorage.engine.vectors import Vector
 from moorage.model.quantity import UNIT, VCORE
+from moorage.model.resources import NOTHING, Resources
 from moorage.model.views import DeviceView, Holder, NodeView, NumaView
+
+
+def node_capacity(engine: Engine, node_id: str) -> Resources:
+    nodes = (partition.node_set.nodes.get(node_id) for partition in engine.partitions.values())
+    return next((node.capacity for node in nodes if node), NOTHING)
 
 
 def used_by_tasks(node: Node) -> Vector:

@@ -2,8 +2,9 @@
 
 from msgspec.structs import asdict
 
+from moorage.model.events import Outcome
 from moorage.model.views import JobView
-from moorage.runtime.outcomes import Outcome, Outcomes
+from moorage.runtime.outcomes import Outcomes
 
 
 class JobReport(JobView, frozen=True):

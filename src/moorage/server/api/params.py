@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from moorage.model.events import Outcome
 from moorage.model.reasons import JobState
 from moorage.model.views import MAX_PAGE, TaskState
-from moorage.runtime.outcomes import Outcome
 from moorage.runtime.whatif import CONFIG_HORIZON
 
 _YEAR = 365 * 86_400

@@ -15,7 +15,8 @@ from moorage.engine.vectors import Vector, larger_of
 from moorage.model import decisions as decided
 from moorage.model import events
 from moorage.model.reasons import JobState
-from moorage.model.resources import NOTHING, Resources
+from moorage.model.resources import Resources
+from moorage.model.runs import Run
 from moorage.model.text.sentences import describe_eviction
 from moorage.runtime.outcomes import Outcomes
 from moorage.server.telemetry.counters import Counters
@@ -28,6 +29,7 @@ _REACHED: dict[JobState, EventKind] = {
     "completed": "job-completed",
     "failed": "job-failed",
 }
+_ENDED_AS: dict[str | None, EventKind] = {"preempted": "task-evicted", "lost": "task-lost", "requeued": "task-lost"}
 
 
 class _TrackedJob(Struct, gc=False):
@@ -38,7 +40,6 @@ class _TrackedJob(Struct, gc=False):
     last_logged: tuple[float, JobState]
     next_number: int = 0
     size: int = 0
-    running: dict[str, Resources] = {}
     peak: Vector = 0
 
 
@@ -73,6 +74,10 @@ class EventBuilder:
             elif not isinstance(decision, decided.RejectConfig) and (known := self._tracked.get(decision.job)):
                 touched[decision.job] = known
                 self._decided(known, decision)
+        for run in self._engine.runs:
+            if known := self._tracked.get(run.job):
+                touched[run.job] = known
+                (self._run_started if run.end is None else self._run_ended)(known, run)
         for tracked in touched.values():
             self._log_state_changes(tracked)
 
@@ -129,53 +134,43 @@ class EventBuilder:
     def _decided(self, tracked: _TrackedJob, decision: decided.Decision) -> None:
         job, at = tracked.job, decision.at
         if isinstance(decision, decided.Place):
-            self._started(tracked, decision)
-        elif isinstance(decision, decided.Finished):
-            self._stopped(tracked, decision, "task-ended")
+            task = job.tasks[decision.task]
+            if task.grant and decision.numa and task.started == at:
+                self._counters.aligned[task.grant.aligned] += 1
         elif isinstance(decision, decided.Preempt):
             self._counters.evictions[decision.cause] += 1
-            self._stopped(tracked, decision, "task-evicted", describe_eviction(decision))
         elif isinstance(decision, decided.Lost):
             self._counters.tasks["error"] += 1
-            self._stopped(tracked, decision, "task-lost")
         elif isinstance(decision, decided.Drop):
             self._log(Entry(at, "task-timed-out", job.id, decision.task))
         elif isinstance(decision, decided.Notice):
             self._log(Entry(at, "job-notice", job.id, message=decision.message))
 
-    def _started(self, tracked: _TrackedJob, place: decided.Place) -> None:
-        job, counters, at = tracked.job, self._counters, place.at
-        task = job.tasks.get(place.task)
-        resources = tracked.running[place.task] = task.shape.resources if task else NOTHING
-        counters.tasks["allocated"] += 1
-        counters.queues[job.queue]["allocated"] += 1
-        # A task that was already running when it was reported has no wait to count.
-        if task and (task.spec.node is None or task.since < at == task.started):
-            counters.waits.add(at - task.since)
-            if task.grant and place.numa:
-                counters.aligned[task.grant.aligned] += 1
+    def _run_started(self, tracked: _TrackedJob, run: Run) -> None:
+        at, resources = self._engine.now, run.resources
         self._log(
-            Entry(at, "node-allocated", place.node, place.task, resources),
-            Entry(at, "user-allocated", job.user, job.queue.path, resources),
-            Entry(at, "task-started", job.id, place.task, resources),
+            Entry(at, "node-allocated", run.node, run.task, resources),
+            Entry(at, "user-allocated", run.user, run.queue, resources),
+            Entry(at, "task-started", run.job, run.task, resources),
         )
+        if not run.continued:
+            self._counters.tasks["allocated"] += 1
+            self._counters.queues[tracked.job.queue]["allocated"] += 1
+            # A task that was already running when it was reported has no wait to count.
+            if run.wait or not run.spec.node:
+                self._counters.waits.add(run.wait)
 
-    def _stopped(
-        self,
-        tracked: _TrackedJob,
-        stop: decided.Finished | decided.Preempt | decided.Lost,
-        kind: EventKind,
-        message: str = "",
-    ) -> None:
-        job, resources = tracked.job, tracked.running.pop(stop.task, None)
-        if resources is not None:
+    def _run_ended(self, tracked: _TrackedJob, run: Run) -> None:
+        at, resources = self._engine.now, run.resources
+        message = describe_eviction(run.eviction) if run.eviction and run.cause == "preempted" else ""
+        self._log(
+            Entry(at, "user-released", run.user, run.queue, resources),
+            Entry(at, _ENDED_AS.get(run.cause, "task-ended"), run.job, run.task, resources, message),
+            Entry(at, "node-released", run.node, run.task, resources),
+        )
+        if run.cause != "resized":
             self._counters.tasks["released"] += 1
-            self._counters.queues[job.queue]["released"] += 1
-            self._log(
-                Entry(stop.at, "user-released", job.user, job.queue.path, resources),
-                Entry(stop.at, kind, job.id, stop.task, resources, message),
-                Entry(stop.at, "node-released", stop.node, stop.task, resources),
-            )
+            self._counters.queues[tracked.job.queue]["released"] += 1
 
     def _rejected(self, reject: decided.Reject) -> None:
         self._counters.jobs["rejected"] += 1

@@ -2,18 +2,20 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from math import ceil
-from operator import mul
+from operator import attrgetter, mul
 
 from msgspec import Struct
 
+from moorage.engine.views.jobs import unstarted_tasks
+from moorage.engine.views.runs import open_runs
 from moorage.model.decisions import RejectConfig, RejectNode
 from moorage.model.quantity import UNIT
 from moorage.model.reasons import Cause
 from moorage.model.resources import Resources
+from moorage.model.runs import Run
 from moorage.simulator.input.workload import Skipped
-from moorage.simulator.ledger import Account, Batch
 from moorage.simulator.simulation import Simulation
 
 
@@ -69,40 +71,18 @@ class Summary(Struct, frozen=True):
 
 
 class _QueueTotals:
-    """An account as it would be if the running tasks stopped now."""
-
     def __init__(self) -> None:
         self.jobs = self.starts = self.running = self.waiting = self.evictions = self.dropped = 0
         self.waiters_by_wait: defaultdict[float, int] = defaultdict(int)
         self.use: defaultdict[str, float] = defaultdict(float)
 
-    def add_counts(self, other: "Account | _QueueTotals") -> None:
+    def add(self, other: "_QueueTotals") -> None:
         self.jobs += other.jobs
         self.starts += other.starts
-        self.evictions += other.evictions
-        self.dropped += other.dropped
-
-    def add_account(self, account: Account, duration: float) -> None:
-        self.add_counts(account)
-        for wait, waiters in zip(account.waits, account.waiters, strict=True):
-            self.waiters_by_wait[wait] += waiters
-        if duration:
-            for resources, seconds in account.seconds.items():
-                _add_weighted(self.use, resources, seconds / duration)
-
-    def add_running(self, batch: Batch, end: float, duration: float) -> None:
-        running = batch.running
-        self.waiters_by_wait[batch.wait] += batch.waiters
-        self.starts += batch.starts
-        self.running += running
-        _add_weighted(
-            self.use, batch.resources, (batch.seconds + running * (end - batch.at)) / duration if duration else running
-        )
-
-    def add_totals(self, other: "_QueueTotals") -> None:
-        self.add_counts(other)
         self.running += other.running
         self.waiting += other.waiting
+        self.evictions += other.evictions
+        self.dropped += other.dropped
         for wait, waiters in other.waiters_by_wait.items():
             self.waiters_by_wait[wait] += waiters
         for resource, amount in other.use.items():
@@ -115,21 +95,21 @@ class _QueueTotals:
 
 
 def summarise(simulation: Simulation) -> Summary:
-    ledger, workload = simulation.ledger, simulation.workload
+    decided, workload = simulation.totals, simulation.workload
     begin, end = min(simulation.begin, simulation.end), simulation.end
-    totals_by_account = {account: _QueueTotals() for account in ledger.accounts.values()}
-    for account, totals in totals_by_account.items():
-        totals.add_account(account, end - begin)
-    for batch in ledger.running:
-        totals_by_account[batch.account].add_running(batch, end, end - begin)
-    waiting = list(ledger.waiting())
+    by_queue = {path: _QueueTotals() for path in sorted(decided.accepted)}
+    _add_runs(by_queue, simulation.ended_runs + open_runs(simulation.engine), begin, end)
+    waiting = list(unstarted_tasks(simulation.engine))
     for _, queue, since in waiting:
-        totals_by_account[ledger.accounts[queue]].waiting += len(since)
+        by_queue[queue].waiting += len(since)
+    for eviction in decided.evictions:
+        by_queue[decided.queue_of[eviction.job]].evictions += 1
     capacity = _mean_capacity(simulation.capacities, begin, end)
     total, queues = _QueueTotals(), {}
-    for path, account in sorted(ledger.accounts.items()):
-        total.add_totals(totals_by_account[account])
-        queues[path] = totals_by_account[account].summary(capacity)
+    for path, totals in by_queue.items():
+        totals.jobs, totals.dropped = decided.accepted[path], decided.dropped[path]
+        total.add(totals)
+        queues[path] = totals.summary(capacity)
     return Summary(
         source=workload.source,
         begin=begin,
@@ -139,10 +119,35 @@ def summarise(simulation: Simulation) -> Summary:
         queues=queues,
         longest_waiting=_longest_waiting(simulation, waiting, total.running) if waiting else None,
         rejections=_rejections(simulation),
-        refusals=ledger.refusals,
+        refusals=decided.refusals,
         notes=workload.notes,
         skipped=workload.skipped,
     )
+
+
+def _add_runs(by_queue: dict[str, _QueueTotals], runs: list[Run], begin: float, end: float) -> None:
+    """Equal runs of one job follow one another, and are added together."""
+    gang_starts: set[tuple[str, int, float]] = set()
+    held: defaultdict[tuple[str, Resources], float] = defaultdict(float)
+    fields = attrgetter("job", "queue", "resources", "start", "end", "wait", "gang", "continued")
+    for (job, queue, resources, start, stop, wait, gang, continued), equal in groupby(runs, fields):
+        totals, count = by_queue[queue], len(list(equal))
+        if stop is None:
+            totals.running += count
+        if end > begin:
+            held[queue, resources] += count * ((end if stop is None else stop) - max(start, begin)) / (end - begin)
+        elif stop is None:
+            held[queue, resources] += count
+        if continued:
+            continue
+        totals.starts += count
+        if gang is None:
+            totals.waiters_by_wait[wait] += count
+        elif (job, gang, start) not in gang_starts:
+            gang_starts.add((job, gang, start))
+            totals.waiters_by_wait[wait] += 1
+    for (queue, resources), weight in held.items():
+        _add_weighted(by_queue[queue].use, resources, weight)
 
 
 def _add_weighted(units: defaultdict[str, float], resources: Resources, weight: float) -> None:
@@ -179,7 +184,7 @@ def _longest_waiting(simulation: Simulation, waiting: list[tuple[str, str, list[
 
 def _rejections(simulation: Simulation) -> list[Rejections]:
     jobs_by_reason = defaultdict(list)
-    for job, rejection in simulation.ledger.rejections.items():
+    for job, rejection in simulation.totals.rejections.items():
         jobs_by_reason[rejection.reason].append(job)
     found = (Rejections(reason, len(jobs), jobs[0]) for reason, jobs in jobs_by_reason.items())
     return sorted(found, key=lambda rejections: -rejections.jobs)

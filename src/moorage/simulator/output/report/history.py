@@ -4,12 +4,11 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
-from moorage.engine.state.jobs import Gang
-from moorage.model.decisions import Decision, Finished, Lost, Place, Preempt
-from moorage.model.events import Event, Update
+from moorage.engine.views.nodes import node_capacity
+from moorage.model.decisions import Decision
+from moorage.model.events import Event
 from moorage.model.quantity import UNIT
-from moorage.model.resources import Resources
-from moorage.simulator.ledger import wait_of
+from moorage.model.runs import Run
 from moorage.simulator.simulation import Simulation
 
 
@@ -43,50 +42,33 @@ class History:
         self.waiting: defaultdict[str, Steps] = defaultdict(Steps)
         """By queue, the waits that have ended in a start."""
         self.waits: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
-        self.evictions: list[Preempt] = []
-        self._running: dict[tuple[str, str], tuple[str, Resources, str, Resources]] = {}
         self._nodes: defaultdict[tuple[str, str], _NodeUse] = defaultdict(_NodeUse)
-        self._last_gang: tuple[Gang | None, float] = None, 0
+        self._last_gang: tuple[str, int | None, float] = "", None, 0
         simulation.listeners.append(self._on_decisions)
 
     def _on_decisions(self, event: Event, decisions: Sequence[Decision]) -> None:
-        for decision in decisions:
-            if isinstance(decision, Place | Finished | Lost | Preempt):
-                if held := self._running.pop((decision.job, decision.task), None):
-                    self._change(decision.at, -1, *held)
-                if isinstance(decision, Place):
-                    self._start(decision)
-                elif isinstance(decision, Preempt):
-                    self.evictions.append(decision)
-        if type(event) is Update and event.task.name:
-            self._resize(event.job, event.task.name)
+        for run in self.simulation.engine.runs:
+            if run.end is not None:
+                self._change(run, run.end, -1)
+                continue
+            self._change(run, max(run.start, self.simulation.begin), 1)
+            if not run.continued:
+                self._count_wait(run)
 
-    def _resize(self, job_id: str, task: str) -> None:
-        engine = self.simulation.engine
-        if (held := self._running.get((job_id, task))) and (job := engine.job(job_id)):
-            self._change(engine.now, -1, *held)
-            held = self._running[job_id, task] = held[0], job.tasks[task].shape.resources, *held[2:]
-            self._change(engine.now, 1, *held)
+    def _count_wait(self, run: Run) -> None:
+        gang = run.job, run.gang, run.start
+        if run.gang is None or gang != self._last_gang:
+            self.waits[run.queue].append(run.wait)
+        self._last_gang = gang
+        if run.wait:
+            self.waiting[run.queue].add(run.start - run.wait, 1)
+            self.waiting[run.queue].add(run.start, -1)
 
-    def _start(self, place: Place) -> None:
-        job = self.simulation.engine.job(place.job)
-        assert job
-        task, queue = job.tasks[place.task], job.queue.path
-        assert task.node
-        held = self._running[place.job, place.task] = queue, task.shape.resources, place.node, task.node.capacity
-        self._change(place.at, 1, *held)
-        wait = wait_of(task)
-        if not task.gang or self._last_gang != (task.gang, place.at):
-            self.waits[queue].append(wait)
-        self._last_gang = task.gang, place.at
-        if wait:
-            self.waiting[queue].add(task.since, 1)
-            self.waiting[queue].add(task.since + wait, -1)
-
-    def _change(self, at: float, sign: int, queue: str, resources: Resources, node: str, capacity: Resources) -> None:
-        for resource, amount in resources.items():
-            self.use[queue, resource].add(at, sign * amount / UNIT)
-            on_node = self._nodes[node, resource]
+    def _change(self, run: Run, at: float, sign: int) -> None:
+        capacity = node_capacity(self.simulation.engine, run.node)
+        for resource, amount in run.resources.items():
+            self.use[run.queue, resource].add(at, sign * amount / UNIT)
+            on_node = self._nodes[run.node, resource]
             on_node.used += sign * amount
             stranded = max(0, capacity.get(resource, 0) - on_node.used) if on_node.used else 0
             self.stranded[resource].add(at, (stranded - on_node.stranded) / UNIT)

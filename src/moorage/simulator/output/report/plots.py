@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from moorage.engine.views.jobs import unstarted_tasks
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.text.durations import SECONDS_IN
 from moorage.model.text.wording import gpus_first
@@ -108,7 +109,7 @@ class Plotter:
     def _waiting(self) -> Plot:
         def draw(axes: Axes, run: Run) -> None:
             unstarted: defaultdict[str, Steps] = defaultdict(Steps)
-            for _, queue, waiting_since in run.history.simulation.ledger.waiting():
+            for _, queue, waiting_since in unstarted_tasks(run.history.simulation.engine):
                 for since in waiting_since:
                     unstarted[queue].add(since, 1)
             series = (*run.history.waiting.items(), *unstarted.items())
@@ -156,8 +157,8 @@ class Plotter:
 
         def draw(axes: Axes, run: Run) -> None:
             times = defaultdict(list)
-            for eviction in run.history.evictions:
-                times[run.history.simulation.ledger.queue_of[eviction.job]].append(eviction.at)
+            for eviction in run.history.simulation.totals.evictions:
+                times[run.history.simulation.totals.queue_of[eviction.job]].append(eviction.at)
             x, below = self._x(edges), np.zeros(EVICTION_BARS)
             counts = ((queue, np.histogram(np.minimum(at, edges[-1]), edges)[0] * 1.0) for queue, at in times.items())
             for name, bars in self._by_colour(counts).items():
@@ -173,7 +174,7 @@ class Plotter:
                 below += bars
             axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
-        causes = sorted({eviction.cause for run in self._runs for eviction in run.history.evictions})
+        causes = sorted({eviction.cause for run in self._runs for eviction in run.history.simulation.totals.evictions})
         if not causes:
             return Plot("Evictions", "No task was evicted.")
         step = format_duration(self._length / EVICTION_BARS)
