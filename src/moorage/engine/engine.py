@@ -14,11 +14,11 @@ from moorage.engine.partition.transitions import COMPLETING_SECONDS, retire_idle
 from moorage.engine.pending.job_orders import UserFair
 from moorage.engine.state.jobs import Job
 from moorage.engine.state.queues import Queue
+from moorage.engine.state.runs import RunLog
 from moorage.model import events
 from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
 from moorage.model.reasons import Explanation, Wait
-from moorage.model.runs import Run
 
 # An engine that only keeps the accounting, as a standby's does, still has to clear its notes of what has changed.
 MAX_UNSCHEDULED = 200_000
@@ -28,8 +28,8 @@ class Engine:
     def __init__(self, policy: Policy | None = None) -> None:
         self.now = 0.0
         self.partitions: dict[str, Partition] = {}
-        self.runs: list[Run] = []
-        """The runs that started or ended in the latest call to `apply` or `schedule`. The next call empties it."""
+        self.runs = RunLog()
+        """The runs that started or ended in the latest call to `apply` or `schedule`. Read them before the next."""
         self._schedulers: dict[Partition, Scheduler] = {}
         self._decisions: list[Decision] = []
         self._unscheduled = 0

@@ -17,7 +17,7 @@ from moorage.model.runs import Run
 from moorage.simulator.decision_totals import DecisionTotals
 from moorage.simulator.input.policy import configure
 from moorage.simulator.input.workload import Workload
-from moorage.simulator.task_ends import TaskEnds
+from moorage.simulator.task_ends import TaskEnds, has_timed_tasks
 
 # Steps of scheduling between two reports to the listeners, so that a huge burst streams out and shows its progress.
 _BUDGET = 50_000
@@ -47,12 +47,13 @@ class Simulation:
         self.applied = 0
         """How many of the workload's events have happened."""
         self._ends = TaskEnds(self.engine)
+        self._tasks_end = not workload.is_recording and any(map(has_timed_tasks, self._events))
 
     def run(self, until: float | None = None) -> None:
         """Go on to the end of the instant `until`, or until nothing can change any more."""
         last = inf if until is None else until
         is_over = self._replay(last) if self.workload.is_recording else self._simulate(last)
-        if until is not None and (not is_over or open_runs(self.engine)):
+        if until is not None and (not is_over or any(open_runs(self.engine))):
             self.end = until
         if until is not None and not self.workload.is_recording:
             self._begin_instant(until)
@@ -109,22 +110,20 @@ class Simulation:
     def _apply_ends(self, ends: list[End | Finish]) -> None:
         """An end starts nothing, so all of them can be processed at once."""
         finished: list[Decision] = []
-        runs: list[Run] = []
         for end in ends:
             decisions = self.engine.apply(end)
             for listener in self.listeners:
                 listener(end, decisions)
             finished += decisions
-            runs += self.engine.runs
-        self._handle_runs(runs)
+            self.ended_runs += self.engine.runs.ended
         self._handle_decisions(finished)
 
     def _apply(self, event: Event) -> None:
         decisions = self.engine.apply(event)
         for listener in self.listeners:
             listener(event, decisions)
-        if self.engine.runs:
-            self._handle_runs(self.engine.runs)
+        if decisions or self.engine.runs.ended:
+            self._handle_runs()
         if decisions:
             self._handle_decisions(decisions)
 
@@ -134,14 +133,15 @@ class Simulation:
             event = Slice(at=now, budget=_BUDGET)
             for listener in self.listeners:
                 listener(event, decisions)
-        if self.engine.runs:
-            self._handle_runs(self.engine.runs)
         if decisions:
+            self._handle_runs()
             self._handle_decisions(decisions)
 
-    def _handle_runs(self, runs: list[Run]) -> None:
-        self.ended_runs += [run for run in runs if run.end is not None]
-        self._ends.record(runs)
+    def _handle_runs(self) -> None:
+        runs = self.engine.runs
+        self.ended_runs += runs.ended
+        if self._tasks_end:
+            self._ends.record(runs)
 
     def _handle_decisions(self, decisions: Sequence[Decision]) -> None:
         self.end = self.engine.now

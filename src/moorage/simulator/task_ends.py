@@ -7,11 +7,16 @@ from math import inf
 
 from moorage.engine.engine import Engine
 from moorage.engine.views.jobs import are_first_tasks
-from moorage.model.events import End, Finish
+from moorage.model.events import End, Event, Finish, Submit, Update
 from moorage.model.runs import Run
 
 _Batch = dict[str, None]
 """The names of one job's tasks that started together, end together and still run."""
+
+
+def has_timed_tasks(event: Event) -> bool:
+    groups = event.tasks if type(event) is Submit else (event.task,) if type(event) is Update else ()
+    return any(group.duration is not None or group.time_limit is not None for group in groups)
 
 
 class TaskEnds:
@@ -49,10 +54,12 @@ class TaskEnds:
         return heap[0][0] if heap else inf
 
     def due(self, now: float) -> list[End | Finish]:
-        """The events that end the tasks that are due, in the order of their starts."""
+        """The events that end the tasks that are due, in the order of their starts. Their ends need no `record`."""
         ends: list[End | Finish] = []
         while self._heap and self._heap[0][0] <= now:
             _, _, job, batch = heappop(self._heap)
+            for task in batch:
+                del self._running[job, task]
             if len(batch) > 1 and are_first_tasks(self._engine, job, list(batch)):
                 ends.append(Finish(job, len(batch), at=now))
             else:

@@ -24,6 +24,7 @@ from moorage.engine.partition.transitions import (
 )
 from moorage.engine.planning.commit import recheck
 from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Job, Task, protection_of
+from moorage.engine.state.runs import amend_run
 from moorage.model.decisions import Lost, Notice, RejectNode
 from moorage.model.errors import MoorageError
 from moorage.model.events import SetForeign, SetNode, TaskGroup
@@ -76,7 +77,7 @@ def remove_node(partition: Partition, node_id: str) -> None:
         elif task.state is not WAITING:
             if task.state is not PLACEHOLDER:
                 partition.decisions.append(Lost(partition.now, task.job.id, task.name, node_id))
-                partition.end_run(task, "lost")
+                amend_run(task, cause="lost")
             return_to_waiting(partition, task, partition.now)
     for foreign_id in list(node.foreign):
         node_set.remove_foreign(foreign_id, partition.now)
@@ -138,6 +139,7 @@ def update(partition: Partition, task: Task, spec: TaskGroup) -> None:
     state, deadline, grant = task.state, task.deadline, task.grant
     was_on = task.node.id if task.node and state is not NOMINATED else None
     if was_on:
+        amend_run(task)
         partition.release(task, None if spec.node in (None, was_on) else "lost")
     else:
         dequeue(partition, task)

@@ -6,10 +6,10 @@ from typing import Any
 from moorage.engine.handlers import reports, submit
 from moorage.engine.handlers.kubelet_reports import observe
 from moorage.engine.partition.partition import Partition
-from moorage.engine.state.jobs import Task
+from moorage.engine.state.jobs import RUNNING, TERMINATING, Task
+from moorage.engine.state.runs import amend_run, current_run
 from moorage.model import events
 from moorage.model.decisions import Notice, RejectNode
-from moorage.model.runs import EndCause
 
 _AboutAJob = events.End | events.Requeue | events.Update | events.Finish | events.Cancel
 
@@ -43,11 +43,11 @@ class Router:
             return None
         if isinstance(event, events.End):
             if task := job.tasks.get(event.task):
-                _end_run_as_reported(partition, task, event, "ended")
+                _note_reported_end(task, event, partition.now)
                 reports.end_task(partition, task, event.vacate)
         elif isinstance(event, events.Requeue):
             if task := job.tasks.get(event.task):
-                _end_run_as_reported(partition, task, event, "requeued")
+                _note_reported_end(task, event, partition.now)
                 reports.requeue(partition, task, event.avoid_node)
         elif isinstance(event, events.Update):
             if fault := self._wrong_partition(partition, event.task):
@@ -140,8 +140,8 @@ class Router:
         return next((each for each in self._partitions if each.policy.name.lower() == name.lower()), None)
 
 
-def _end_run_as_reported(
-    partition: Partition, task: Task, event: events.End | events.Requeue, default: EndCause
-) -> None:
-    if event.outcome or event.stopped_at is not None:
-        partition.end_run(task, event.outcome or default, event.exit_status, event.stopped_at)
+def _note_reported_end(task: Task, event: events.End | events.Requeue, now: float) -> None:
+    """Put what the driver knows of the task's end into its run record."""
+    if (event.outcome or event.stopped_at is not None) and task.state in (RUNNING, TERMINATING):
+        end = now if event.stopped_at is None else max(current_run(task).start, min(event.stopped_at, now))
+        amend_run(task, end=end, cause=event.outcome, exit_status=event.exit_status)

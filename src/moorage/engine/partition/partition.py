@@ -5,26 +5,25 @@ from __future__ import annotations
 from collections import OrderedDict
 from math import inf
 
-from msgspec.structs import replace
-
 from moorage.config.policy import PartitionPolicy
 from moorage.devices.usage import Grant
 from moorage.engine.pending.pending_queue import PendingQueue, pending_units
 from moorage.engine.placement.node_order import node_choice
-from moorage.engine.state.jobs import Gang, Job, PastJob, Task, Unit
+from moorage.engine.state.jobs import RUNNING, TERMINATING, Gang, Job, PastJob, Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.queues import Queue, QueueTree
+from moorage.engine.state.runs import RunLog, current_run
 from moorage.engine.state.shapes import Shapes
 from moorage.engine.state.timers import Timers
 from moorage.engine.vectors import Lanes
 from moorage.model.decisions import Decision
 from moorage.model.resources import Resources
-from moorage.model.runs import EndCause, Run
+from moorage.model.runs import EndCause
 
 
 class Partition:
-    def __init__(self, policy: PartitionPolicy, now: float, decisions: list[Decision], runs: list[Run]) -> None:
+    def __init__(self, policy: PartitionPolicy, now: float, decisions: list[Decision], runs: RunLog) -> None:
         self.policy = policy
         self.now = now
         self.decisions = decisions
@@ -100,8 +99,9 @@ class Partition:
         """The inverse of `allocate`. Without `cause`, the task's run goes on: it is about to be allocated again."""
         job, need, node = task.job, task.shape.need, task.node
         assert node
-        if cause:
-            self.end_run(task, cause)
+        if cause and (task.state is RUNNING or task.state is TERMINATING):
+            self.runs.ended.append(current_run(task, self.now, cause))
+            task.attempt, task.run = task.attempt + 1, None
         del node.tasks[task]
         task.victim_class.allocated -= 1
         job.used -= need
@@ -122,19 +122,6 @@ class Partition:
             self.terminating.pop(task, None)
         self.usage_changed[job] = None
         return node
-
-    def end_run(
-        self, task: Task, cause: EndCause, exit_status: int | None = None, stopped_at: float | None = None
-    ) -> None:
-        """Report the end of the task's run, if it has one. A victim counts as preempted unless it completed."""
-        if (run := task.run) is None:
-            return
-        if run.eviction and cause != "completed" and cause != "resized":
-            cause = "preempted"
-        end = self.now if stopped_at is None else max(run.start, min(stopped_at, self.now))
-        devices = task.grant.devices if task.grant else ()  # A kubelet may have corrected them since the start.
-        self.runs.append(replace(run, devices=devices, end=end, cause=cause, exit_status=exit_status))
-        task.run = None
 
     def set_deadline(self, task: Task, deadline: float) -> None:
         node, change = task.node, (deadline != inf) - (task.deadline != inf)

@@ -24,9 +24,10 @@ from moorage.engine.state.jobs import (
     Task,
     Unit,
 )
+from moorage.engine.state.runs import amend_run, current_run
 from moorage.model.decisions import EvictionCause, Finished, Hold, Nominate, Notice, Place, Preempt
 from moorage.model.reasons import JobState
-from moorage.model.runs import EndCause, Run
+from moorage.model.runs import EndCause
 
 COMPLETING_SECONDS = 30.0
 PAST_JOBS_KEPT = 10_000
@@ -52,22 +53,7 @@ def begin(partition: Partition, task: Task, started: float) -> None:
         else:
             place = Place(partition.now, job.id, task.name, node.id, grant.devices, grant.cpus, grant.numa)
             partition.decisions.append(place)
-        task.attempts += 1
-        task.run = run = Run(
-            job.id,
-            task.name,
-            task.attempts,
-            job.queue.path,
-            job.user,
-            node.id,
-            task.shape.resources,
-            () if grant is None else grant.devices,
-            started - task.since if started > task.since else 0.0,
-            started,
-            spec,
-            None if task.gang is None else task.gang.number,
-        )
-        partition.runs.append(run)
+        partition.runs.started_tasks.append(task)
     if job.state != "running":
         set_state(partition, job, "running")
 
@@ -75,9 +61,9 @@ def begin(partition: Partition, task: Task, started: float) -> None:
 def resize_run(partition: Partition, task: Task) -> None:
     """A task has been allocated again on its node. If its size has changed, that ends its run and starts another."""
     if (run := task.run) and run.resources != task.shape.resources:
-        partition.end_run(task, "resized")
+        partition.runs.ended.append(current_run(task, partition.now, "resized"))
         task.run = replace(run, resources=task.shape.resources, spec=task.spec, start=partition.now, continued=True)
-        partition.runs.append(task.run)
+        partition.runs.started_tasks.append(task)
 
 
 def enqueue(partition: Partition, tasks: Sequence[Task]) -> None:
@@ -145,7 +131,7 @@ def evict(
         decision = Preempt(partition.now, job.id, task.name, node.id, cause, for_job, queue, short)
         job.evictions = (*job.evictions[1 - EVICTIONS_KEPT :], decision)
         partition.decisions.append(decision)
-        task.run = task.run and replace(task.run, eviction=decision)
+        amend_run(task, eviction=decision)
         mark_terminating(partition, task)
     partition.dirty = True
 

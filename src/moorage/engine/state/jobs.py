@@ -87,9 +87,9 @@ class Task(Struct, eq=False):
     node: Node | None = None
     grant: Grant | None = None
     started: float | None = None
-    attempts: int = 0
+    attempt: int = 1
     run: Run | None = None
-    """Set while it is running or terminating."""
+    """Its run, once that holds more than these fields do: after an update or an eviction. See `current_run`."""
     deadline: float = inf
     """When its capacity will be free again, by its time limit."""
 

@@ -1,6 +1,6 @@
 """Views of jobs and tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from moorage.engine.engine import Engine
@@ -34,11 +34,16 @@ def is_waiting(job: Job | PastJob) -> bool:
     return bool(job.entries_by_class) or next(iter(job.tasks.values())).state is NOMINATED
 
 
-def unstarted_tasks(engine: Engine) -> Iterator[tuple[str, str, list[float]]]:
-    """Each job with tasks that wait, its queue, and when each of those began to wait."""
+def unstarted_tasks(engine: Engine, running: Mapping[str, int] = {}) -> Iterator[tuple[str, str, list[float]]]:
+    """Each job with tasks that wait, its queue, and when each of those began to wait.
+
+    `running` may give jobs' numbers of running tasks, so that jobs whose tasks all run are not searched.
+    """
     for partition in engine.partitions.values():
         for job in partition.jobs.values():
-            if since := [task.since for task in job.tasks.values() if task.run is None and task.state in UNSTARTED]:
+            if len(job.tasks) > running.get(job.id, 0) and (
+                since := [task.since for task in job.tasks.values() if task.state in UNSTARTED]
+            ):
                 yield job.id, job.queue.path, since
 
 

@@ -2,14 +2,15 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, groupby, pairwise
 from math import ceil
 from operator import attrgetter, mul
 
 from msgspec import Struct
 
 from moorage.engine.views.jobs import unstarted_tasks
-from moorage.engine.views.runs import open_runs
+from moorage.engine.views.runs import counted_open_runs
 from moorage.model.decisions import RejectConfig, RejectNode
 from moorage.model.quantity import UNIT
 from moorage.model.reasons import Cause
@@ -98,8 +99,11 @@ def summarise(simulation: Simulation) -> Summary:
     decided, workload = simulation.totals, simulation.workload
     begin, end = min(simulation.begin, simulation.end), simulation.end
     by_queue = {path: _QueueTotals() for path in sorted(decided.accepted)}
-    _add_runs(by_queue, simulation.ended_runs + open_runs(simulation.engine), begin, end)
-    waiting = list(unstarted_tasks(simulation.engine))
+    still_open, running = list(counted_open_runs(simulation.engine)), defaultdict[str, int](int)
+    for run, count in still_open:
+        running[run.job] += count
+    _add_runs(by_queue, chain(_counted(simulation.ended_runs), still_open), begin, end)
+    waiting = list(unstarted_tasks(simulation.engine, running))
     for _, queue, since in waiting:
         by_queue[queue].waiting += len(since)
     for eviction in decided.evictions:
@@ -125,27 +129,33 @@ def summarise(simulation: Simulation) -> Summary:
     )
 
 
-def _add_runs(by_queue: dict[str, _QueueTotals], runs: list[Run], begin: float, end: float) -> None:
-    """Equal runs of one job follow one another, and are added together."""
+def _counted(runs: list[Run]) -> Iterator[tuple[Run, int]]:
+    """Of consecutive runs that add the same to the totals, one and their number."""
+    for _, group in groupby(runs, attrgetter("job", "queue", "resources", "start", "end", "wait", "gang", "continued")):
+        equal = list(group)
+        yield equal[0], len(equal)
+
+
+def _add_runs(by_queue: dict[str, _QueueTotals], runs: Iterable[tuple[Run, int]], begin: float, end: float) -> None:
     gang_starts: set[tuple[str, int, float]] = set()
     held: defaultdict[tuple[str, Resources], float] = defaultdict(float)
-    fields = attrgetter("job", "queue", "resources", "start", "end", "wait", "gang", "continued")
-    for (job, queue, resources, start, stop, wait, gang, continued), equal in groupby(runs, fields):
-        totals, count = by_queue[queue], len(list(equal))
-        if stop is None:
+    for run, count in runs:
+        totals = by_queue[run.queue]
+        if run.end is None:
             totals.running += count
         if end > begin:
-            held[queue, resources] += count * ((end if stop is None else stop) - max(start, begin)) / (end - begin)
-        elif stop is None:
-            held[queue, resources] += count
-        if continued:
+            seconds = (end if run.end is None else run.end) - (run.start if run.start > begin else begin)
+            held[run.queue, run.resources] += count * seconds / (end - begin)
+        elif run.end is None:
+            held[run.queue, run.resources] += count
+        if run.continued:
             continue
         totals.starts += count
-        if gang is None:
-            totals.waiters_by_wait[wait] += count
-        elif (job, gang, start) not in gang_starts:
-            gang_starts.add((job, gang, start))
-            totals.waiters_by_wait[wait] += 1
+        if run.gang is None:
+            totals.waiters_by_wait[run.wait] += count
+        elif (run.job, run.gang, run.start) not in gang_starts:
+            gang_starts.add((run.job, run.gang, run.start))
+            totals.waiters_by_wait[run.wait] += 1
     for (queue, resources), weight in held.items():
         _add_weighted(by_queue[queue].use, resources, weight)
 
