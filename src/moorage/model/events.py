@@ -15,7 +15,7 @@ MAX_ALTERNATIVES = 256
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
-Outcome = Literal["completed", "failed", "timed-out", "cancelled", "lost"]
+Outcome = Literal["completed", "failed", "timed-out", "cancelled", "lost", "preempted"]
 
 _count_of = attrgetter("count")
 

@@ -8,7 +8,7 @@ from moorage.model.decisions import Preempt
 from moorage.model.events import Outcome, TaskGroup
 from moorage.model.resources import Resources
 
-EndCause = Outcome | Literal["ended", "preempted", "requeued", "resized"]
+EndCause = Outcome | Literal["ended", "requeued", "resized"]
 """`ended` is an end for which the driver reported no outcome. `requeued` is a failed start or a retry."""
 
 
