@@ -243,6 +243,13 @@ b | c
     assert left_out(workload) == {"the fields do not match the header": [4]}
 
 
+def test_a_traces_gpus_are_those_of_the_nodes_vendor(saved):
+    card = '<object type="PCIDev" pci_busid="0000:03:00.0" pci_type="0380 [1002:740f]"/>'
+    node = saved(HWLOC.replace("</object></topology>", f"{card}</object></topology>"), "amd.xml")
+    total = simulate(saved("id,duration,gpus\na,60,1\n"), nodes=[str(node)]).summary.total
+    assert (total.starts, total.use) == (1, {"amd.com/gpu": 1})
+
+
 def test_nodes_from_a_list_from_sizes_and_from_hwloc(saved):
     nodes = read_nodes([str(EXAMPLES / "nodes.csv"), "2xcpus=4,memory=1G", "cpus=1", f"2x{saved(HWLOC, 'duo.xml')}"])
     assert [node.id for node in nodes[3:]] == [

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 from moorage.model.errors import quoted
 from moorage.model.quantity import UNIT
@@ -23,6 +23,7 @@ _SIZE = re.compile(r"(.*?)\s*([KMGTP])(?:i?B?)", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d\d")
 _DAY_NUMBER = re.compile(r"[345]\d{4}([.,]\d+)?")
+_EPOCH = datetime(1970, 1, 1)
 _NO_LIMIT = ("unlimited", "infinite", "partition_limit", "invalid")
 
 
@@ -157,7 +158,7 @@ def _date(text: str, day_first: bool | None) -> float:
         moment = datetime.fromisoformat(text)
     except ValueError:
         moment = _spelled_date(text, day_first)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
 
 
 def _spelled_date(text: str, day_first: bool | None) -> datetime:

@@ -2,11 +2,13 @@
 
 import re
 from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from copy import copy
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import ceil, inf
-from operator import sub
+from operator import attrgetter, sub
 from unicodedata import normalize
 
 from msgspec.structs import replace
@@ -17,6 +19,7 @@ from moorage.model.events import MAX_TASKS_PER_EVENT, Configure, Event, SetNode,
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.text.wording import counted, describe_amounts
+from moorage.model.topology import is_gpu
 from moorage.simulator.input.policy import default_config
 from moorage.simulator.input.traces.cells import MIB
 from moorage.simulator.input.traces.nodes import MAX_NODES, MODEL_LABEL, OWNER_LABEL, capacity_of, plain_node
@@ -25,25 +28,41 @@ from moorage.simulator.input.workload import Workload
 
 COVERED_TIME = 0.9
 _HOST_LABEL = "host"
+_size = attrgetter("cpus", "memory", "gpus", "nodes", "copies", "is_gang")
 _AMOUNTS = {VCORE: "cpus", MEMORY: "memory", GPU: "gpus"}
 
 
 def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
     trace = copy(trace)  # The caller may convert it again, for other nodes.
     trace.notes = list(trace.notes)
+    gpu = GPU
     if nodes:
-        capacities = set(map(capacity_of, nodes))
-        machine = Resources({name: max(size.get(name, 0) for size in capacities) for name in _AMOUNTS})
+        capacities = Counter(map(capacity_of, nodes))
+        gpu = _gpu_resource(trace, capacities)
+        machine = Resources(
+            {name: max(size.get(gpu if name == GPU else name, 0) for size in capacities) for name in _AMOUNTS}
+        )
     else:
-        machine = trace.machine or _largest_task(trace.jobs)
+        machine = trace.machine or _largest_task(list(_by_size(trace.jobs)))
         nodes = _default_cluster(trace, machine)
     _drop_unavailable_requests(trace, machine, nodes)
-    jobs = [_submission(job, machine, len(nodes)) for job in trace.jobs]
+    jobs = _submissions(trace.jobs, machine, len(nodes), gpu)
     if any(job.tasks[0].constraints for job in jobs):
         nodes = [replace(node, labels=(node.labels or {}) | {_HOST_LABEL: node.id}) for node in nodes]
     events: list[Event] = [*_guarantees(trace, nodes), *nodes, *jobs]
     waits = {job.id: job.wait for job in trace.jobs if job.wait is not None}
     return Workload(events, trace.source, notes=tuple(trace.notes), skipped=trace.skipped_rows(), real_waits=waits)
+
+
+def _gpu_resource(trace: Trace, capacities: Counter[Resources]) -> str:
+    """A trace's GPUs have no vendor, so they are the kind of which the cluster has most."""
+    amounts: Counter[str] = Counter()
+    for size, count in capacities.items():
+        amounts.update({name: amount * count for name, amount in size.items() if is_gpu(name)})
+    gpu = max(sorted(amounts), key=amounts.__getitem__, default=GPU)
+    if len(amounts) > 1:
+        trace.notes.append(f"The nodes have several kinds of GPU, and jobs ask only for the commonest, {gpu}.")
+    return gpu
 
 
 def _largest_task(jobs: list[TraceJob]) -> Resources:
@@ -62,7 +81,9 @@ def _default_cluster(trace: Trace, machine: Resources) -> list[SetNode]:
             f"The cluster is one pool of {describe_amounts(machine)}, as in the log; --nodes changes it."
         )
         return [SetNode(at=0, id="pool", capacity=machine)]
-    widest = max(_node_count(job, machine) * (job.copies if job.nodes != 1 or job.is_gang else 1) for job in trace.jobs)
+    widest = max(
+        _node_count(job, machine) * (job.copies if job.nodes != 1 or job.is_gang else 1) for job in _by_size(trace.jobs)
+    )
     count = min(MAX_NODES, max(widest, ceil(round(_typical_node_demand(trace.jobs, machine), 6))))
     trace.notes.append(
         f"The trace names no cluster, so it runs on {counted(count, 'node')} of {describe_amounts(machine)}: "
@@ -76,14 +97,18 @@ def _typical_node_demand(jobs: list[TraceJob], machine: Resources) -> float:
     """The number of nodes that would be enough most of the time, if every job started at once."""
     cpus, memory, gpus = (machine.get(name, inf) for name in _AMOUNTS)
     end = max(job.submit + (job.duration or 0) for job in jobs) + 1
-    changes = []
+    changes: defaultdict[float, float] = defaultdict(float)
     for job in jobs:
         nodes = job.copies * max(job.cpus / cpus, job.memory / memory, job.gpus / gpus)
-        changes += [(job.submit, nodes), (end if job.duration is None else job.submit + job.duration, -nodes)]
-    times, steps = zip(*sorted(changes), strict=True)
-    levels = sorted(zip(accumulate(steps), map(sub, times[1:], times), strict=False))
-    covered = list(accumulate(seconds for _, seconds in levels))
-    return float(levels[bisect_left(covered, COVERED_TIME * covered[-1])][0])
+        changes[job.submit] += nodes
+        changes[end if job.duration is None else job.submit + job.duration] -= nodes
+    times = sorted(changes)
+    seconds_at: defaultdict[float, float] = defaultdict(float)
+    for level, seconds in zip(accumulate(map(changes.__getitem__, times)), map(sub, times[1:], times), strict=False):
+        seconds_at[level] += seconds
+    levels = sorted(seconds_at)
+    covered = list(accumulate(map(seconds_at.__getitem__, levels)))
+    return levels[bisect_left(covered, COVERED_TIME * covered[-1])] if levels else 0
 
 
 def _drop_unavailable_requests(trace: Trace, machine: Resources, nodes: list[SetNode]) -> None:
@@ -114,6 +139,11 @@ def _guarantees(trace: Trace, nodes: list[SetNode]) -> list[Configure]:
     return [Configure(at=0, yaml=default_config(owned))]
 
 
+def _by_size(jobs: list[TraceJob]) -> Iterable[TraceJob]:
+    """One job of each size. A trace has few sizes and many jobs."""
+    return dict(zip(map(_size, jobs), jobs, strict=True)).values()
+
+
 def _node_count(job: TraceJob, machine: Resources) -> int:
     """Over how many nodes the job is spread."""
     if job.nodes:
@@ -122,44 +152,45 @@ def _node_count(job: TraceJob, machine: Resources) -> int:
     return min(needed, MAX_TASKS_PER_EVENT // job.copies)
 
 
-def _anti_affinity(job: TraceJob, machine: Resources, node_count: int) -> Constraints | None:
-    """Puts each task on its own node. The rule slows a run, so it is left out where no node could hold two anyway."""
+def _needs_anti_affinity(job: TraceJob, machine: Resources, node_count: int) -> bool:
+    """Each task gets its own node. The rule slows a run, so it is left out where no node could hold two anyway."""
     if not job.nodes or job.nodes == 1 or job.nodes * job.copies > node_count:
-        return None
+        return False
     smallest = _split_evenly(job.cpus, job.memory, job.gpus, job.nodes)[-1][0]
-    if any(2 * amount > machine.get(name, 0) for name, amount in smallest.items()):
-        return None
-    members = Peers((Requirement("job", values=frozenset({job.id})),), _HOST_LABEL)
-    return Constraints(Identity(labels={"job": job.id}), anti_affinity=(members,))
+    return all(2 * amount <= machine.get(name, 0) for name, amount in smallest.items())
 
 
-def _submission(job: TraceJob, machine: Resources, node_count: int) -> Submit:
-    width = _node_count(job, machine)
-    selector = {MODEL_LABEL: list(job.gpu_models)} if job.gpu_models else None
-    tasks = [
-        TaskGroup(resources, count * job.copies, job.priority, job.duration, job.time_limit, selector=selector)
-        for resources, count in _split_evenly(job.cpus, job.memory, job.gpus, width)
-    ]
-    if anti_affinity := _anti_affinity(job, machine, node_count):
-        tasks = [replace(group, constraints=anti_affinity) for group in tasks]
-    queue, tags = _queue(job.queue)
-    return Submit(
-        at=job.submit,
-        id=job.id,
-        tasks=tasks,
-        queue=queue,
-        user=_account_name(job.user, "u") or "nobody",
-        groups=(_account_name(job.group, "g"),) if job.group else (),
-        tags=tags,
-        gang=width > 1 or job.is_gang,
-    )
+def _anti_affinity(job_id: str) -> Constraints:
+    members = Peers((Requirement("job", values=frozenset({job_id})),), _HOST_LABEL)
+    return Constraints(Identity(labels={"job": job_id}), anti_affinity=(members,))
 
 
-@lru_cache(maxsize=4096)
-def _split_evenly(cpus: int, memory: int, gpus: int, width: int) -> tuple[tuple[Resources, int], ...]:
+def _submissions(jobs: list[TraceJob], machine: Resources, node_count: int, gpu: str) -> list[Submit]:
+    layouts = {}
+    for job in _by_size(jobs):
+        width = _node_count(job, machine)
+        parts = [
+            (part, count * job.copies) for part, count in _split_evenly(job.cpus, job.memory, job.gpus, width, gpu)
+        ]
+        layouts[_size(job)] = parts, width > 1 or job.is_gang, _needs_anti_affinity(job, machine, node_count)
+    submissions = []
+    for job in jobs:
+        parts, is_gang, is_apart = layouts[_size(job)]
+        tasks = [TaskGroup(part, count, job.priority, job.duration, job.time_limit) for part, count in parts]
+        if job.gpu_models or is_apart:
+            selector = {MODEL_LABEL: list(job.gpu_models)} if job.gpu_models else None
+            constraints = _anti_affinity(job.id) if is_apart else None
+            tasks = [replace(group, selector=selector, constraints=constraints) for group in tasks]
+        queue, tags = _queue(job.queue)
+        user, groups = _identity(job.user, job.group)
+        submissions.append(Submit(job.id, tasks, queue, user, groups, tags, is_gang, at=job.submit))
+    return submissions
+
+
+def _split_evenly(cpus: int, memory: int, gpus: int, width: int, gpu: str = GPU) -> tuple[tuple[Resources, int], ...]:
     """Even parts with their counts. Whole CPUs and GPUs stay whole, so the first members may get one more."""
     splits = {}
-    for name, amount in ((VCORE, cpus), (MEMORY, memory), (GPU, gpus)):
+    for name, amount in ((VCORE, cpus), (MEMORY, memory), (gpu, gpus)):
         step = 1 if amount % UNIT else UNIT
         each, over = divmod(amount // step, width)
         splits[name] = (each + bool(over), 0, step) if name == MEMORY else (each, over, step)
@@ -182,6 +213,10 @@ def _queue(written: str) -> tuple[str | None, dict[str, str]]:
 
 
 @lru_cache(maxsize=4096)
+def _identity(user: str, group: str) -> tuple[str, tuple[str, ...]]:
+    return _account_name(user, "u") or "nobody", (_account_name(group, "g"),) if group else ()
+
+
 def _account_name(written: str, prefix: str) -> str:
     """A name that ACLs and limits can hold."""
     name = re.sub(r"[^a-zA-Z0-9_.@-]", _escape, normalize("NFKC", written[:MAX_ID_LENGTH]))
