@@ -17,7 +17,7 @@ CANCELLED = 143
 LOG_LOSS = "bytes of output are missing from its log"
 """These words are in the reason of a task whose log is not whole."""
 
-State = Literal["waiting", "running", "completed", "failed", "timed-out", "cancelled", "lost"]
+State = Literal["waiting", "running", "completed", "failed", "timed-out", "cancelled", "lost", "preempted"]
 JobId = Annotated[int, Meta(ge=0, le=2**62)]
 Bytes = Annotated[int, Meta(ge=0, le=2**62)]
 
