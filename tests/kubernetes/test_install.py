@@ -71,8 +71,8 @@ def test_the_charts_own_commands_take_a_plain_deployment_to_its_authors_queue(la
     lab.install(f"listenAddress={address}")
     lab.configure(QUEUE_PER_USER)
     api.create("nodes", node("node-1"))
-    scheduler, webhook = api.get("deployments", "moorage", NAMESPACE)["spec"]["template"]["spec"]["containers"]
-    for container in (scheduler, webhook):
+    for name in "moorage", "moorage-webhook":
+        [container] = api.get("deployments", name, NAMESPACE)["spec"]["template"]["spec"]["containers"]
         process = lab.track(Process([*MOORAGE, *container["args"]], lab.log_path(container["name"]), lab.environment))
         for probe in (container[kind]["httpGet"] for kind in ("livenessProbe", "readinessProbe")):
             url = f"{probe['scheme'].lower()}://{address}:{container['ports'][0]['containerPort']}{probe['path']}"

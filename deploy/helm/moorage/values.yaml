@@ -13,13 +13,13 @@ yunikornDefaults: {}
 # The name of the Secret that holds the settings of the `ldap` group resolver.
 ldapSecret: ""
 
-# One replica schedules, the others stand by, and all answer HTTP and admission requests.
+# One replica schedules, the others stand by, and all answer HTTP. The webhook has as many replicas.
 replicaCount: 2
 serviceAccount: moorage
 hostNetwork: false
 # "[::]" in a cluster whose pods have IPv6 addresses.
 listenAddress: 0.0.0.0
-priorityClassName: ""
+priorityClassName: system-cluster-critical
 resources:
   requests:
     cpu: 200m
@@ -50,7 +50,7 @@ serviceMonitor:
 
 embedAdmissionController: true
 admissionController:
-  # The webhook shares the scheduler's pod, so this too puts the whole pod on the host's network.
+  # The API server calls both the webhook and the scheduler, so this too puts all pods on the host's network.
   hostNetwork: false
   service:
     type: ClusterIP

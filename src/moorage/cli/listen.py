@@ -47,18 +47,18 @@ def listen_options(command: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         if insecure_no_auth and (token_file or require_token):
             raise click.UsageError("--insecure-no-auth contradicts --token-file and --require-token; keep one.")
-        listen = Listen(*_host_and_port(address), token_file, require_token, insecure_no_auth)
+        listen = Listen(*host_and_port(address), token_file, require_token, insecure_no_auth)
         return command(*others, listen=listen, **named)
 
     return with_listen
 
 
-def _host_and_port(address: str | None) -> tuple[str, int | None]:
+def host_and_port(address: str | None, option: str = "--listen") -> tuple[str, int | None]:
     if address is None:
         return Listen().host, None
     match = _ADDRESS.fullmatch(address.strip())
     if not match or int(match["port"]) > 65535:
         raise click.BadParameter(
-            f"{address!r} is not an address; write one such as 127.0.0.1:9080 or [::1]:9080", param_hint="--listen"
+            f"{address!r} is not an address; write one such as 127.0.0.1:9080 or [::1]:9080", param_hint=option
         )
     return match["ipv6"] or match["name"] or Listen().host, int(match["port"])

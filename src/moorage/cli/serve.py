@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from moorage.cli.listen import listen_options
+from moorage.cli.listen import host_and_port, listen_options
 from moorage.cli.output import plain
 from moorage.host.api.protocol import ServerInfo
 from moorage.host.api.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, Settings
@@ -61,6 +61,11 @@ def _log_limit(text: str) -> int:
 @listen_options
 @click.option("--kubernetes", is_flag=True, help="Schedule a Kubernetes cluster, and not this machine.")
 @click.option("--leader-elect/--no-leader-elect", default=True, help="On Kubernetes, take turns with other replicas.")
+@click.option(
+    "--resize-webhook",
+    metavar="HOST:PORT",
+    help="On Kubernetes, answer here when the API server asks whether quotas allow a pod's resize.",
+)
 @click.pass_context
 def serve(
     context: click.Context,
@@ -73,13 +78,14 @@ def serve(
     listen: Listen,
     kubernetes: bool,
     leader_elect: bool,
+    resize_webhook: str | None,
 ) -> None:
     """Schedule this machine until SIGTERM or Ctrl-C. Running jobs carry on, and the next server finds them.
 
     Run by root it serves every user, and runs each job as its submitter. State is kept in $MOORAGE_STATE_DIR, or else
     in ~/.local/state/moorage.
     """
-    for name in _HOST_ONLY if kubernetes else ("leader_elect",):
+    for name in _HOST_ONLY if kubernetes else ("leader_elect", "resize_webhook"):
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(
                 f"--{name.replace('_', '-')} {'cannot go with' if kubernetes else 'needs'} --kubernetes."
@@ -87,7 +93,8 @@ def serve(
     if kubernetes:
         from moorage.cli.serve_kubernetes import serve_kubernetes
 
-        serve_kubernetes(listen=listen, record=record, leader_elect=leader_elect)
+        resize_address = host_and_port(resize_webhook, "--resize-webhook") if resize_webhook else None
+        serve_kubernetes(listen=listen, record=record, leader_elect=leader_elect, resize_address=resize_address)
     else:
         # Links are left as they are, so that pointing one at another file counts as an edit.
         config, topology = (file and str(Path(file).absolute()) for file in (config, topology))

@@ -19,18 +19,22 @@ from moorage.runtime.recording import Recorder
 from moorage.server.app import serving
 from moorage.server.http.settings import DriverInfo, Listen
 
+Address = tuple[str, int | None]
 
-def serve_kubernetes(listen: Listen, record: Path | None = None, leader_elect: bool = True) -> None:
+
+def serve_kubernetes(
+    listen: Listen, record: Path | None = None, leader_elect: bool = True, resize_address: Address | None = None
+) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("moorage").setLevel(logging.INFO)
     try:
         import uvloop  # Its TLS takes a tenth off the cost of a bind.
     except ImportError:
         raise MoorageError(NOT_INSTALLED) from None
-    uvloop.run(_serve(listen, record, leader_elect))
+    uvloop.run(_serve(listen, record, leader_elect, resize_address))
 
 
-async def _serve(listen: Listen, record: Path | None, leader_elect: bool) -> None:
+async def _serve(listen: Listen, record: Path | None, leader_elect: bool, resize_address: Address | None) -> None:
     stop = stop_signal()
     runtime = Runtime(Engine())
     async with contextlib.AsyncExitStack() as stack:
@@ -39,6 +43,12 @@ async def _serve(listen: Listen, record: Path | None, leader_elect: bool) -> Non
             runtime.listeners.append(stack.enter_context(contextlib.closing(Recorder(record, runtime.engine))))
         cluster = Cluster(client)
         driver = Driver(cluster, client, runtime, leader_elect)
+        if resize_address:
+            from moorage.kubernetes.webhook.resize import ResizeWebhook
+
+            webhook = ResizeWebhook(cluster, client, driver.resize_quota.check)
+            driver.run_when_ready(webhook.rotator.run)
+            driver.run_when_ready(partial(webhook.serve, resize_address[0], resize_address[1] or 0))
         info = DriverInfo(
             cluster_id=lambda: cluster.settings.cluster_id,
             kind="kubernetes",

@@ -14,7 +14,7 @@ from moorage.model.errors import MoorageError
 def webhook(host: str, port: int) -> None:
     """Serve the Kubernetes admission webhook of the install in $NAMESPACE.
 
-    The Helm chart registers it, and runs it beside every scheduler.
+    The Helm chart registers it, and runs it as a Deployment of its own.
     """
     try:
         from moorage.kubernetes.webhook.server import serve

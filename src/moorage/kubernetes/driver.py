@@ -6,7 +6,7 @@ import gc
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from moorage.kubernetes.actions.autoscaler_pods import AutoscalerPods, is_placeh
 from moorage.kubernetes.actions.binder import Binder
 from moorage.kubernetes.actions.dispatch import Dispatcher
 from moorage.kubernetes.actions.evictor import Evictor
+from moorage.kubernetes.actions.node_protector import NodeProtector
 from moorage.kubernetes.actions.status_writer import StatusWriter
 from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.objects import Pod
@@ -33,6 +34,7 @@ from moorage.kubernetes.plugins.registry import create_plugins
 from moorage.kubernetes.sync.config_watch import ConfigWatcher
 from moorage.kubernetes.sync.job_grouper import JobGrouper
 from moorage.kubernetes.sync.reconciler import Reconciler
+from moorage.kubernetes.sync.resize_quota import ResizeQuota
 from moorage.kubernetes.sync.translator import Translator, pod_tags
 from moorage.kubernetes.sync.users import Users
 from moorage.model.decisions import Decision
@@ -59,6 +61,7 @@ class Driver:
         self._leadership = Leadership()
         self._election = Election(client, cluster.namespace, self._leadership) if leader_elect else None
         self._is_leader = False
+        self._when_ready: list[Callable[[], Coroutine[Any, Any, None]]] = []
         self._names: frozenset[str] = frozenset()
         self._reconciling = asyncio.Lock()
         self._pause = SchedulingPause(runtime)
@@ -79,11 +82,17 @@ class Driver:
         self._autoscaler_pods = AutoscalerPods(cluster, writer, jobs, events)
         self._status = StatusWriter(writer, runtime.engine, self._reconciler, jobs, events, self._autoscaler_pods)
         self._dispatcher = Dispatcher(cluster, jobs, binder, Evictor(writer, spawn, events), events)
+        self._node_protector = NodeProtector(cluster, writer, runtime.engine)
+        self.resize_quota = ResizeQuota(runtime.engine, self._reconciler.records, self._serves)
         runtime.listeners.append(self._on_decisions)
 
     def task_tags(self, job: str, task: str) -> Mapping[str, str]:
         record = self._jobs.find(job, task)
         return pod_tags(record.pod.metadata.namespace, record.pod.metadata.name) if record else {}
+
+    def run_when_ready(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Have `work` run in the background once the engine has the whole cluster, on a standby too."""
+        self._when_ready.append(work)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set. Raises MoorageError if it cannot start, or if it loses the leader election."""
@@ -117,6 +126,8 @@ class Driver:
         self._choose_names()
         await self._rebuild(checkpoint)
         spawn(self._follow())
+        for work in self._when_ready:
+            spawn(work())
         self.is_ready = True
 
         if self._election and not is_leader:
@@ -132,14 +143,9 @@ class Driver:
             self._apply(checkpoint.engine)
         log.info("leading: %d nodes, %d pods", len(cluster.nodes.items), len(self._reconciler.records))
         self._is_leader = True
-        for work in (
-            self._runtime.run(),
-            self._binder.run(),
-            self._status.run(),
-            self._autoscaler_pods.run(),
-            self._save(),
-        ):
-            spawn(work)
+        for part in self._runtime, self._binder, self._status, self._autoscaler_pods, self._node_protector:
+            spawn(part.run())
+        spawn(self._save())
         self._pause.release(self)
 
     def _keep_leadership(self) -> None:
@@ -199,6 +205,7 @@ class Driver:
 
     def _on_decisions(self, event: Event, decisions: Sequence[Decision]) -> None:
         self._status.is_stale = True
+        self._node_protector.changed.set()
         for decision in decisions:
             self._dispatcher.dispatch(decision)
 

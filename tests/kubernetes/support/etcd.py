@@ -12,7 +12,7 @@ import urllib3
 
 # What the control plane keeps for itself, and may still be writing when the snapshot is taken.
 SYSTEM_KEYS = re.compile(
-    rb"/registry/(apiregistration|clusterroles/(system:|admin$|edit$|view$)|endpointslices|flowschemas|masterleases"
+    rb"/registry/(apiregistration|clusterroles/(system:|admin$|edit$|view$)|endpointslices|flowschemas/(?!moorage)|masterleases"
     rb"|prioritylevel|ranges|servicecidrs|services/endpoints|services/specs/default/kubernetes$|ipaddresses/127.96.0.1$"
     rb"|(leases|secrets|serviceaccounts)/kube-|configmaps/(kube-|default/kube-root))"
 )
@@ -36,17 +36,17 @@ class Snapshot:
     def restore(self):
         # A controller may make a pod for an owner that has just gone, so look again until nothing is left.
         for passes in range(MAX_PASSES):
-            additions = [key for key in self._read(keys_only=True) if not (key in self.saved or SYSTEM_KEYS.match(key))]
+            present = self._read(keys_only=True)
+            for key, entry in self.saved.items():
+                if present.get(key, {}).get("mod_revision") != entry["mod_revision"]:
+                    reply = self._call("put", key=entry["key"], value=entry["value"])
+                    entry["mod_revision"] = reply["header"]["revision"]
+            additions = [key for key in present if not (key in self.saved or SYSTEM_KEYS.match(key))]
             if not additions:
-                break
+                return
             self._delete(additions)
             time.sleep(passes * 0.05)  # The controllers' caches need time to see the deletions.
-        else:
-            raise RuntimeError(f"after {MAX_PASSES} passes, objects are still being made: {additions[:5]}")
-        present = self._read(keys_only=True)
-        for key, entry in self.saved.items():
-            if present.get(key, {}).get("mod_revision") != entry["mod_revision"]:
-                entry["mod_revision"] = self._call("put", key=entry["key"], value=entry["value"])["header"]["revision"]
+        raise RuntimeError(f"after {MAX_PASSES} passes, objects are still being made: {additions[:5]}")
 
     def compact(self):
         """Forget history, so that a watch from an old version gets 410 once the API server has restarted."""

@@ -100,6 +100,8 @@ class Lab:
             controllers.wait_for(lambda: self.api.get("serviceaccounts", "default", NAMESPACE))
             controllers.wait_for(lambda: self.api.get("configmaps", "kube-root-ca.crt", NAMESPACE))
             controllers.wait_for(lambda: self.api.get("deployments", "moorage", NAMESPACE)["status"])
+            controllers.wait_for(lambda: self.api.get("deployments", "moorage-webhook", NAMESPACE)["status"])
+            controllers.wait_for(lambda: self.api.get("resourcequotas", "moorage", NAMESPACE)["status"])
             self.snapshot = Snapshot(self.etcd_url)
         except BaseException:
             self.__exit__()

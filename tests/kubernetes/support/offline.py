@@ -19,14 +19,14 @@ from moorage.model.decisions import Place
 
 
 class Offline:
-    def __init__(self):
+    def __init__(self, serves=lambda pod: True):
         self.engine, self.events = Engine(), []
         self.cluster = cluster = Cluster(client=None)
         self.writer, spawn = Writer(None, Leadership()), asyncio.create_task
         translator = Translator(cluster, create_plugins(cluster, self._apply, self.writer, spawn))
         users = Users(cluster, spawn, trust_all=True)
         self.jobs = JobGrouper(cluster, self._apply, time.time, translator, users, EventRecorder(self.writer))
-        self.reconciler = Reconciler(cluster, self._apply, translator, users, self.jobs, serves=lambda pod: True)
+        self.reconciler = Reconciler(cluster, self._apply, translator, users, self.jobs, serves)
         self._versions = count(1)
         self.put("namespaces", {"metadata": {"name": "default"}})
 

@@ -1,5 +1,5 @@
 {{/*
-The guard of user.info. The scheduler believes that annotation only while this object exists.
+Validates user.info. The scheduler trusts that annotation only while this object exists.
 
 It fails closed, in every namespace and whatever the labels. An outage still stops no ordinary work, because the API
 server settles the ordinary cases itself, by the match conditions: nothing written, one's own identity, or a copy made
@@ -12,7 +12,7 @@ by a controller. Only the rest is sent to the webhook, which knows who else is t
 {{- end }}
 
 {{/* Takes (list $ PATH), where PATH leads from an object to its pod or template. */}}
-{{- define "moorage.identityGuard" -}}
+{{- define "moorage.identityCheck" -}}
 {{- $new := include "moorage.userInfo" (print "object" (last .)) -}}
 {{- $old := include "moorage.userInfo" (print "oldObject" (last .)) -}}
 {{ include "moorage.webhookCall" (list (first .) "/validate-identity") }}
@@ -49,7 +49,7 @@ kind: ValidatingWebhookConfiguration
     moorage.io/trusts-older-pods: {{ $trustOlderPods | quote }}
 webhooks:
   - name: pods.identity.moorage.io
-    {{- include "moorage.identityGuard" (list $ "") | nindent 4 }}
+    {{- include "moorage.identityCheck" (list $ "") | nindent 4 }}
     rules:
       # A status update can change annotations too, and a binding copies its own to the pod.
       - operations: [CREATE, UPDATE]
@@ -57,15 +57,15 @@ webhooks:
         apiVersions: [v1]
         resources: [pods, pods/status, pods/binding, bindings]
   - name: workloads.identity.moorage.io
-    {{- include "moorage.identityGuard" (list $ ".?spec.?template") | nindent 4 }}
+    {{- include "moorage.identityCheck" (list $ ".?spec.?template") | nindent 4 }}
     rules: {{- include "moorage.workloadRules" . | nindent 6 }}
   - name: cronjobs.identity.moorage.io
-    {{- include "moorage.identityGuard" (list $ ".?spec.?jobTemplate.?spec.?template") | nindent 4 }}
+    {{- include "moorage.identityCheck" (list $ ".?spec.?jobTemplate.?spec.?template") | nindent 4 }}
     rules:
       - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [cronjobs]}
   # A StatefulSet makes pods from the templates in its revisions.
   - name: revisions.identity.moorage.io
-    {{- include "moorage.identityGuard" (list $ ".?data.?spec.?template") | nindent 4 }}
+    {{- include "moorage.identityCheck" (list $ ".?data.?spec.?template") | nindent 4 }}
     rules:
       - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [controllerrevisions]}
 {{- end }}

@@ -10,11 +10,13 @@ rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
-  # Binding, explaining, preempting, and stand-in pods for autoscalers.
+  # Binding, explaining, preempting, and the pods that show gangs to autoscalers.
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  # Protecting held nodes from autoscalers. node-policy.yaml limits this to three annotations.
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   # Volumes.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
@@ -30,7 +32,7 @@ rules:
   # The tokens of those who call our HTTP API.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-  # Whether identities are guarded.
+  # Whether identities are validated.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [moorage-identity]
@@ -39,7 +41,7 @@ rules:
   # Publishing the webhook's certificate authorities.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
-    resourceNames: [moorage-configuration, moorage-identity, moorage-mutations]
+    resourceNames: [moorage-configuration, moorage-identity, moorage-mutations, moorage-resize]
     verbs: [list, watch, patch]
   {{- end }}
 ---

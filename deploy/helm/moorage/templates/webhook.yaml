@@ -1,10 +1,36 @@
 {{- if .Values.embedAdmissionController }}
+# Pods of its own, so that it stays in service while the scheduler starts, restarts or is not ready.
+{{ include "moorage.deployment" (list $ "moorage-webhook" "webhook") }}
+      containers:
+        - name: webhook
+          {{- include "moorage.container" . | nindent 10 }}
+          args:
+            - webhook
+            - {{ .Values.listenAddress | trimAll "[]" | print "--host=" | quote }}
+          ports:
+            - {name: webhook, containerPort: 9089}
+          livenessProbe:
+            httpGet: {port: webhook, scheme: HTTPS, path: /health}
+            initialDelaySeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {port: webhook, scheme: HTTPS, path: /health}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          # Keeps answering until the Service has stopped sending requests here.
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}
+          resources: {{ toJson .Values.admissionController.resources }}
+---
+{{ include "moorage.disruptionBudget" (list $ "moorage-webhook") }}
+---
 apiVersion: v1
 kind: Service
 {{ include "moorage.metadata" (list $ "moorage-webhook") }}
 spec:
   type: {{ .Values.admissionController.service.type }}
-  selector: {{- include "moorage.selector" . | nindent 4 }}
+  selector: {app.kubernetes.io/name: moorage-webhook}
   ports:
     - {name: webhook, port: 9089, targetPort: webhook}
 ---
@@ -34,8 +60,8 @@ webhooks:
       - name: not-moorage-itself
         expression: >-
           request.namespace != '{{ .Release.Namespace }}'
-          || object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') != 'moorage'
-      - name: not-a-stand-in
+          || !(object.metadata.?labels[?'app.kubernetes.io/name'].orValue('') in ['moorage', 'moorage-webhook'])
+      - name: not-an-autoscaler-pod
         expression: >-
           request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:{{ .Values.serviceAccount }}'
       # A Deployment whose ReplicaSet came back changed would make another, without end.

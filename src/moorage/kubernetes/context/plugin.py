@@ -35,7 +35,7 @@ class Plugin:
         return task
 
     def amend_foreign(self, pod: Pod, event: SetForeign) -> SetForeign:
-        """Add to the report of a pod that another scheduler has bound."""
+        """Add to the report of a pod that another scheduler has bound or nominated."""
         return event
 
     def before_bind(self, pod: Pod, place: Place) -> Awaitable[None] | None:

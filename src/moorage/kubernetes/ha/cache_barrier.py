@@ -15,7 +15,7 @@ POLL_SECONDS = 0.01
 
 
 async def refresh_caches(cluster: Cluster, writer: Writer, waiting: Iterable[Pod]) -> None:
-    """Pods take seconds to list in a large cluster, so a probe write is tried first. No leader writes nodes."""
+    """Pods take seconds to list in a large cluster, so a probe write is tried first. No decision writes nodes."""
     probe = next(iter(waiting), None)
 
     async def refresh_pods() -> None:

@@ -15,6 +15,7 @@ from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.plugin import PodMustWait
+from moorage.kubernetes.sync.foreign_preemptions import ForeignPreemptions, nominated_node
 from moorage.kubernetes.sync.job_grouper import JobGrouper, as_reported
 from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Explanation, PodRecord
 from moorage.kubernetes.sync.task_groups import MalformedAnnotation, declared_roles
@@ -53,6 +54,7 @@ class Reconciler:
         self._users = users
         self._jobs = jobs
         self._serves = serves
+        self._foreign_preemptions = ForeignPreemptions(cluster, apply, translator)
         self._nodes: dict[str, SetNode] = {}
         self._on_missing_node: dict[str, set[str]] = {}
         """The pods that are bound to a node that does not exist, by that node."""
@@ -131,7 +133,7 @@ class Reconciler:
         for name in names:
             del self._nodes[name]
         for record in self.records.values():
-            if record.pod.spec.node_name in names:
+            if self._node_of(record.pod) in names:
                 self._withdraw(record, vacate=True)
                 self._cluster.retranslate_pod(record.pod.key)
         for name in sorted(names):
@@ -155,7 +157,7 @@ class Reconciler:
         if record is None:
             record = self.records[key] = PodRecord(pod)
 
-        node = pod.spec.node_name
+        node = self._node_of(pod)
         if not node:
             self.unbound[key] = record
             return self._sync_waiting(record)
@@ -164,17 +166,21 @@ class Reconciler:
             self._withdraw(record, vacate=True)
             self._on_missing_node.setdefault(node, set()).add(key)
             return None
-        if node != record.node and not record.foreign and self._binder:
+        if node != (record.foreign.node if record.foreign else record.node) and self._binder:
             self._binder.cancel_unsent(node)
         if self._serves(pod) and _id_fits(pod) and not record.has_no_queue:
             return self._sync_task(record, node)
-        self._sync_foreign(record)
+        self._sync_foreign(record, node)
         return None
+
+    def _node_of(self, pod: Pod) -> str:
+        """Another scheduler's pod counts on a node from its nomination on, because it will be bound there."""
+        return pod.spec.node_name or ("" if self._serves(pod) else nominated_node(pod))
 
     def _is_tracked(self, pod: Pod) -> bool:
         if pod.is_finished:
             return False
-        return bool(pod.spec.node_name) or (
+        return bool(self._node_of(pod)) or (
             pod.metadata.deletion_timestamp is None and not pod.spec.scheduling_gates and self._serves(pod)
         )
 
@@ -224,11 +230,13 @@ class Reconciler:
             self._apply(Update(at=0, job=record.job.header.id, task=as_reported(record)))
         return None
 
-    def _sync_foreign(self, record: PodRecord) -> None:
+    def _sync_foreign(self, record: PodRecord, node: str) -> None:
+        if not record.foreign:
+            self._foreign_preemptions.release(node)
         if record.job:
             self._withdraw(record)
             self._jobs.leave(record)
-        event = self._translator.foreign(record.pod)
+        event = self._translator.foreign(record.pod, node)
         if event != record.foreign:
             record.foreign = event
             self._apply(event)
@@ -267,12 +275,14 @@ class Reconciler:
         pod = record.pod
         del self.records[key]
         self.unbound.pop(key, None)
-        if (keys := self._on_missing_node.get(pod.spec.node_name)) is not None:
+        if (keys := self._on_missing_node.get(node := self._node_of(pod))) is not None:
             keys.discard(key)
             if not keys:
-                del self._on_missing_node[pod.spec.node_name]
+                del self._on_missing_node[node]
         self._withdraw(record, vacate=record.evicted or _will_be_replaced(pod))
         self._jobs.leave(record)
+        if node in self._nodes:
+            self._foreign_preemptions.pod_removed(record)
         for plugin in self._translator.plugins:
             plugin.forget(pod)
 

@@ -77,6 +77,10 @@ class PodRecord(Struct, eq=False):
     shown: Explanation | None = None
     shown_at: float = 0
 
+    @property
+    def awaits_submission(self) -> bool:
+        return self.task is not None and self.job is None
+
     def reject(self, reason: str, message: str) -> None:
         """Fail the pod, unless its controller would replace it at once and without end. Such a pod waits instead."""
         explanation = Explanation(reason, reason, message)

@@ -52,10 +52,10 @@ class Translator:
                 return msgspec.structs.replace(event, schedulable=False)
         return event
 
-    def foreign(self, pod: Pod) -> SetForeign:
+    def foreign(self, pod: Pod, node: str) -> SetForeign:
         tags = pod_tags(pod.metadata.namespace, pod.metadata.name)
         tags["foreign"] = "static" if is_owned_by(pod, "Node") else "default"
-        event = SetForeign(at=0, id=pod.metadata.uid, node=pod.spec.node_name, resources=pod_request(pod), tags=tags)
+        event = SetForeign(at=0, id=pod.metadata.uid, node=node, resources=pod_request(pod), tags=tags)
         for plugin in self.plugins:
             try:
                 event = plugin.amend_foreign(pod, event)

@@ -1,1 +1,1 @@
-"""The admission webhook: a process of its own beside every replica of the scheduler."""
+"""The admission webhooks: `moorage webhook`, and the check of resizes that the scheduler serves."""

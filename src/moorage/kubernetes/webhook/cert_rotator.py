@@ -22,6 +22,7 @@ REGISTRATIONS = {
     "moorage-mutations": "mutatingwebhookconfigurations",
     "moorage-identity": "validatingwebhookconfigurations",
     "moorage-configuration": "validatingwebhookconfigurations",
+    "moorage-resize": "validatingwebhookconfigurations",
 }
 SECRET_KEYS = ("authority.pem", "successor.pem")
 APPLY_PATCH = "application/apply-patch+yaml"
@@ -49,7 +50,7 @@ class Registration(Object):
 
 
 class CertRotator:
-    def __init__(self, cluster: Cluster, client: Client) -> None:
+    def __init__(self, cluster: Cluster, client: Client, service: str = NAME) -> None:
         def watch(path: str, name: str, kind: type[T]) -> Informer[T]:
             informer = cluster.watch(path, kind, {"fieldSelector": f"metadata.name={name}"})
             informer.handlers.append(lambda old, new: self._changed.set())
@@ -59,7 +60,7 @@ class CertRotator:
         self.ready = asyncio.Event()
         """Set once `tls` holds a certificate that the API server trusts."""
         self._client = client
-        self._host = f"{NAME}.{cluster.namespace}.svc"
+        self._host = f"{service}.{cluster.namespace}.svc"
         self._signer: x509.Certificate | None = None
         self._secret = watch(f"/api/v1/namespaces/{cluster.namespace}/secrets", NAME, Secret)
         self._registrations = [

@@ -48,6 +48,7 @@ class Request(Part):
     # It goes into a path, and anybody in the cluster can send us a review.
     namespace: Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9-]{1,63}\Z")]
     name: str = ""
+    dry_run: bool = False
     user_info: Requester = field(default_factory=Requester)
     object: dict[str, Any] | None = None
     old_object: dict[str, Any] | None = None

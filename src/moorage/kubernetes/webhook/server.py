@@ -32,6 +32,9 @@ IDLE_SECONDS = 120
 
 log = logging.getLogger(__name__)
 
+Decide = Callable[[Request], Awaitable[Changes]]
+"""Returns the changes to an object, or refuses it by raising MoorageError."""
+
 
 class Webhook:
     rules: Rules
@@ -56,12 +59,13 @@ class Webhook:
         self._cluster.on_config_change(self._reload)
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=MAX_BODY_BYTES, handler_args={"keepalive_timeout": IDLE_SECONDS})
-        application.router.add_post("/mutate", _reviewing(self._mutate))
-        application.router.add_post("/validate-identity", _reviewing(self._validate_identity))
-        application.router.add_post("/validate-conf", _reviewing(self._validate_configuration))
-        application.router.add_get("/health", _health)
-        return application
+        return review_application(
+            {
+                "/mutate": self._mutate,
+                "/validate-identity": self._validate_identity,
+                "/validate-conf": self._validate_configuration,
+            }
+        )
 
     async def _mutate(self, request: Request) -> Changes:
         # The validating webhook lets Kubernetes' controllers pass unchecked, but the settings may trust fewer of them.
@@ -99,9 +103,15 @@ def _check_configuration(config_maps: Mapping[str, ConfigMap]) -> None:
     load_policy(settings.queues_yaml, f"{settings.policy_group}.yaml")
 
 
-def _reviewing(decide: Callable[[Request], Awaitable[Changes]]) -> Callable[[web.Request], Awaitable[web.Response]]:
-    """A route from a function that returns changes, or refuses by raising MoorageError."""
+def review_application(routes: Mapping[str, Decide]) -> web.Application:
+    application = web.Application(client_max_size=MAX_BODY_BYTES, handler_args={"keepalive_timeout": IDLE_SECONDS})
+    for path, decide in routes.items():
+        application.router.add_post(path, _reviewing(decide))
+    application.router.add_get("/health", _health)
+    return application
 
+
+def _reviewing(decide: Decide) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def route(http: web.Request) -> web.Response:
         try:
             body = await asyncio.wait_for(http.read(), BODY_SECONDS)
@@ -138,7 +148,6 @@ async def serve(host: str, port: int) -> None:
 
 
 async def _answer(client: Client, spawn: Spawn, host: str, port: int) -> None:
-    """The port opens only once the API server has reason to trust it."""
     cluster = Cluster(client)
     webhook, rotator = Webhook(cluster, client), CertRotator(cluster, client)
     informers = [informer for informer in cluster.informers if informer not in (cluster.pods, cluster.nodes)]
@@ -148,9 +157,13 @@ async def _answer(client: Client, spawn: Spawn, host: str, port: int) -> None:
         await informer.synced.wait()
     await webhook.follow_settings()
     spawn(rotator.run())
-    await rotator.ready.wait()
+    await listen(webhook.application(), host, port, rotator)
 
-    runner = web.AppRunner(webhook.application(), access_log=None, shutdown_timeout=5)
+
+async def listen(application: web.Application, host: str, port: int, rotator: CertRotator) -> None:
+    """Serve until cancelled. The port opens only once the API server trusts the certificate."""
+    await rotator.ready.wait()
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=5)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port, ssl_context=rotator.tls, backlog=1024).start()
