@@ -9,9 +9,14 @@
             - {{ .Values.listenAddress | trimAll "[]" | print "--host=" | quote }}
           ports:
             - {name: webhook, containerPort: 9089}
+          # The port opens only once the API server answers, and a restart would not make it answer sooner.
+          startupProbe:
+            httpGet: {port: webhook, scheme: HTTPS, path: /health}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 1800
           livenessProbe:
             httpGet: {port: webhook, scheme: HTTPS, path: /health}
-            initialDelaySeconds: 30
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
