@@ -2,6 +2,9 @@ import signal
 
 from hypothesis import HealthCheck, settings
 
+# It has its own command, scripts/test_node.py.
+collect_ignore = ["real_node"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from moorage.kubernetes.actions.admission_order import AdmissionOrder
 from moorage.kubernetes.actions.autoscaler_pods import AutoscalerPods, is_placeholder
 from moorage.kubernetes.actions.binder import Binder
 from moorage.kubernetes.actions.dispatch import Dispatcher
@@ -30,6 +31,7 @@ from moorage.kubernetes.ha import yunikorn_detector
 from moorage.kubernetes.ha.cache_barrier import refresh_caches
 from moorage.kubernetes.ha.checkpoint import Checkpoint, CheckpointStore
 from moorage.kubernetes.ha.election import Election
+from moorage.kubernetes.plugins.kubelet_refusals import KubeletRefusals
 from moorage.kubernetes.plugins.registry import create_plugins
 from moorage.kubernetes.sync.config_watch import ConfigWatcher
 from moorage.kubernetes.sync.job_grouper import JobGrouper
@@ -70,14 +72,16 @@ class Driver:
         apply, spawn = self._apply, self._background.spawn
         self._writer = writer = Writer(client, self._leadership)
         self._events = events = EventRecorder(writer)
-        self._plugins = plugins = create_plugins(cluster, apply, writer, spawn)
+        refusals = KubeletRefusals(cluster)
+        self._plugins = plugins = [*create_plugins(cluster, apply, writer, spawn), refusals]
         translator = Translator(cluster, plugins)
         self._users = users = Users(cluster, spawn)
         self._configuration = ConfigWatcher(cluster, apply, users, events)
         self._store = CheckpointStore(client, cluster.namespace)
         self._yunikorn = yunikorn_detector.YuniKornDetector(cluster, client, spawn, self._choose_names)
         self._jobs = jobs = JobGrouper(cluster, apply, runtime.now, translator, users, events)
-        self._binder = binder = Binder(cluster, apply, writer, spawn, plugins, events, self._pause)
+        order = AdmissionOrder(cluster, runtime.engine, apply, events, refusals)
+        self._binder = binder = Binder(cluster, apply, writer, spawn, [*plugins, order], events, self._pause)
         self._reconciler = Reconciler(cluster, apply, translator, users, jobs, self._serves, binder)
         self._autoscaler_pods = AutoscalerPods(cluster, writer, jobs, events)
         self._status = StatusWriter(writer, runtime.engine, self._reconciler, jobs, events, self._autoscaler_pods)
@@ -198,7 +202,7 @@ class Driver:
                 self._cluster.retranslate_pod(key)
 
     def _serves(self, pod: Pod) -> bool:
-        return pod.spec.scheduler_name in self._names and not is_placeholder(pod)
+        return pod.spec.scheduler_name in self._names and not (is_placeholder(pod) or pod.is_mirror)
 
     def _apply(self, event: Event) -> Sequence[Decision]:
         return self._runtime.apply(replace(event, at=self._runtime.now()))

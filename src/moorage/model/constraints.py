@@ -104,6 +104,8 @@ class AllowedNodes(Rule, frozen=True):
     nodes: AnyOf
     otherwise: str = "volume node affinity"
     """The reason that an explanation gives for the other nodes."""
+    temporary: bool = False
+    """The rule will be lifted, so an explanation does not say that the task can never start."""
 
 
 class NodeRules(Rule, frozen=True):

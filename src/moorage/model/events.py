@@ -136,6 +136,20 @@ class Observe(BaseEvent, frozen=True, tag="observe"):
     """The tasks and foreign users that the kubelet had admitted by then."""
 
 
+class TaskGrant(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    job: Name
+    task: Name
+    devices: tuple[str, ...] = ()
+    cpus: tuple[int, ...] = ()
+
+
+class Regrant(BaseEvent, frozen=True, tag="regrant"):
+    """A kubelet will admit tasks in another order than was predicted, and so give them these devices and CPUs."""
+
+    node: Name
+    grants: tuple[TaskGrant, ...] = ()
+
+
 class Submit(BaseEvent, frozen=True, tag="job"):
     """Submit a job, or add tasks to a known one."""
 
@@ -228,6 +242,7 @@ Event = (
     | SetForeign
     | RemoveForeign
     | Observe
+    | Regrant
     | Submit
     | Finish
     | End

@@ -18,8 +18,9 @@ from moorage.kubernetes.api.objects import Node, Object, Pod
 from moorage.kubernetes.api.retry import ApiError
 from tests.kubernetes.support.builders import node, pod
 from tests.kubernetes.support.faults import Relay, refusal
-from tests.kubernetes.support.helpers import create_all
+from tests.kubernetes.support.helpers import create_all, ready
 from tests.kubernetes.support.lab import eventually
+from tests.kubernetes.support.webhook import Webhook
 from tests.support import moorage
 
 NAMESPACE = "/api/v1/namespaces/default"
@@ -156,3 +157,31 @@ def test_a_missing_right_ends_the_server_with_the_cause(lab):
     assert scheduler.popen.wait(60) == 1
     assert 'cannot get resource "leases"' in scheduler.log()
     assert "Traceback" not in scheduler.log()
+
+
+@pytest.mark.without_webhook
+def test_the_scheduler_and_the_webhook_say_that_the_server_is_silent_and_outlast_it(lab):
+    with Relay(lab) as relay:
+        is_silent = True
+
+        async def fault(request, forward):
+            while is_silent:
+                await asyncio.sleep(0.05)
+            return await forward()
+
+        relay.fault = fault
+        scheduler, webhook = relay.start_scheduler(), Webhook(lab, KUBECONFIG=str(relay.kubeconfig))
+        for process in scheduler, webhook:
+            process.wait_for(lambda process=process: "does not answer: a request is still waiting" in process.log(), 50)
+        is_silent = False
+        assert "answers again" in ready(scheduler).log()
+        assert "answers again" in webhook.wait_until_called().log()
+
+
+@pytest.mark.without_webhook
+def test_a_refused_connection_is_logged_once_with_the_address(lab):
+    with Relay(lab) as relay:
+        pass
+    scheduler = relay.start_scheduler()
+    scheduler.wait_for(lambda: "the API server at http://127.0.0.1:" in scheduler.log(), 50)
+    assert scheduler.log().count("does not answer") == 1

@@ -5,26 +5,14 @@ import json
 import pytest
 
 from tests.kubernetes.support.builders import node, pod
-from tests.kubernetes.support.helpers import GPU, bound, waits
-from tests.kubernetes.support.lab import eventually
+from tests.kubernetes.support.helpers import GPU, bound, event, group, member, node_use, ready, used, waits
+from tests.kubernetes.support.topology import GROUP, REPORTS, define_reports
 from tests.support import moorage
-
-GROUP = "topology.node.k8s.io"
-REPORTS = "noderesourcetopologies"
 
 
 @pytest.fixture(autouse=True)
 def definition(api):
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": GROUP,
-        "scope": "Cluster",
-        "names": {"plural": REPORTS, "kind": "NodeResourceTopology"},
-        "versions": [{"name": "v1alpha2", "served": True, "storage": True, "schema": schema}],
-    }
-    metadata = {"name": f"{REPORTS}.{GROUP}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
-    api.create("customresourcedefinitions", {"metadata": metadata, "spec": spec})
-    eventually(lambda: api.discover(f"/apis/{GROUP}/v1alpha2") or api.list(REPORTS) == [])
+    define_reports(api)
 
 
 def zones(size, free, resource="cpu"):
@@ -96,10 +84,15 @@ def test_a_node_that_refuses_a_pod_gets_no_more_like_it_until_its_state_changes(
     api.create("pods", exclusive("again", 26, init=1))
     waits(api, "again", saying="an earlier refusal")
 
+    api.create("pods", pod("unpinned"))
+    bound(api, "unpinned")
+    api.delete("pods", "unpinned", gracePeriodSeconds=0)
+
     # Both zones are free again for other pods.
     for name in "left", "right":
         api.create("pods", exclusive(name, 30))
         bound(api, name)
+    assert not api.node_of("again")
     api.delete("pods", "left", gracePeriodSeconds=0)
     bound(api, "again")
 
@@ -146,3 +139,82 @@ def test_each_policy_admits_what_its_kubelet_would(lab, api):
     bound(api, "narrow-none", "wide-none", "narrow-best-effort", "wide-restricted")
     for name in "wide-best-effort", "narrow-restricted", "narrow-single-numa-node", "wide-single-numa-node":
         waits(api, name, "Unschedulable")
+
+
+def add_gpu_node(api):
+    """Two GPUs in each zone, beside one CPU in the first and two in the second."""
+    add_node(api, "n1", 2, [2, 2], resource=GPU)
+    listed = zones(2, [2, 2], GPU)
+    for zone, cpus in zip(listed, "12", strict=True):
+        zone["resources"].append({"name": "cpu", "capacity": "2", "allocatable": cpus, "available": cpus})
+    api.patch(REPORTS, "n1", {"zones": listed})
+
+
+def gpu_pod(name, gpus, cpu=1, **options):
+    return pod(name, cpu, resources={"memory": "1Gi", GPU: str(gpus)}, **options)
+
+
+def test_a_member_waits_for_one_that_the_kubelet_must_admit_first(lab, api):
+    add_gpu_node(api)
+    lab.start_scheduler()
+    groups = group("large", 1, memory="1Gi", **{GPU: "2"}), group("small", 2, memory="1Gi", **{GPU: "1"})
+    for name in "small-1", "small-2":
+        api.create("pods", gpu_pod(name, 1, labels={"applicationId": "gang"}, annotations=member("small", *groups)))
+        event(api, name, "WaitingForAdmission")
+    assert not api.placements()
+    api.create("pods", gpu_pod("large", 2, labels={"applicationId": "gang"}, annotations=member("large")))
+    bound(api, "small-1", "small-2", "large")
+    versions = {each["metadata"]["name"]: int(each["metadata"]["resourceVersion"]) for each in api.list("pods")}
+    assert min(versions, key=versions.get) == "large"
+
+
+def test_a_driver_goes_first_if_its_gang_fits_in_that_order_too(lab, api, tmp_path):
+    add_gpu_node(api)
+    scheduler = lab.start_scheduler("--record", recording := tmp_path / "recording.jsonl")
+    groups = group("driver", 1, "100m", memory="1Gi", **{GPU: "1"}), group("big", 1, "100m", memory="1Gi", **{GPU: "2"})
+    for role, gpus in ("driver", 1), ("big", 2):
+        marks = {"labels": {"applicationId": "gang"}, "annotations": member(role, *groups)}
+        api.create("pods", gpu_pod(role, gpus, "100m", **marks))
+        bound(api, role)
+    # The last GPU is beside the driver, where there is only one CPU.
+    api.create("pods", gpu_pod("wide", 1, cpu=2))
+    waits(api, "wide")
+    api.create("pods", gpu_pod("narrow", 1))
+    bound(api, "narrow")
+
+    scheduler.stop()
+    assert '"regrant"' in recording.read_text()
+    assert moorage("simulate", recording).returncode == 0
+
+
+def test_a_refusal_for_any_reason_outlasts_other_pods_and_holds_only_for_its_workload(lab, api):
+    api.create("nodes", node("n1"))
+    owner = api.create("configmaps", {"metadata": {"name": "owner"}})["metadata"]
+    reference = {"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner["uid"], "controller": True}
+
+    def create_replica(name):
+        replica = pod(name)
+        replica["metadata"]["ownerReferences"] = [reference]
+        api.create("pods", replica)
+
+    lab.start_scheduler()
+    create_replica("refused")
+    bound(api, "refused")
+    api.patch("pods", "refused/status", {"status": {"phase": "Failed", "reason": "PodFeatureUnsupported"}})
+    create_replica("replacement")
+    assert "never" not in waits(api, "replacement", saying="an earlier refusal")["message"]
+    for name in "same-size-1", "same-size-2":
+        api.create("pods", pod(name))
+        bound(api, name)
+        api.delete("pods", name, gracePeriodSeconds=0)
+    assert not api.node_of("replacement")
+    api.patch("nodes", "n1", {"metadata": {"labels": {"upgraded": "yes"}}})
+    bound(api, "replacement")
+
+
+@pytest.mark.without_webhook
+def test_a_mirror_pod_that_names_us_is_foreign(lab, api):
+    api.create("nodes", node("n1"))
+    api.create("pods", pod("mirror", 3, annotations={"kubernetes.io/config.mirror": "hash"}, nodeName="n1"))
+    scheduler = ready(lab.start_scheduler())
+    assert (node_use(scheduler), used(scheduler)) == ({"n1": 3000}, {})

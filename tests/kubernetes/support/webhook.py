@@ -21,11 +21,11 @@ def is_called(api):
 class Webhook(Process):
     """The first replica listens at the Service's own address, which is on loopback. Others need another port."""
 
-    def __init__(self, lab, port=9089):
+    def __init__(self, lab, port=9089, **environment):
         self.api, self.port = lab.api, port
         self.host = lab.api.get("services", "moorage-webhook", NAMESPACE)["spec"]["clusterIP"]
         command = [*MOORAGE, "webhook", f"--host={self.host}", f"--port={port}"]
-        super().__init__(command, lab.log_path("webhook"), lab.environment)
+        super().__init__(command, lab.log_path("webhook"), lab.environment | environment)
         lab.track(self)
 
     def wait_until_called(self):

@@ -73,7 +73,8 @@ def capacity_cause(partition: Partition, unit: Unit) -> NoRoom | GangIncomplete 
 def _never(partition: Partition, shape: Shape) -> bool:
     """Foreign use and cordons pass, so they do not make it hopeless."""
     node_set = partition.node_set
-    if is_possible(node_set, shape):
+    rules = (member.constraints.nodes for member in shape.members or (shape,) if member.constraints)
+    if is_possible(node_set, shape) or any(allowed.temporary for each in rules for allowed in each.storage):
         return False
     passing = (node for node in node_set.by_name() if node.foreign or node.refused or not node.schedulable)
     members = shape.members or (shape,)

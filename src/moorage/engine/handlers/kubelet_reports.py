@@ -4,7 +4,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import recheck
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Task
 from moorage.engine.state.node import Foreign
-from moorage.model.events import Observe, SetForeign
+from moorage.model.events import Observe, Regrant, SetForeign
 
 
 def observe(partition: Partition, event: Observe) -> None:
@@ -22,4 +22,14 @@ def observe(partition: Partition, event: Observe) -> None:
         node_set.regrant(node, user, predicted, grant)
     if rest.load:
         node_set.add_foreign(SetForeign(unexplained, node.id, devices=rest.devices, cpus=rest.cpus, at=event.at))
+    recheck(partition, node)
+
+
+def regrant(partition: Partition, event: Regrant) -> None:
+    node = partition.node_set.nodes[event.node]
+    tasks = {(task.job.id, task.name): task for task in node.tasks}
+    for new in event.grants:
+        task = tasks.get((new.job, new.task))
+        if task and task.grant and (grant := node.force(task.shape.request, new.devices, new.cpus)):
+            partition.node_set.regrant(node, task, task.grant, grant)
     recheck(partition, node)

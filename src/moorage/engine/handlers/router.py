@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moorage.engine.handlers import reports, submit
-from moorage.engine.handlers.kubelet_reports import observe
+from moorage.engine.handlers.kubelet_reports import observe, regrant
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Task
 from moorage.engine.state.runs import amend_run, current_run
@@ -27,6 +27,7 @@ class Router:
             events.SetForeign: self._set_foreign,
             events.RemoveForeign: self._remove_foreign,
             events.Observe: self._observe,
+            events.Regrant: self._regrant,
             events.End: self._apply_to_job,
             events.Requeue: self._apply_to_job,
             events.Update: self._apply_to_job,
@@ -126,6 +127,11 @@ class Router:
     def _observe(self, event: events.Observe) -> Partition | None:
         if partition := self._with_node(event.node):
             observe(partition, event)
+        return partition
+
+    def _regrant(self, event: events.Regrant) -> Partition | None:
+        if partition := self._with_node(event.node):
+            regrant(partition, event)
         return partition
 
     def _with_node(self, node_id: str) -> Partition | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache, partial
@@ -23,6 +24,11 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 TOKEN_REFRESH_SECONDS = 60
 KEEP_ALIVE_SECONDS = 50
+# A request may take a minute to time out, and the log must not stay empty for that long.
+SILENCE_SECONDS = 5
+REPEAT_WARNING_SECONDS = 30
+
+log = logging.getLogger(__name__)
 
 
 class Status(msgspec.Struct):
@@ -38,6 +44,8 @@ class Client:
     def __init__(self, source: CredentialSource | None = None) -> None:
         self._source = source or CredentialSource()
         self._renewing = asyncio.Lock()
+        self._warned_at: float | None = None
+        """When the log last said that the server does not answer. None once it has answered."""
 
     async def __aenter__(self) -> Self:
         self._adopt(self._source.load())
@@ -100,6 +108,7 @@ class Client:
         may_reload = True
         while True:
             used, server = self._credentials, self._server
+            silence = asyncio.get_running_loop().call_later(SILENCE_SECONDS, self._warn, "a request is still waiting")
             try:
                 async with self._http.request(
                     method,
@@ -114,6 +123,10 @@ class Client:
                     proxy=used.proxy,
                     allow_redirects=False,
                 ) as response:
+                    silence.cancel()
+                    if self._warned_at is not None:
+                        self._warned_at = None
+                        log.warning("the API server at %s answers again", server)
                     if response.status < 300:
                         return await read(response)
                     if response.status != 401 or not may_reload:
@@ -121,9 +134,19 @@ class Client:
             except (aiohttp.ClientError, TimeoutError) as error:
                 if isinstance(error, aiohttp.ClientSSLError):
                     await self._reload(used)
-                raise ApiError(f"{method} {path}", NO_ANSWER, str(error) or "no answer in time") from None
+                cause = str(error) or "no answer in time"
+                if isinstance(error, aiohttp.ClientConnectorError):
+                    self._warn(cause)
+                raise ApiError(f"{method} {path}", NO_ANSWER, cause) from None
+            finally:
+                silence.cancel()
             await self._reload(used)
             may_reload = False
+
+    def _warn(self, cause: str) -> None:
+        if self._warned_at is None or time.monotonic() > self._warned_at + REPEAT_WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("the API server at %s does not answer: %s", self._server, cause)
 
     def _adopt(self, credentials: Credentials) -> None:
         self._credentials = credentials

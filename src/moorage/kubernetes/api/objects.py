@@ -7,6 +7,7 @@ from msgspec import Raw, Struct, field
 Quantities = dict[str, str]
 
 ABSENT = Raw()
+MIRROR = "kubernetes.io/config.mirror"
 
 
 def micro_time(moment: datetime) -> str:
@@ -154,6 +155,11 @@ class Pod(Object):
     def controller(self) -> Owner | None:
         return next((owner for owner in self.metadata.owner_references if owner.controller), None)
 
+    @property
+    def is_mirror(self) -> bool:
+        """It only shows a static pod, which its kubelet runs from a file. Deleting it frees nothing."""
+        return MIRROR in self.metadata.annotations
+
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.status.conditions if condition.type == kind), None)
 
@@ -170,6 +176,7 @@ class NodeSpec(Part):
 
 
 class NodeStatus(Part):
+    capacity: Quantities = {}
     allocatable: Quantities = {}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from moorage.devices.locations import Location, locate_devices
 from moorage.kubernetes.api.index import Index
 from moorage.kubernetes.api.objects import Node, Object, Part, Pod
 from moorage.kubernetes.api.quantity import amounts_of, capped, quantity_value
@@ -29,8 +30,8 @@ _POLICIES: dict[str, TopologyPolicy] = {
 _DEVICE_TYPE = re.compile(r"[^/]{1,253}/[^/]{1,63}")
 _NOTHING_PINNED = (Container(NOTHING),)
 
-Unit = tuple[int, bool]
-"""A device's NUMA node, and whether it is healthy."""
+Unit = tuple[Location, bool]
+"""A device's NUMA nodes, and whether it is healthy."""
 
 
 class Attribute(Part):
@@ -111,21 +112,14 @@ class NodeTopology(Plugin):
             return event
         self._described.add(node.key)
         zones = report.numa_nodes()
-        units: dict[str, list[Unit]] = {}
-        for numa, zone in zones.items():
-            for resource, (capacity, allocatable, _) in zone.counts().items():
-                if resource != VCORE:
-                    made = ((numa, unit < allocatable) for unit in range(min(capacity, MAX_UNITS + 1)))
-                    units.setdefault(resource, []).extend(made)
-        units = {resource: found for resource, found in units.items() if len(found) <= MAX_UNITS}
         event = replace(event, numa=tuple(_numa_nodes(zones)), devices=(), topology_policy=policy, topology_scope=scope)
-        return with_units(event, units)
+        return with_units(event, dict(_units(zones, node)))
 
     def amend_task(self, pod: Pod, task: TaskGroup) -> TaskGroup:
-        return replace(task, containers=_containers(pod)) if self._reports else task
+        return replace(task, containers=pinned_containers(pod)) if self._reports else task
 
     def amend_foreign(self, pod: Pod, event: SetForeign) -> SetForeign:
-        return replace(event, containers=_containers(pod)) if self._reports else event
+        return replace(event, containers=pinned_containers(pod)) if self._reports else event
 
     def caught_up(self) -> None:
         fresh, self._fresh = self._fresh, {}
@@ -170,10 +164,31 @@ def with_units(event: SetNode, located: Mapping[str, list[Unit]]) -> SetNode:
     for resource, units in located.items():
         left = min(counts.pop(resource, 0) // UNIT, MAX_UNITS)
         for number, (numa, is_healthy) in enumerate(units):
-            devices.append(Device(f"{resource}#{number}", resource, (numa,), is_healthy and left > 0))
+            devices.append(Device(f"{resource}#{number}", resource, numa, is_healthy and left > 0))
             left -= devices[-1].healthy
         devices += [Device(f"{resource}#{len(units) + number}", resource) for number in range(left)]
     return replace(event, capacity=Resources(counts), devices=tuple(devices))
+
+
+def _units(zones: Mapping[int, Zone], node: Node) -> Iterator[tuple[str, list[Unit]]]:
+    """A device is listed in each zone that it is on, which shows when the zones count more than the node has."""
+    counts = {numa: zone.counts() for numa, zone in zones.items()}
+    costs = {numa: {cost.name: cost.value for cost in zone.costs} for numa, zone in zones.items()}
+    capacity, allocatable = amounts_of(node.status.capacity), amounts_of(node.status.allocatable)
+
+    def distance(one: int, other: int) -> int:
+        return costs[one].get(zones[other].name, 0)
+
+    for resource in dict.fromkeys(name for found in counts.values() for name in found if name != VCORE):
+        healthy = {numa: found[resource][1] for numa, found in counts.items() if resource in found}
+        failed = {numa: counts[numa][resource][0] - count for numa, count in healthy.items()}
+        listed = sum(healthy.values()) + sum(failed.values())
+        if listed <= MAX_UNITS:
+            surplus = listed - capacity.get(resource, 0) // UNIT
+            healthy_surplus = max(0, min(surplus, sum(healthy.values()) - allocatable.get(resource, 0) // UNIT))
+            units = [(numa, True) for numa in locate_devices(healthy, healthy_surplus, distance)]
+            units += [(numa, False) for numa in locate_devices(failed, surplus - healthy_surplus, distance)]
+            yield resource, sorted(units, key=lambda unit: unit[0])
 
 
 def _numa_nodes(zones: Mapping[int, Zone]) -> Iterator[NumaNode]:
@@ -188,7 +203,7 @@ def _numa_nodes(zones: Mapping[int, Zone]) -> Iterator[NumaNode]:
         yield NumaNode(numa, min(capacity, 2**20), reserved=min(capacity - allocatable, 2**20), distances=distances)
 
 
-def _containers(pod: Pod) -> tuple[Container, ...]:
+def pinned_containers(pod: Pod) -> tuple[Container, ...]:
     """What each container gets to itself. Never empty, which would mean that the pod's whole CPUs are exclusive."""
     spec, containers = pod.spec, []
     may_pin = pod.status.qos_class == "Guaranteed" and not spec.resources

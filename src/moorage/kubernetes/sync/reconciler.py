@@ -4,7 +4,6 @@ Nothing here follows the history of an object. A change only marks the object as
 compared with what the engine was last told. So a missed, repeated or reordered change cannot leak usage.
 """
 
-import asyncio
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -21,11 +20,9 @@ from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Explan
 from moorage.kubernetes.sync.task_groups import MalformedAnnotation, declared_roles
 from moorage.kubernetes.sync.translator import Translator
 from moorage.kubernetes.sync.users import Users, claimed_user
-from moorage.model.events import End, RemoveForeign, RemoveNode, Requeue, SetNode, Update
+from moorage.model.events import End, RemoveForeign, RemoveNode, SetNode, Update
 
 MAX_APP_ID_LENGTH = 512
-AVOID_NODE_SECONDS = 600
-"""The longest that pods stay off a node that has refused similar pods. Its problem may end unannounced."""
 
 
 class Binds(Protocol):
@@ -146,9 +143,7 @@ class Reconciler:
             pod = None
         record = self.records.get(key)
         if record and (pod is None or pod.metadata.uid != record.pod.metadata.uid):
-            if _was_refused(record.pod):
-                self._avoid_node(record)
-            elif self._holds_resources_after_end(record) and not (pod and pod.spec.node_name):
+            if self._holds_resources_after_end(record) and not (pod and pod.spec.node_name):
                 return self._sync_task(record, record.node)
             self._remove_record(key, record)
             record = None
@@ -259,18 +254,6 @@ class Reconciler:
             each.holds_resources_after_end(record.pod) for each in self._translator.plugins
         )
 
-    def _avoid_node(self, record: PodRecord) -> None:
-        """The kubelet would refuse the pod's replacement too, and failed pods would pile up."""
-        node = record.node
-
-        def try_again() -> None:
-            if node in self._nodes:
-                self._apply(self._nodes[node])
-
-        if record.task and record.task.name and record.job and node:
-            self._apply(Requeue(at=0, job=record.job.header.id, task=record.task.name, avoid_node=True))
-            asyncio.get_running_loop().call_later(AVOID_NODE_SECONDS, try_again)
-
     def _remove_record(self, key: str, record: PodRecord) -> None:
         pod = record.pod
         del self.records[key]
@@ -293,11 +276,6 @@ def _placement_fields(node: Node) -> object:
 
 def _id_fits(pod: Pod) -> bool:
     return len(pod.metadata.annotations.get(labels.APP_ID, "")) <= MAX_APP_ID_LENGTH
-
-
-def _was_refused(pod: Pod) -> bool:
-    reasons = "TopologyAffinityError", "SMTAlignmentError", "UnexpectedAdmissionError"
-    return pod.status.phase == "Failed" and pod.status.reason in reasons
 
 
 def _will_be_replaced(pod: Pod) -> bool:

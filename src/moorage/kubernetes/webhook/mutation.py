@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from moorage.kubernetes.api.objects import Metadata, PriorityClass
+from moorage.kubernetes.api.objects import MIRROR, Metadata, PriorityClass
 from moorage.kubernetes.context import labels
 from moorage.kubernetes.webhook.identity import identities, user_info_of
-from moorage.kubernetes.webhook.review import Changes, Request, TemplateMetadata
+from moorage.kubernetes.webhook.review import Changes, Request, Template, TemplateMetadata
 from moorage.kubernetes.webhook.rules import Rules
 
 
 def changes_for(request: Request, rules: Rules, namespace: Metadata, classes: Mapping[str, PriorityClass]) -> Changes:
     template = request.template_in(request.object)
-    if template is None or not rules.scheduled.passes(namespace):
+    if template is None or _is_mirror(request, template) or not rules.scheduled.passes(namespace):
         return {}
     changes: Changes = {}
     annotations = {labels.USER_INFO: user_info} if (user_info := _missing_identity(request, rules)) else {}
@@ -25,6 +25,10 @@ def changes_for(request: Request, rules: Rules, namespace: Metadata, classes: Ma
     if annotations:
         changes[*request.pod_path, "metadata", "annotations"] = template.metadata.annotations | annotations
     return changes
+
+
+def _is_mirror(request: Request, template: Template) -> bool:
+    return request.kind.kind == "Pod" and MIRROR in template.metadata.annotations
 
 
 def _missing_identity(request: Request, rules: Rules) -> str | None:
