@@ -52,6 +52,8 @@ class QueueView(View, frozen=True):
     max_jobs: int
     running_jobs: int
     waiting_tasks: int
+    admitted_jobs: int = 0
+    """Those that count against `max_jobs`: the running ones, and those that have run and now wait again."""
 
 
 class JobView(View, frozen=True):
@@ -118,6 +120,14 @@ class DeviceView(View, frozen=True):
     holders: tuple[Holder, ...]
 
 
+class GpuCount(View, frozen=True):
+    model: str
+    total: int
+    free: int
+    """Whole GPUs that a new task could get."""
+    failed: int
+
+
 class NodeView(View, frozen=True):
     id: str
     partition: str
@@ -132,6 +142,7 @@ class NodeView(View, frozen=True):
     numa: tuple[NumaView, ...]
     devices: tuple[DeviceView, ...]
     reserved_for: str | None
+    gpus: tuple[GpuCount, ...] = ()
 
 
 class Start(View, frozen=True):

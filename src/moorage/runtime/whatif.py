@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from moorage.engine import preview
-from moorage.engine.views.jobs import is_waiting
+from moorage.engine.views.jobs import cost_of_explaining
 from moorage.model.events import Submit
 from moorage.model.reasons import Explanation
 from moorage.model.views import ConfigPreview, DryRun
@@ -26,11 +26,7 @@ class Explainer:
     async def explain(self, job: str) -> Explanation | None:
         """As of now, which on an idle engine is later than its last event."""
         engine = self._runtime.engine
-        record = engine.job(job)
-        records = sum(
-            len(each.jobs) + len(each.node_set.nodes) + each.deadline_count for each in engine.partitions.values()
-        )
-        if record and len(record.tasks) + records * is_waiting(record) > _MAX_RECORDS_WITHOUT_FORK:
+        if cost_of_explaining(engine, job) > _MAX_RECORDS_WITHOUT_FORK:
             async with self._one_at_a_time:
                 explanation = await run_forked(lambda: engine.explain(job))
         else:

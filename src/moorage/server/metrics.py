@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from itertools import accumulate
-from operator import attrgetter
 from typing import Any, get_args
 
 from aiohttp import web
@@ -18,12 +17,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from moorage.engine.engine import Engine
-from moorage.engine.partition.partition import Partition
-from moorage.engine.vectors import split
-from moorage.engine.views.nodes import used_by_tasks
-from moorage.engine.views.queues import Waiting, leaving_by_queue
+from moorage.engine.views.partitions import PartitionReader, read_partitions
 from moorage.model.decisions import EvictionCause
 from moorage.model.quantity import UNIT, VCORE
+from moorage.model.reasons import JobState
 from moorage.server.api.queries import QUERY_SERVICE
 from moorage.server.http.responses import send
 from moorage.server.telemetry.counters import Counters, Histogram
@@ -32,7 +29,7 @@ from moorage.server.yunikorn.formats import BUCKETS, bucket
 MAX_QUEUES = 1000
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _RANGES = ("[0,10%]", *(f"({tenth}0%,{tenth + 1}0%]" for tenth in range(1, BUCKETS)))
-_LIVE_STATES = ("new", "accepted", "running", "completing")
+_LIVE_STATES: tuple[JobState, ...] = ("new", "accepted", "running", "completing")
 _SCHEDULER = "yunikorn_scheduler"
 
 Labels = tuple[str, ...]
@@ -65,20 +62,17 @@ class _Snapshot(Collector):
 
     def take(self) -> Iterator[None]:
         """Read the engine in small steps."""
-        for partition in list(self._engine.partitions.values()):
-            self._jobs.update(map(attrgetter("state"), partition.jobs.values()))
+        for partition in read_partitions(self._engine):
+            self._jobs.update(partition.job_states())
             yield
             yield from self._read_nodes(partition)
             yield from self._read_queues(partition)
         self._counted = list(_counted(self._counters, self._jobs, self._nodes))
 
-    def _read_nodes(self, partition: Partition) -> Iterator[None]:
-        nodes = partition.node_set.by_name()
+    def _read_nodes(self, partition: PartitionReader) -> Iterator[None]:
+        nodes = partition.nodes()
         self._nodes.update(active=len(nodes), draining=sum(not node.schedulable for node in nodes))
-        alike = Counter((node.size.vector, used_by_tasks(node), node.free) for node in nodes)
-        for vectors, count in alike.items():
-            amounts = (dict(zip(partition.lanes.shifts, split(vector), strict=False)) for vector in vectors)
-            capacity, used, free = amounts
+        for capacity, used, free, count in partition.node_loads():
             for name, whole in capacity.items():
                 if whole:
                     self._node_use[name][bucket(used.get(name, 0), whole)] += count
@@ -87,10 +81,9 @@ class _Snapshot(Collector):
                     self._stranded[name] += count * unused if unused < whole else 0
             yield
 
-    def _read_queues(self, partition: Partition) -> Iterator[None]:
-        waiting, leaving = Waiting(partition), leaving_by_queue(partition)
-        for queue in sorted(partition.tree.by_path.values(), key=lambda queue: not queue.managed)[:MAX_QUEUES]:
-            view, path = waiting.view(queue), queue.path
+    def _read_queues(self, partition: PartitionReader) -> Iterator[None]:
+        for queue in sorted(partition.root.walk(), key=lambda queue: not queue.managed)[:MAX_QUEUES]:
+            view, path = partition.queue_view(queue), queue.path
             self._queue_waiting[path,] += view.waiting_tasks
             self._queue_amounts[path, "apps", "maxRunningApps"] += view.max_jobs
             idle = dict.fromkeys(view.guaranteed.keys() | view.max.keys(), 0)
@@ -99,13 +92,13 @@ class _Snapshot(Collector):
                 "max": view.max,
                 "allocated": idle | {**view.used},
                 "pending": idle | {**view.pending},
-                "preempting": partition.lanes.unpack(leaving[queue]),
+                "preempting": partition.terminating(queue),
             }
             for state, amounts in by_state.items():
                 for name, amount in amounts.items():
                     self._queue_amounts[path, name, state] += amount if name == VCORE else amount / UNIT
             if view.leaf:
-                states = Counter(map(attrgetter("state"), queue.jobs.values()))
+                states = queue.job_states()
                 ends = self._counters.queues.get(queue, Counter())
                 self._queue_jobs.update({(path, state): states[state] for state in _LIVE_STATES})
                 self._queue_ends.update({(path, state): ends[state] for state in ("completed", "failed")})

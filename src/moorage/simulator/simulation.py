@@ -9,6 +9,7 @@ from math import inf
 
 from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
+from moorage.engine.views.partitions import read_partitions
 from moorage.engine.views.runs import open_runs
 from moorage.model.decisions import Decision
 from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit
@@ -105,7 +106,7 @@ class Simulation:
             self.capacities.append((self.end, self._capacity()))
 
     def _capacity(self) -> Resources:
-        return sum((partition.capacity for partition in self.engine.partitions.values()), NOTHING)
+        return sum((partition.capacity for partition in read_partitions(self.engine)), NOTHING)
 
     def _apply_ends(self, ends: list[End | Finish]) -> None:
         """An end starts nothing, so all of them can be processed at once."""

@@ -52,9 +52,9 @@ def test_a_job_is_found_by_the_name_its_user_gave_it(busy):
     assert b"hunter2" not in reply.body
 
 
-@pytest.mark.parametrize("in_place", [whatif._EXPLAINED_IN_PLACE, 0])
+@pytest.mark.parametrize("in_place", [whatif._MAX_RECORDS_WITHOUT_FORK, 0])
 def test_an_explanation_has_the_cause_and_the_expected_start(busy, monkeypatch, in_place):
-    monkeypatch.setattr(whatif, "_EXPLAINED_IN_PLACE", in_place)
+    monkeypatch.setattr(whatif, "_MAX_RECORDS_WITHOUT_FORK", in_place)
     explanation = busy.get("/api/v1/jobs/sweep/explanation")
     assert (explanation["at"], explanation["place_in_line"]) == (100, 1)
     assert explanation["waits"][0]["cause"]["type"] == "no-room"

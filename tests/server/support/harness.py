@@ -67,6 +67,7 @@ class Reply(NamedTuple):
 class Server:
     def __init__(self, listen=ANY_PORT, driver=None):
         self.now = 0.0
+        self.victims_leave = True
         self.engine = Engine()
         self.observer = Observer(self.engine)
         self.runtime = Runtime(self.engine, lambda: self.now)
@@ -95,7 +96,7 @@ class Server:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(120)
 
     def apply(self, *lines, at=None):
-        """Move the clock on, apply the events, and schedule. Victims leave at once."""
+        """Move the clock on, apply the events, and schedule. With `victims_leave`, they do so at once."""
         self._await(self._play(lines, self.now if at is None else at))
 
     async def _play(self, lines, at):
@@ -109,7 +110,7 @@ class Server:
             self.now = max(due, self.now)
             self.observer.advance(self.now)
             for decision in self.runtime.apply(Slice(at=self.now)):
-                if isinstance(decision, Preempt):
+                if isinstance(decision, Preempt) and self.victims_leave:
                     self.runtime.apply(Requeue(at=self.now, job=decision.job, task=decision.task))
         self.now = until
         self.observer.advance(until)

@@ -14,7 +14,7 @@ from moorage.runtime.loop import Runtime
 from moorage.server.api.client import Remote
 from moorage.server.telemetry import observer, timeline
 from moorage.server.telemetry.timeline import Sample, Timeline
-from tests.server.support.harness import TWO_TEAMS, Server, config, gpu_node, job
+from tests.server.support.harness import GPU, TWO_TEAMS, Server, config, gpu_node, job
 from tests.support import MOORAGE
 
 
@@ -122,3 +122,27 @@ def test_only_the_latest_evictions_and_the_highest_queues_are_remembered(monkeyp
         assert server.observer.counters.evictions.total() == 2
         assert server.get("/api/v1/evictions")["total"] == 1
         assert list(server.get("/api/v1/usage")[-1]["used"]) == ["root", "root.team-a"]
+
+
+def test_a_victim_holds_its_gpus_through_its_grace_period_and_no_more_than_all_are_in_use(empty):
+    def released():
+        return [(entry.at, entry.subject) for entry in empty.observer.event_log.read(0, 999) if "evicted" in entry.kind]
+
+    empty.victims_leave = False
+    empty.apply(config(TWO_TEAMS), gpu_node("node1"), *(job(f"job{n}") for n in range(4)))
+    empty.apply(job("train", "root.team-b", gpus=2), at=10)
+    empty.apply(at=100)
+    assert released() == []
+    assert empty.get("/api/v1/usage")[-1]["used"]["root"][GPU] == "4"
+    assert empty.get("/api/v1/nodes/node1")["used"][GPU] == "4"
+    assert [len(device["holders"]) for device in empty.get("/api/v1/nodes/node1")["devices"]] == [1] * 4
+    queues = empty.get("/api/v1/queues")["items"]
+    assert [(queue["used"].get(GPU), queue["running_jobs"], queue["waiting_tasks"]) for queue in queues] == [
+        ("4", 4, 1),
+        ("4", 4, 0),
+        (None, 0, 1),
+    ]
+
+    empty.apply(*({"type": "requeue", "job": name, "task": f"{name}-0"} for name in ("job2", "job3")), at=130)
+    assert released() == [(130, "job2"), (130, "job3")]
+    assert [queue["running_jobs"] for queue in empty.get("/api/v1/queues")["items"]] == [3, 2, 1]

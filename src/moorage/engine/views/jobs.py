@@ -1,37 +1,146 @@
-"""Views of jobs and tasks."""
+"""Reading jobs."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
+from msgspec import Struct
+
 from moorage.engine.engine import Engine
 from moorage.engine.partition.partition import Partition
-from moorage.engine.state.jobs import NOMINATED, RUNNING, TERMINATING, WAITING, Job, PastJob, Task
-from moorage.model.resources import NOTHING
-from moorage.model.views import JobView, TaskView
+from moorage.engine.state.jobs import NOMINATED, Job, PastJob
+from moorage.engine.views.tasks import STARTED, UNSTARTED, TaskReader
+from moorage.model.reasons import JobState
+from moorage.model.resources import NOTHING, Resources
+from moorage.model.views import JobView
 
 ENDED = ("completing", "completed", "failed", "rejected")
-UNSTARTED = (WAITING, NOMINATED)
-STARTED = (RUNNING, TERMINATING)
 
 
-def all_jobs(partition: Partition) -> list[Job | PastJob]:
-    """The live ones from the newest, then those that have ended."""
-    return [*reversed(partition.jobs.values()), *reversed(partition.past.values())]
+class Placeholders(Struct, frozen=True):
+    """A role of a gang that still has placeholders."""
+
+    role: str | None
+    members: int
+    remaining: int
+    resources: Resources
 
 
-def queue_path(job: Job | PastJob) -> str | None:
-    return job.queue.path if isinstance(job, Job) else job.queue
+class JobReader(Struct, frozen=True, gc=False):
+    partition: Partition
+    record: Job | PastJob
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def user(self) -> str:
+        return self.record.user
+
+    @property
+    def state(self) -> JobState:
+        return self.record.state
+
+    @property
+    def queue(self) -> str | None:
+        return self.record.queue.path if isinstance(self.record, Job) else self.record.queue
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        return self.record.tags if isinstance(self.record, Job) else {}
+
+    @property
+    def is_live(self) -> bool:
+        """A job stays live for a while after its last task, in case more are added."""
+        return isinstance(self.record, Job)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has anything in the pending queue, or is about to start in the place of its victims."""
+        job = self.record
+        if not isinstance(job, Job) or not job.tasks:
+            return False
+        return bool(job.entries_by_class) or next(iter(job.tasks.values())).state in UNSTARTED
+
+    @property
+    def has_placeholders(self) -> bool:
+        return isinstance(self.record, Job) and bool(self.record.placeholders)
+
+    @property
+    def priority(self) -> int | None:
+        """That of its highest waiting task."""
+        return self.record.priority if isinstance(self.record, Job) else None
+
+    @property
+    def state_log(self) -> list[tuple[float, JobState]]:
+        return list(self.record.log)
+
+    def tasks(self) -> list[TaskReader]:
+        """Those that have not ended."""
+        return list(map(TaskReader, self.record.tasks.values())) if isinstance(self.record, Job) else []
+
+    def placeholders(self) -> list[Placeholders]:
+        job = self.record
+        if not isinstance(job, Job) or not job.placeholders:
+            return []
+        members = Counter(task.spec.role for task in job.tasks.values())
+        return [
+            Placeholders(role, members[role], len(tasks), next(iter(tasks)).shape.resources)
+            for role, tasks in job.placeholders.items()
+        ]
+
+    def view(self, count_tasks: bool = True) -> JobView:
+        """Without `count_tasks` it takes constant time, and shows no tasks or resources."""
+        job, unpack = self.record, self.partition.lanes.unpack
+        live = job if isinstance(job, Job) else None
+        tasks = live.tasks.values() if live and count_tasks else ()
+        unstarted = [task for task in tasks if task.state in UNSTARTED]
+        # A task that was found running after a restart started before the job's log says.
+        starts = [task.started or 0.0 for task in tasks if task.state in STARTED]
+        running = len(starts)
+        starts += [at for at, state in job.log if state == "running"]
+        nominated = sum([task.shape.need for task in unstarted if task.state is NOMINATED])
+        return JobView(
+            id=job.id,
+            partition=self.partition.policy.name,
+            queue=self.queue,
+            user=job.user,
+            state=job.state,
+            submitted=job.submitted,
+            started=min(starts, default=None),
+            ended=_end_of(job),
+            running=running,
+            waiting=len(unstarted),
+            used=unpack(live.used - nominated) if live and tasks else NOTHING,
+            pending=unpack(sum([task.shape.need for task in unstarted])) if unstarted else NOTHING,
+            groups=job.groups,
+            gang=bool(live and live.gangs),
+            name=self.tags.get("name"),
+            message=job.message,
+        )
 
 
-def given_name(job: Job | PastJob) -> str | None:
-    return job.tags.get("name") if isinstance(job, Job) else None
+def find_job(engine: Engine, job_id: str) -> JobReader | None:
+    """A live job, or else one that has lately ended."""
+    for partition in engine.partitions.values():
+        if job := partition.jobs.get(job_id):
+            return JobReader(partition, job)
+    for partition in engine.partitions.values():
+        if past := partition.past.get(job_id):
+            return JobReader(partition, past)
+    return None
 
 
-def is_waiting(job: Job | PastJob) -> bool:
-    """Whether it has anything in the pending queue, or is about to start in the place of its victims."""
-    if not isinstance(job, Job) or not job.tasks:
-        return False
-    return bool(job.entries_by_class) or next(iter(job.tasks.values())).state is NOMINATED
+def cost_of_explaining(engine: Engine, job_id: str) -> int:
+    """Roughly how many records `Engine.explain` reads."""
+    reader = find_job(engine, job_id)
+    if reader is None or not isinstance(reader.record, Job):
+        return 0
+    records = sum(
+        len(each.jobs) + len(each.node_set.nodes) + each.deadline_count for each in engine.partitions.values()
+    )
+    return len(reader.record.tasks) + records * reader.is_waiting
 
 
 def unstarted_tasks(engine: Engine, running: Mapping[str, int] = {}) -> Iterator[tuple[str, str, list[float]]]:
@@ -59,30 +168,6 @@ def next_task_number(engine: Engine, job_id: str) -> int:
     return job.next_number if job else 0
 
 
-def job_view(partition: Partition, job: Job | PastJob) -> JobView:
-    live = job if isinstance(job, Job) else None
-    tasks = live.tasks.values() if live else ()
-    needs = [task.shape.need for task in tasks if task.state in UNSTARTED]
-    return JobView(
-        id=job.id,
-        partition=partition.policy.name,
-        queue=queue_path(job),
-        user=job.user,
-        state=job.state,
-        submitted=job.submitted,
-        started=next((at for at, state in job.log if state == "running"), None),
-        ended=_end_of(job),
-        running=sum([task.state in STARTED for task in tasks]) if len(needs) < len(tasks) else 0,
-        waiting=len(needs),
-        used=partition.lanes.unpack(live.used) if live else NOTHING,
-        pending=partition.lanes.unpack(sum(needs)),
-        groups=job.groups,
-        gang=bool(live and live.gangs),
-        name=given_name(job),
-        message=job.message,
-    )
-
-
 def _end_of(job: Job | PastJob) -> float | None:
     """When its last task ended, which is before it counts as completed."""
     ended = None
@@ -91,21 +176,3 @@ def _end_of(job: Job | PastJob) -> float | None:
             break
         ended = at
     return ended
-
-
-def task_view(task: Task) -> TaskView:
-    grant = task.grant
-    return TaskView(
-        name=task.name,
-        job=task.job.id,
-        state=task.state,
-        resources=task.shape.resources,
-        priority=task.spec.priority,
-        asked=task.since,
-        started=task.started if task.state in STARTED else None,
-        node=task.node.id if task.node else None,
-        devices=grant.devices if grant else (),
-        cpus=grant.cpus if grant else (),
-        numa=grant.numa if grant else (),
-        time_limit=task.spec.time_limit,
-    )

@@ -1,54 +1,133 @@
-"""Views of nodes, with who holds their devices and CPUs."""
+"""Reading nodes, with who holds their devices and CPUs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
 
 from moorage.devices.machine import Machine
 from moorage.devices.usage import Grant
 from moorage.engine.engine import Engine
 from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import NOMINATED
 from moorage.engine.state.node import Node
 from moorage.engine.vectors import Vector
+from moorage.engine.views.tasks import TaskReader
+from moorage.model.events import SetForeign
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
-from moorage.model.views import DeviceView, Holder, NodeView, NumaView
+from moorage.model.topology import is_gpu
+from moorage.model.views import DeviceView, GpuCount, Holder, NodeView, NumaView
+
+# Where a node's GPUs do not name their model, a label may: that of GPU feature discovery, of a cloud or of a trace.
+_MODEL_LABELS = (
+    "nvidia.com/gpu.product",
+    "amd.com/gpu.product-name",
+    "cloud.google.com/gke-accelerator",
+    "k8s.amazonaws.com/accelerator",
+    "accelerator",
+    "model",
+)
+
+
+class NodeReader(Struct, frozen=True, gc=False):
+    partition: Partition
+    record: Node
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.record.labels
+
+    @property
+    def registered(self) -> bool:
+        """False if only tasks on it have been reported."""
+        return self.record.registered
+
+    @property
+    def schedulable(self) -> bool:
+        return self.record.schedulable
+
+    @property
+    def capacity(self) -> Resources:
+        return self.record.capacity
+
+    @property
+    def used(self) -> Resources:
+        """By our tasks."""
+        return self.partition.lanes.unpack(used_vector(self.partition, self.record))
+
+    @property
+    def free(self) -> Resources:
+        """Negative where the node is overcommitted."""
+        return self.partition.lanes.unpack(self.record.free)
+
+    def tasks(self) -> list[TaskReader]:
+        return list(map(TaskReader, self.record.tasks))
+
+    def foreign(self) -> list[SetForeign]:
+        return [use.report for use in self.record.foreign.values()]
+
+    def gpus(self) -> list[GpuCount]:
+        """By model. A GPU is free only if all of it is, and only on a node that is schedulable."""
+        node = self.record
+        label = next((node.labels[name] for name in _MODEL_LABELS if node.labels.get(name)), None)
+        total, free, failed = Counter[str](), Counter[str](), Counter[str]()
+        devices = [device for device in node.machine.layout.devices if is_gpu(device.resource)] if node.machine else []
+        taken = node.machine.used(node.device_usage) if node.machine and devices and node.device_usage else {}
+        for device in devices:
+            model = device.model or label or device.resource
+            total[model] += 1
+            failed[model] += not device.healthy
+            free[model] += device.healthy and not taken.get(device.id)
+        for resource in filter(is_gpu, node.capacity.keys() - {device.resource for device in devices}):
+            total[label or resource] += node.capacity[resource] // UNIT
+            free[label or resource] += max(0, self.free.get(resource, 0)) // UNIT
+        return [GpuCount(model, count, free[model] * node.schedulable, failed[model]) for model, count in total.items()]
+
+    def view(self, reserved_for: str | None) -> NodeView:
+        partition, node = self.partition, self.record
+        numa, devices = _hardware(node, node.machine) if node.machine else ((), ())
+        return NodeView(
+            id=node.id,
+            partition=partition.policy.name,
+            schedulable=node.schedulable,
+            capacity=node.capacity,
+            used=self.used,
+            foreign=self.used_by_others,
+            tasks=len(node.tasks),
+            labels=node.labels,
+            topology_policy=node.topology_policy,
+            numa=numa,
+            devices=devices,
+            reserved_for=reserved_for,
+            gpus=tuple(self.gpus()),
+        )
+
+    @property
+    def used_by_others(self) -> Resources:
+        return self.partition.lanes.unpack(self.record.size.vector - self.record.allocatable)
+
+
+def find_node(engine: Engine, node_id: str) -> NodeReader | None:
+    for partition in engine.partitions.values():
+        if node := partition.node_set.nodes.get(node_id):
+            return NodeReader(partition, node)
+    return None
 
 
 def node_capacity(engine: Engine, node_id: str) -> Resources:
-    nodes = (partition.node_set.nodes.get(node_id) for partition in engine.partitions.values())
-    return next((node.capacity for node in nodes if node), NOTHING)
+    node = find_node(engine, node_id)
+    return node.capacity if node else NOTHING
 
 
-def used_by_tasks(node: Node) -> Vector:
-    return node.allocatable - node.free
-
-
-def used_by_others(node: Node) -> Vector:
-    return node.size.vector - node.allocatable
-
-
-def reservers(partition: Partition) -> dict[Node, str]:
-    """The job that each node was being kept for when the scheduler last had to know."""
-    firsts = (line.first() for lines in partition.pending.may_reserve.by_leaf() for line in lines)
-    return {node: unit.job.id for unit in firsts if unit.reservation for node in unit.reservation.shares}
-
-
-def node_view(partition: Partition, node: Node, reserved_for: str | None) -> NodeView:
-    numa, devices = _hardware(node, node.machine) if node.machine else ((), ())
-    return NodeView(
-        id=node.id,
-        partition=partition.policy.name,
-        schedulable=node.schedulable,
-        capacity=node.size.capacity,
-        used=partition.lanes.unpack(used_by_tasks(node)),
-        foreign=partition.lanes.unpack(used_by_others(node)),
-        tasks=len(node.tasks),
-        labels=node.labels,
-        topology_policy=node.topology_policy,
-        numa=numa,
-        devices=devices,
-        reserved_for=reserved_for,
-    )
+def used_vector(partition: Partition, node: Node) -> Vector:
+    """Nominated tasks are left out: what they are allocated, their victims still hold."""
+    nominated = [task.shape.need for task in node.tasks if task.state is NOMINATED] if partition.nominations else ()
+    return node.allocatable - node.free - sum(nominated)
 
 
 def _hardware(node: Node, machine: Machine) -> tuple[tuple[NumaView, ...], tuple[DeviceView, ...]]:
@@ -82,7 +161,7 @@ def _hardware(node: Node, machine: Machine) -> tuple[tuple[NumaView, ...], tuple
 
 def _grants(node: Node) -> Iterator[tuple[tuple[str, str | None, str | None, str | None], Grant]]:
     for task in node.tasks:
-        if task.grant:
+        if task.grant and task.state is not NOMINATED:
             yield (task.name, task.job.id, task.job.user, task.job.queue.path), task.grant
     for name, use in node.foreign.items():
         if use.grant:

@@ -1,33 +1,102 @@
-"""Views of partitions and queues."""
+"""Reading queues."""
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
+from operator import attrgetter
 
+from msgspec import Struct
+
+from moorage.config.policy import QueuePolicy
 from moorage.engine.engine import Engine
 from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import Task
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import Vector
-from moorage.model.resources import Limit
-from moorage.model.views import PartitionView, QueueView
+from moorage.engine.views.jobs import JobReader
+from moorage.engine.views.tasks import STARTED
+from moorage.model.reasons import JobState
+from moorage.model.resources import Limit, Resources
+from moorage.model.views import QueueView
 
 
-class Waiting:
-    """What is in the pending queue in each queue of a partition, counted once for any number of views."""
+class QueueReader(Struct, frozen=True, gc=False):
+    """Two are equal if they read the same queue. One that was removed and made again is another queue."""
+
+    partition: Partition
+    record: Queue
+
+    @property
+    def path(self) -> str:
+        return self.record.path
+
+    @property
+    def policy(self) -> QueuePolicy:
+        return self.record.policy
+
+    @property
+    def managed(self) -> bool:
+        """It is in the configuration, and was not made by a placement rule."""
+        return self.record.managed
+
+    @property
+    def exists(self) -> bool:
+        return self.partition.tree.by_path.get(self.path) is self.record
+
+    @property
+    def priority(self) -> int | None:
+        """That of its highest waiting task, with the offsets and fences applied."""
+        if self.record.parent is None:
+            return max((each for child in self.children() if (each := child.priority) is not None), default=None)
+        branch = self.partition.pending.branches.get(self.record)
+        return None if branch is None else branch.priority
+
+    def children(self) -> list["QueueReader"]:
+        return [QueueReader(self.partition, child) for child in self.record.children.values()]
+
+    def path_to_root(self) -> list["QueueReader"]:
+        return [QueueReader(self.partition, queue) for queue in self.record.path_to_root]
+
+    def walk(self) -> Iterator["QueueReader"]:
+        """It and those below it, each after its parent."""
+        return (QueueReader(self.partition, queue) for queue in self.record.walk())
+
+    def jobs(self) -> list[JobReader]:
+        return [JobReader(self.partition, job) for job in self.record.jobs.values()]
+
+    def job_states(self) -> Counter[JobState]:
+        return Counter(map(attrgetter("state"), self.record.jobs.values()))
+
+
+class QueueTotals:
+    """The sums over a partition's waiting, nominated and terminating tasks, made once for any number of views.
+
+    A nominated task counts as waiting and not as using anything, since its victims still hold what it will get.
+    """
 
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
-        self._totals: dict[Queue, tuple[Vector, int]] = {}
-        for leaf, branch in partition.pending.branches.items():
-            if branch.lines:
-                need = sum([line.units * line.shape.need for line in branch.lines.values()])
-                tasks = sum([line.units * (sum(line.shape.members.values()) or 1) for line in branch.lines.values()])
-                for queue in leaf.path_to_root:
-                    other_need, other_tasks = self._totals.get(queue, (0, 0))
-                    self._totals[queue] = other_need + need, other_tasks + tasks
+        self._nominated = [task for tasks in partition.nominations.values() for task in tasks]
+        self._nominated_need = _need_by_queue(self._nominated)
+        self._terminating_need = _need_by_queue(list(partition.terminating))
+
+    def used(self, queue: Queue) -> Vector:
+        return queue.used - self._nominated_need.get(queue, 0)
+
+    def terminating(self, queue: Queue) -> Resources:
+        return self._partition.lanes.unpack(self._terminating_need.get(queue, 0))
+
+    def headroom(self, queue: Queue) -> dict[str, int]:
+        """By resource type, the least that is left under its own maximum, those above it and the capacity."""
+        partition, left = self._partition, dict[str, int]()
+        for level in queue.path_to_root:
+            used = partition.lanes.unpack(self.used(level))
+            for name, bound in (level.max if level.parent else partition.capacity).items():
+                left[name] = min(bound - used.get(name, 0), left.get(name, bound))
+        return left
 
     def view(self, queue: Queue) -> QueueView:
-        partition = self._partition
-        need, tasks = self._totals.get(queue, (0, 0))
+        partition, (need, tasks) = self._partition, self._waiting
         return QueueView(
             path=queue.path,
             partition=partition.policy.name,
@@ -36,42 +105,50 @@ class Waiting:
             draining=queue.draining,
             guaranteed=queue.policy.guaranteed,
             max=queue.max if queue.parent else Limit(partition.capacity),
-            used=partition.lanes.unpack(queue.used),
-            pending=partition.lanes.unpack(need),
+            used=partition.lanes.unpack(self.used(queue)),
+            pending=partition.lanes.unpack(need[queue]),
             max_jobs=queue.max_jobs,
-            running_jobs=queue.running_jobs,
-            waiting_tasks=tasks,
+            running_jobs=max(0, queue.running_jobs - self._stopped_jobs[queue]),
+            waiting_tasks=tasks[queue],
+            admitted_jobs=queue.running_jobs,
+        )
+
+    @cached_property
+    def _waiting(self) -> tuple[Counter[Queue], Counter[Queue]]:
+        """By queue, what waiting tasks ask for, and their number."""
+        needs = Counter(self._nominated_need)
+        counts = Counter(queue for task in self._nominated for queue in task.job.queue.path_to_root)
+        for leaf, branch in self._partition.pending.branches.items():
+            if branch.lines:
+                need = sum([line.units * line.shape.need for line in branch.lines.values()])
+                tasks = sum([line.units * (sum(line.shape.members.values()) or 1) for line in branch.lines.values()])
+                for queue in leaf.path_to_root:
+                    needs[queue] += need
+                    counts[queue] += tasks
+        return needs, counts
+
+    @cached_property
+    def _stopped_jobs(self) -> Counter[Queue]:
+        """The jobs that count against `maxapplications` although none of their tasks runs, as after an eviction."""
+        stopped = {job for job in self._partition.jobs.values() if job.counts_as_running and not job.used}
+        stopped |= {task.job for task in self._nominated}
+        return Counter(
+            queue
+            for job in stopped
+            if not any(task.state in STARTED for task in job.tasks.values())
+            for queue in job.queue.path_to_root
         )
 
 
 def queue_views(engine: Engine) -> Iterator[QueueView]:
     """Every queue, each after its parent."""
     for partition in engine.partitions.values():
-        yield from map(Waiting(partition).view, partition.tree.root.walk())
+        yield from map(QueueTotals(partition).view, partition.tree.root.walk())
 
 
-def partition_view(partition: Partition) -> PartitionView:
-    root = Waiting(partition).view(partition.tree.root)
-    return PartitionView(
-        name=root.partition,
-        capacity=partition.capacity,
-        used=root.used,
-        pending=root.pending,
-        nodes=len(partition.node_set.by_name()),
-        running_jobs=root.running_jobs,
-        running_tasks=allocated_tasks(partition),
-        waiting_tasks=root.waiting_tasks,
-    )
-
-
-def allocated_tasks(partition: Partition) -> int:
-    return sum([len(node.tasks) for node in partition.node_set.nodes.values()])
-
-
-def leaving_by_queue(partition: Partition) -> Counter[Queue]:
-    """The vector of what victims still hold."""
-    leaving = Counter[Queue]()
-    for task in partition.terminating:
+def _need_by_queue(tasks: list[Task]) -> dict[Queue, Vector]:
+    needs: dict[Queue, Vector] = {}
+    for task in tasks:
         for queue in task.job.queue.path_to_root:
-            leaving[queue] += task.shape.need
-    return leaving
+            needs[queue] = needs.get(queue, 0) + task.shape.need
+    return needs

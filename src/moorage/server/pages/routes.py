@@ -89,7 +89,7 @@ async def _page(template: str, content: ContextBuilder, request: web.Request) ->
 async def _queues(service: QueryService, request: web.Request) -> Context:
     query = read_query(request, OverviewParams)
     partition = service.partition(query.partition)
-    name, under = partition.policy.name, request.match_info.get("queue", ROOT)
+    name, under = partition.name, request.match_info.get("queue", ROOT)
     page = await service.queues(replace(query, partition=name, under=under))
     top = (await service.queues(params.QueueParams(partition=name, under=under)) if page.offset else page).items[0]
     resources = drawing.main_resources(top.used, top.pending, offered=partition.capacity)[:6]
@@ -99,8 +99,8 @@ async def _queues(service: QueryService, request: web.Request) -> Context:
     start = now - query.seconds if query.seconds else min(samples[0].at if samples else now, now - 1)
     return {
         "query": query,
-        "partition": {"name": name, "capacity": partition.capacity, "nodes": len(partition.node_set.by_name())},
-        "partitions": [(each, each) for each in service.engine.partitions],
+        "partition": {"name": name, "capacity": partition.capacity, "nodes": partition.node_count},
+        "partitions": [(each.name, each.name) for each in service.engine.policy.partitions],
         "top": top,
         "page": page,
         "resources": resources,

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
-from moorage.engine.state.queues import Queue
+from moorage.engine.views.queues import QueueReader
 
 _WAIT_BOUNDS = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86_400, 7 * 86_400)
 _LATENCY_BOUNDS = (0.0001, 0.001, 0.01, 0.1, 1, 10, 100, 1000)
@@ -29,7 +29,7 @@ class Counters:
         self.evictions = Counter[str]()
         self.aligned = Counter[bool]()
         self.nodes = Counter[str]()
-        self.queues: dict[Queue, Counter[str]] = {}
+        self.queues: dict[QueueReader, Counter[str]] = {}
         """Job and task counts for each queue that still exists."""
         self.waits = Histogram(_WAIT_BOUNDS)
         self.slices = Histogram(_LATENCY_BOUNDS)

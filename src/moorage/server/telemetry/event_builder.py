@@ -2,20 +2,17 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import islice, takewhile
-
-from msgspec import Struct
 
 from moorage.engine.engine import Engine
-from moorage.engine.partition.partition import Partition
-from moorage.engine.partition.transitions import PAST_JOBS_KEPT
-from moorage.engine.state.jobs import Job
-from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import Vector, larger_of
+from moorage.engine.views.job_watch import JobWatch
+from moorage.engine.views.jobs import find_job
+from moorage.engine.views.nodes import find_node
+from moorage.engine.views.partitions import read_partitions
+from moorage.engine.views.queues import QueueReader
 from moorage.model import decisions as decided
 from moorage.model import events
 from moorage.model.reasons import JobState
-from moorage.model.resources import Resources
+from moorage.model.resources import NOTHING, Resources
 from moorage.model.runs import Run
 from moorage.model.text.sentences import describe_eviction
 from moorage.runtime.outcomes import Outcomes
@@ -32,34 +29,26 @@ _REACHED: dict[JobState, EventKind] = {
 _ENDED_AS: dict[str | None, EventKind] = {"preempted": "task-evicted", "lost": "task-lost", "requeued": "task-lost"}
 
 
-class _TrackedJob(Struct, gc=False):
-    """A live job, and how much of its history is in the event log."""
-
-    job: Job
-    partition: Partition
-    last_logged: tuple[float, JobState]
-    next_number: int = 0
-    size: int = 0
-    peak: Vector = 0
+_PEAKS_KEPT = 10_000
 
 
 class EventBuilder:
     def __init__(self, engine: Engine, event_log: EventLog, counters: Counters, outcomes: Outcomes) -> None:
         self._outcomes = outcomes
         self._engine, self._log, self._counters = engine, event_log.add, counters
-        self._tracked: dict[str, _TrackedJob] = {}
-        self._idle: OrderedDict[str, _TrackedJob] = OrderedDict()
-        self._past_peaks: OrderedDict[str, Vector] = OrderedDict()
+        self._tracked: dict[str, JobWatch] = {}
+        self._idle: OrderedDict[str, JobWatch] = OrderedDict()
+        self._past_peaks: OrderedDict[str, Resources] = OrderedDict()
         self._nodes: dict[str, tuple[Resources, bool]] = {}
         self._foreign: dict[str, events.SetForeign] = {}
         self._sync_queues()
 
-    def peak(self, job: str) -> Vector:
+    def peak(self, job: str) -> Resources:
         """The most of each type that the job has held."""
-        return self._tracked[job].peak if job in self._tracked else self._past_peaks.get(job, 0)
+        return self._tracked[job].peak if job in self._tracked else self._past_peaks.get(job, NOTHING)
 
     def on_decisions(self, event: events.Event, decisions: Sequence[decided.Decision]) -> None:
-        while self._idle and _is_removed(tracked := next(iter(self._idle.values()))):
+        while self._idle and (tracked := next(iter(self._idle.values()))).is_gone:
             self._close(tracked)
         if isinstance(event, events.Submit):
             self._submitted(event.id)
@@ -82,24 +71,21 @@ class EventBuilder:
             self._log_state_changes(tracked)
 
     def _submitted(self, job_id: str) -> None:
-        job, tracked, now = self._engine.job(job_id), self._tracked.get(job_id), self._engine.now
-        if tracked and tracked.job is not job:
+        job, tracked, now = find_job(self._engine, job_id), self._tracked.get(job_id), self._engine.now
+        if tracked and not tracked.reads(job):
             self._close(tracked)
             tracked = None
-        if job is None:
+        if job is None or not job.is_live:
             return
         if tracked is None:
-            partition = next(each for each in self._engine.partitions.values() if job_id in each.jobs)
-            tracked = self._tracked[job_id] = _TrackedJob(job, partition, job.log[0])
+            tracked = self._tracked[job_id] = JobWatch(job)
             self._counters.jobs["new"] += 1
-            self._add_queues(reversed(job.queue.path_to_root))
-            self._log(Entry(now, "job-added", job_id), Entry(now, "queue-joined", job.queue.path, job_id))
-        added = takewhile(lambda task: task.number >= tracked.next_number, reversed(job.tasks.values()))
-        requested = [
-            Entry(now, "task-requested", job_id, task.name, task.shape.resources) for task in islice(added, MAX_ENTRIES)
-        ]
+            if tracked.queue not in self._counters.queues:
+                self._add_queues(reversed(tracked.queue.path_to_root()))
+            self._log(Entry(now, "job-added", job_id), Entry(now, "queue-joined", tracked.queue.path, job_id))
+        requested = [Entry(now, "task-requested", job_id, *task) for task in tracked.added_tasks(MAX_ENTRIES)]
         self._log_state_changes(tracked)
-        self._log(*reversed(requested))
+        self._log(*requested)
 
     def _reported(self, event: events.Event, decisions: Sequence[decided.Decision]) -> None:
         now = self._engine.now
@@ -107,7 +93,7 @@ class EventBuilder:
             case events.End() | events.Cancel() | events.Update() | events.Finish():
                 if tracked := self._tracked.get(event.job):
                     ended = sum(isinstance(decision, decided.Finished) for decision in decisions)
-                    if tracked.size - len(tracked.job.tasks) > ended:
+                    if tracked.removed_tasks > ended:
                         self._log(
                             Entry(now, "task-withdrawn", event.job, event.task if type(event) is events.End else "")
                         )
@@ -127,16 +113,17 @@ class EventBuilder:
                 self._log(Entry(now, "node-released", use.node, use.id, use.resources))
             case events.Configure():
                 # A reload ends idle jobs out of turn, if their queue becomes a parent or their partition goes.
-                for tracked in [each for name, each in self._tracked.items() if self._engine.job(name) is not each.job]:
+                for tracked in [
+                    each for name, each in self._tracked.items() if not each.reads(find_job(self._engine, name))
+                ]:
                     self._close(tracked)
                 self._sync_queues()
 
-    def _decided(self, tracked: _TrackedJob, decision: decided.Decision) -> None:
-        job, at = tracked.job, decision.at
+    def _decided(self, job: JobWatch, decision: decided.Decision) -> None:
+        at = decision.at
         if isinstance(decision, decided.Place):
-            task = job.tasks[decision.task]
-            if task.grant and decision.numa and task.started == at:
-                self._counters.aligned[task.grant.aligned] += 1
+            if decision.numa and (aligned := job.is_aligned(decision.task, at)) is not None:
+                self._counters.aligned[aligned] += 1
         elif isinstance(decision, decided.Preempt):
             self._counters.evictions[decision.cause] += 1
         elif isinstance(decision, decided.Lost):
@@ -146,7 +133,7 @@ class EventBuilder:
         elif isinstance(decision, decided.Notice):
             self._log(Entry(at, "job-notice", job.id, message=decision.message))
 
-    def _run_started(self, tracked: _TrackedJob, run: Run) -> None:
+    def _run_started(self, tracked: JobWatch, run: Run) -> None:
         at, resources = self._engine.now, run.resources
         self._log(
             Entry(at, "node-allocated", run.node, run.task, resources),
@@ -155,12 +142,12 @@ class EventBuilder:
         )
         if not run.continued:
             self._counters.tasks["allocated"] += 1
-            self._counters.queues[tracked.job.queue]["allocated"] += 1
+            self._counters.queues[tracked.queue]["allocated"] += 1
             # A task that was already running when it was reported has no wait to count.
             if run.wait or not run.spec.node:
                 self._counters.waits.add(run.wait)
 
-    def _run_ended(self, tracked: _TrackedJob, run: Run) -> None:
+    def _run_ended(self, tracked: JobWatch, run: Run) -> None:
         at, resources = self._engine.now, run.resources
         message = describe_eviction(run.eviction) if run.eviction and run.cause == "preempted" else ""
         self._log(
@@ -170,32 +157,26 @@ class EventBuilder:
         )
         if run.cause != "resized":
             self._counters.tasks["released"] += 1
-            self._counters.queues[tracked.job.queue]["released"] += 1
+            self._counters.queues[tracked.queue]["released"] += 1
 
     def _rejected(self, reject: decided.Reject) -> None:
         self._counters.jobs["rejected"] += 1
         self._log(Entry(reject.at, "job-rejected", reject.job, message=reject.reason))
 
-    def _log_state_changes(self, tracked: _TrackedJob) -> None:
-        job = tracked.job
-        tracked.size, tracked.next_number = len(job.tasks), job.next_number
-        if job.used and job.used != tracked.peak:
-            tracked.peak = larger_of(tracked.peak, job.used) if tracked.peak else job.used
-        if job.log[-1] is not tracked.last_logged:
-            unlogged = list(takewhile(lambda change: change is not tracked.last_logged, reversed(job.log)))
-            self._log(*[Entry(at, _REACHED[state], job.id) for at, state in reversed(unlogged) if state != "new"])
-            tracked.last_logged = job.log[-1]
+    def _log_state_changes(self, job: JobWatch) -> None:
+        if changes := job.catch_up():
+            self._log(*[Entry(at, _REACHED[state], job.id) for at, state in changes if state != "new"])
             self._idle.pop(job.id, None)
-            if job.state == "completing":
-                self._idle[job.id] = tracked
+            if changes[-1][1] == "completing":
+                self._idle[job.id] = job
 
-    def _close(self, tracked: _TrackedJob) -> None:
-        job, now = tracked.job, self._engine.now
+    def _close(self, job: JobWatch) -> None:
+        now = self._engine.now
         state = self._outcomes.true_state(job.id, "failed" if job.failed else "completed")
         del self._tracked[job.id]
         self._idle.pop(job.id, None)
-        self._past_peaks[job.id] = tracked.peak
-        if len(self._past_peaks) > PAST_JOBS_KEPT:
+        self._past_peaks[job.id] = job.peak
+        if len(self._past_peaks) > _PEAKS_KEPT:
             self._past_peaks.popitem(last=False)
         self._counters.jobs[state] += 1
         if job.queue in self._counters.queues:
@@ -205,13 +186,11 @@ class EventBuilder:
             Entry(now, "queue-left", job.queue.path, job.id),
             Entry(now, "job-removed", job.id),
         )
-        self._remove_queues(
-            queue for queue in job.queue.path_to_root if tracked.partition.tree.by_path.get(queue.path) is not queue
-        )
+        if not job.queue.exists:
+            self._remove_queues(queue for queue in job.queue.path_to_root() if not queue.exists)
 
     def _sync_node(self, node_id: str) -> None:
-        nodes = (partition.node_set.nodes.get(node_id) for partition in self._engine.partitions.values())
-        if node := next((node for node in nodes if node and node.registered), None):
+        if (node := find_node(self._engine, node_id)) and node.registered:
             now, before = self._engine.now, self._nodes.get(node_id)
             self._nodes[node_id] = node.capacity, node.schedulable
             if before is None or before[0] != node.capacity:
@@ -221,20 +200,18 @@ class EventBuilder:
 
     def _forget_foreign(self) -> None:
         """Drop the foreign pods of removed nodes. It sweeps only when half are stale, so mass removal stays cheap."""
-        allocated = [partition.node_set.foreign for partition in self._engine.partitions.values()]
+        allocated = [partition.foreign_ids for partition in read_partitions(self._engine)]
         if len(self._foreign) > 2 * sum(map(len, allocated)):
             self._foreign = {
                 name: self._foreign[name] for names in allocated for name in names if name in self._foreign
             }
 
     def _sync_queues(self) -> None:
-        present = {
-            queue: None for partition in self._engine.partitions.values() for queue in partition.tree.root.walk()
-        }
+        present = {queue: None for partition in read_partitions(self._engine) for queue in partition.root.walk()}
         self._remove_queues([queue for queue in self._counters.queues if queue not in present])
         self._add_queues(present)
 
-    def _add_queues(self, queues: Iterable[Queue]) -> None:
+    def _add_queues(self, queues: Iterable[QueueReader]) -> None:
         for queue in queues:
             if queue not in self._counters.queues:
                 self._counters.queues[queue] = Counter()
@@ -242,12 +219,8 @@ class EventBuilder:
                     Entry(self._engine.now, "queue-added" if queue.managed else "dynamic-queue-added", queue.path)
                 )
 
-    def _remove_queues(self, queues: Iterable[Queue]) -> None:
+    def _remove_queues(self, queues: Iterable[QueueReader]) -> None:
         for queue in queues:
             if self._counters.queues.pop(queue, None) is not None:
                 kind: EventKind = "queue-removed" if queue.managed else "dynamic-queue-removed"
                 self._log(Entry(self._engine.now, kind, queue.path))
-
-
-def _is_removed(tracked: _TrackedJob) -> bool:
-    return tracked.partition.jobs.get(tracked.job.id) is not tracked.job

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from moorage.engine.engine import Engine
-from moorage.engine.partition.partition import Partition
-from moorage.engine.views.queues import allocated_tasks
+from moorage.engine.views.partitions import PartitionReader, read_partitions
 from moorage.model.decisions import Decision, Place, Preempt
 from moorage.model.events import Event, Slice
 from moorage.runtime.outcomes import Outcomes
@@ -75,17 +74,17 @@ class Observer:
             return
         self._unsampled.clear()
         now = self._sampled_at = self._engine.now
-        partitions = self._engine.partitions
-        self.timelines = {name: self.timelines.get(name) or Timeline() for name in partitions}
-        for name, partition in partitions.items():
-            self.timelines[name].sample(partition, now)
-        self._count_minute(int(now // 60), list(partitions.values()))
+        partitions = read_partitions(self._engine)
+        self.timelines = {each.name: self.timelines.get(each.name) or Timeline() for each in partitions}
+        for partition in partitions:
+            self.timelines[partition.name].sample(partition, now)
+        self._count_minute(int(now // 60), partitions)
 
-    def _count_minute(self, minute: int, partitions: list[Partition]) -> None:
+    def _count_minute(self, minute: int, partitions: list[PartitionReader]) -> None:
         if self.minute_counts and self.minute_counts[-1].minute == minute:
             self.minute_counts.pop()
-        jobs = sum(partition.tree.root.running_jobs for partition in partitions)
-        self.minute_counts.append(MinuteCount(minute, jobs, sum(map(allocated_tasks, partitions))))
+        jobs = sum(partition.admitted_jobs for partition in partitions)
+        self.minute_counts.append(MinuteCount(minute, jobs, sum(each.allocated_tasks for each in partitions)))
 
     def _time_slice(self, seconds: float, decisions: Sequence[Decision], evicted: bool) -> None:
         self.counters.slices.add(seconds)

@@ -1,12 +1,10 @@
 """Use over time, in bounded memory: recent samples lie close together and old ones far apart."""
 
 from bisect import bisect_right
-from itertools import islice
 
 from msgspec import Struct
 
-from moorage.engine.partition.partition import Partition
-from moorage.engine.vectors import Vector
+from moorage.engine.views.partitions import PartitionReader
 from moorage.model.resources import Resources
 
 # The gap between two kept samples is at most about this share of their age.
@@ -28,17 +26,15 @@ class Timeline:
     def __init__(self) -> None:
         self._samples: list[Sample] = []
         self._thin_at = _THIN_AFTER
-        self._unpacked: dict[Vector, Resources] = {}
 
-    def sample(self, partition: Partition, now: float) -> None:
-        queues = [partition.tree.root]
-        for queue in queues:
-            queues += islice((child for child in queue.children.values() if child.used), MAX_QUEUES - len(queues))
-        # What has not changed is shared with the sample before.
-        vectors = partition.node_set.capacity, *(queue.used for queue in queues)
-        known = self._unpacked = {v: self._unpacked.get(v) or partition.lanes.unpack(v) for v in vectors}
-        if self._samples or any(vectors):
-            self.add(Sample(now, known[vectors[0]], {queue.path: known[queue.used] for queue in queues}))
+    def sample(self, partition: PartitionReader, now: float) -> None:
+        used, capacity = partition.used_by_queue(MAX_QUEUES), partition.capacity
+        if self._samples:
+            # What has not changed is shared with the previous sample.
+            before = self._samples[-1].used
+            used = {path: before[path] if before.get(path) == amounts else amounts for path, amounts in used.items()}
+        if self._samples or capacity or any(used.values()):
+            self.add(Sample(now, capacity, used))
 
     def add(self, sample: Sample) -> None:
         if self._samples:

@@ -3,7 +3,7 @@
 import asyncio
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from math import inf
@@ -12,10 +12,8 @@ from aiohttp import web
 
 from moorage.config.load import ConfigError, load_policy
 from moorage.config.names import is_group_name, is_user_name
-from moorage.engine.partition.partition import Partition
-from moorage.engine.state.jobs import Job, PastJob
-from moorage.engine.views.jobs import all_jobs
-from moorage.engine.views.nodes import used_by_tasks
+from moorage.engine.views.limits import OwnerUse, count_use
+from moorage.engine.views.partitions import PartitionReader, read_partitions
 from moorage.runtime.forked import run_forked
 from moorage.server.api.queries import QUERY_SERVICE, QueryService
 from moorage.server.http.responses import JSON, HttpError, read_body, send
@@ -23,8 +21,7 @@ from moorage.server.telemetry.observer import MINUTES_KEPT
 from moorage.server.yunikorn import events
 from moorage.server.yunikorn.configuration import configuration, placement_rules
 from moorage.server.yunikorn.formats import BUCKETS, Fields, bucket, nanoseconds, present
-from moorage.server.yunikorn.objects import Objects
-from moorage.server.yunikorn.usage import Usage, count_usage
+from moorage.server.yunikorn.objects import Objects, owner_usage
 
 Handler = Callable[[QueryService, web.Request], Awaitable[object]]
 
@@ -78,7 +75,7 @@ async def _moved(path: str, request: web.Request) -> web.StreamResponse:
     raise web.HTTPMovedPermanently(path)
 
 
-def _partition(service: QueryService, request: web.Request) -> Partition:
+def _partition(service: QueryService, request: web.Request) -> PartitionReader:
     return service.partition(request.match_info["partition"])
 
 
@@ -86,18 +83,18 @@ async def _clusters(service: QueryService, request: web.Request) -> object:
     build = {"rmId": service.driver.cluster_id(), "buildVersion": version("moorage")}
     started = nanoseconds(service.started)
     return [
-        {"startTime": started, "rmBuildInformation": [build], "partition": name, "clusterName": "kubernetes"}
-        for name in service.engine.partitions
+        {"startTime": started, "rmBuildInformation": [build], "partition": each.name, "clusterName": "kubernetes"}
+        for each in read_partitions(service.engine)
     ]
 
 
 async def _partitions(service: QueryService, request: web.Request) -> object:
-    return [Objects(service, partition).partition() for partition in service.engine.partitions.values()]
+    return [Objects(service, partition).partition() for partition in read_partitions(service.engine)]
 
 
 async def _queue(service: QueryService, request: web.Request) -> object:
     partition, path = _partition(service, request), request.match_info.get("queue")
-    queue = service.queue(partition, path) if path else partition.tree.root
+    queue = service.queue(partition, path) if path else partition.root
     return Objects(service, partition).queue(queue, subtree=not path or "subtree" in request.query)
 
 
@@ -112,34 +109,33 @@ async def _applications(service: QueryService, request: web.Request) -> object:
     allowed = ["active"] if queue else ["active", "rejected", "completed"]
     if state not in allowed:
         raise HttpError(400, f"Only following application states are allowed: {', '.join(allowed)}")
-    jobs: Iterable[Job | PastJob]
     if state == "active":
         status = request.query.get("status", "").lower()
         if status and status not in _ACTIVE:
             raise HttpError(400, f"Only following active statuses are allowed: {','.join(_ACTIVE)}")
-        live = (queue.jobs if queue else partition.jobs).values()
+        live = queue.jobs() if queue else partition.live_jobs()
         jobs = [job for job in live if not status or service.state_of(job) == status]
     else:
-        jobs = [job for job in partition.past.values() if (job.state == "rejected") == (state == "rejected")]
+        jobs = [job for job in partition.past_jobs() if (job.state == "rejected") == (state == "rejected")]
     return map(Objects(service, partition).application, jobs)
 
 
 async def _application(service: QueryService, request: web.Request) -> object:
     partition, path = _partition(service, request), request.match_info.get("queue")
-    job = (service.queue(partition, path).jobs if path else partition.jobs).get(request.match_info["application"])
-    if job is None:
+    queue, job = path and service.queue(partition, path).path, partition.live_job(request.match_info["application"])
+    if job is None or (queue and job.queue != queue):
         raise HttpError(404, "Application not found")
     return Objects(service, partition).application(job)
 
 
 async def _nodes(service: QueryService, request: web.Request) -> object:
     partition = _partition(service, request)
-    return map(Objects(service, partition).node, partition.node_set.by_name())
+    return map(Objects(service, partition).node, partition.nodes())
 
 
 async def _node(service: QueryService, request: web.Request) -> object:
     partition = _partition(service, request)
-    node = partition.node_set.nodes.get(request.match_info["node"])
+    node = partition.node(request.match_info["node"])
     if node is None:
         raise HttpError(404, "Node not found")
     return Objects(service, partition).node(node)
@@ -150,12 +146,13 @@ async def _usage(kind: str, service: QueryService, request: web.Request) -> obje
     if name and not (is_group_name if kind == "group" else is_user_name)(name):
         raise HttpError(400, f"Invalid {kind} name")
     # YuniKorn does not look at the partition here, so its clients may name any.
-    partition = service.engine.partitions.get(request.match_info["partition"]) or service.partition(None)
-    found: dict[str, Usage] = {}
-    await service.pacer.run(count_usage(partition, found, kind == "group", name))
+    named = (each for each in read_partitions(service.engine) if each.name == request.match_info["partition"])
+    partition = next(named, None) or service.partition(None)
+    found: dict[str, OwnerUse] = {}
+    await service.pacer.run(count_use(partition, found, kind == "group", name))
     if name and not found:
         raise HttpError(404, f"{kind.capitalize()} not found")
-    return found[name].fields() if name else map(Usage.fields, found.values())
+    return owner_usage(found[name]) if name else map(owner_usage, found.values())
 
 
 async def _history(field: str, counted: str, service: QueryService, request: web.Request) -> object:
@@ -172,17 +169,19 @@ async def _history(field: str, counted: str, service: QueryService, request: web
 
 async def _node_utilizations(service: QueryService, request: web.Request) -> object:
     results = []
-    for name, partition in list(service.engine.partitions.items()):
+    for partition in read_partitions(service.engine):
         tenths: defaultdict[str, list[list[str]]] = defaultdict(lambda: [[] for _ in range(BUCKETS)])
-        async for node in service.pacer.over(partition.node_set.by_name()):
-            used = partition.lanes.unpack(used_by_tasks(node))
+        async for node in service.pacer.over(partition.nodes()):
+            used = node.used
             for resource, capacity in node.capacity.items():
                 tenths[resource][bucket(used.get(resource, 0), capacity)].append(node.id)
         utilizations = [
             {"type": resource, "utilization": [_tenth(number, nodes) for number, nodes in enumerate(buckets)]}
             for resource, buckets in tenths.items()
         ]
-        results.append(present(clusterId=service.driver.cluster_id(), partition=name, utilizations=utilizations))
+        results.append(
+            present(clusterId=service.driver.cluster_id(), partition=partition.name, utilizations=utilizations)
+        )
     return results
 
 
@@ -236,15 +235,19 @@ async def _validate(service: QueryService, request: web.Request) -> object:
 
 
 async def _full_state(service: QueryService, request: web.Request) -> object:
-    each = [(partition, Objects(service, partition)) for partition in service.engine.partitions.values()]
+    each = [(partition, Objects(service, partition)) for partition in read_partitions(service.engine)]
     return {
         "timestamp": nanoseconds(service.runtime.now()),
         "clusterInfo": await _clusters(service, request),
         "partitions": await _partitions(service, request),
-        "queues": (objects.queue(partition.tree.root, subtree=True) for partition, objects in each),
-        "applications": (objects.application(job) for partition, objects in each for job in all_jobs(partition)),
+        "queues": (objects.queue(partition.root, subtree=True) for partition, objects in each),
+        "applications": (
+            objects.application(job)
+            for partition, objects in each
+            for job in (*partition.live_jobs(), *partition.past_jobs())
+        ),
         "nodes": (
-            {"partitionName": partition.policy.name, "nodesInfo": map(objects.node, partition.node_set.by_name())}
+            {"partitionName": partition.name, "nodesInfo": map(objects.node, partition.nodes())}
             for partition, objects in each
         ),
     }

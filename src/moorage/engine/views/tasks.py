@@ -1,0 +1,40 @@
+"""Reading tasks."""
+
+from msgspec import Struct
+
+from moorage.engine.state.jobs import NOMINATED, RUNNING, TERMINATING, WAITING, Task
+from moorage.model.events import TaskGroup
+from moorage.model.views import TaskState, TaskView
+
+UNSTARTED = (WAITING, NOMINATED)
+STARTED = (RUNNING, TERMINATING)
+
+
+class TaskReader(Struct, frozen=True, gc=False):
+    record: Task
+    """For `views` alone, as in every reader."""
+
+    @property
+    def state(self) -> TaskState:
+        return self.record.state
+
+    @property
+    def spec(self) -> TaskGroup:
+        return self.record.spec
+
+    def view(self) -> TaskView:
+        task, grant = self.record, self.record.grant
+        return TaskView(
+            name=task.name,
+            job=task.job.id,
+            state=task.state,
+            resources=task.shape.resources,
+            priority=task.spec.priority,
+            asked=task.since,
+            started=task.started if task.state in STARTED else None,
+            node=task.node.id if task.node else None,
+            devices=grant.devices if grant else (),
+            cpus=grant.cpus if grant else (),
+            numa=grant.numa if grant else (),
+            time_limit=task.spec.time_limit,
+        )
