@@ -37,6 +37,8 @@ class Timeline:
             self.add(Sample(now, capacity, used))
 
     def add(self, sample: Sample) -> None:
+        if self._samples and self._samples[-1].at == sample.at:
+            self._samples.pop()
         if self._samples:
             last = self._samples[-1]
             if (last.capacity, last.used) == (sample.capacity, sample.used):
