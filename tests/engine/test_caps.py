@@ -29,7 +29,7 @@ CACHES = (
     "placement.node_order.MAX_LISTED_NODES",
     "placement.node_order.MAX_REMEMBERED_SHAPES",
     "state.node.MAX_RANKS",
-    "state.node.MAX_CACHED",
+    "state.node_cache.MAX_CACHED",
     "placement.fragmentation.scores.MAX_CACHED_SCORES",
     "state.queues.MAX_IDLE_VICTIM_CLASSES",
     "vectors.MAX_BOUNDS_KEPT",

@@ -10,6 +10,7 @@ from moorage.engine.vectors import MAX_TYPES
 from moorage.model import events
 from moorage.model.codec import event_from
 from moorage.model.decisions import Accept, Lost, Place, Reject, RejectNode
+from moorage.model.reasons import TaskState
 from moorage.model.resources import Limit, Resources
 from moorage.model.topology import Device
 from tests.engine.support import audit
@@ -225,7 +226,7 @@ CORRUPTIONS = {
     "a queue's use": lambda p: setattr(p.tree.root, "used", 7),
     "a count of jobs": lambda p: setattr(p.tree.root, "running_jobs", 7),
     "a forgotten task": lambda p: p.pending.withdraw(p.jobs["j"].tasks["j-1"]),
-    "a task's state": lambda p: setattr(p.jobs["j"].tasks["j-0"], "state", "leaving"),
+    "a task's state": lambda p: setattr(p.jobs["j"].tasks["j-0"], "state", TaskState.TERMINATING),
 }
 
 

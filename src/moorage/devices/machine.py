@@ -41,6 +41,9 @@ class Machine:
         self.cpus = (layout.pools.get(VCORE, 0) & layout.usable).bit_count()
         self._gpu_slots = list(slots_of(union(pools[name] for name in pools if is_gpu(name)) & layout.usable))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return machine_for, (self.numa, self.devices, self.policy, self.scope)
+
     def choose(self, usage: Usage, request: Request, beside: int | None = None) -> Grant | None:
         """What the task would get, or None if it does not fit or would be refused.
 

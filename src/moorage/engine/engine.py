@@ -1,6 +1,6 @@
 """The scheduler's interface. It is told the time and leaves no tie to chance, so a run can be repeated exactly."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 
 from moorage.config.load import ConfigError, default_policy, load_policy
@@ -36,6 +36,12 @@ class Engine:
         self.policy = policy or default_policy()
         if refusal := self._load(self.policy):
             raise MoorageError(refusal)
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Engine"], tuple[bytes]]:
+        """For `pickle` and `copy.deepcopy`. The copy shares nothing with this engine, and decides as it would."""
+        from moorage.engine import pickling
+
+        return pickling.loads, (pickling.dumps(self),)
 
     def apply(self, event: events.Event) -> list[Decision]:
         """Book an event. Unknown, late and repeated ones change nothing."""

@@ -49,9 +49,9 @@ class Lanes:
         return vector
 
     def bound(self, limit: Limit) -> tuple[Vector, Types, Vector]:
-        """Its amounts, the types that it names, and its trip.
+        """Returns the packed limit, the mask of limited types and the overflow bias.
 
-        Added to a use, the trip sets the guard of each of those types in which the use is above the limit.
+        Added to a usage, the bias sets the guard bit of each limited type in which the usage is above the limit.
         """
         if (known := self._bounds.get(limit)) is None:
             if len(self._bounds) >= MAX_BOUNDS_KEPT:
@@ -71,23 +71,23 @@ class Lanes:
 
 
 class Demand:
-    """A vector with no negative lane, prepared for comparison. The hottest loops spell out `fits`, to save the call."""
+    """A vector with no negative lane, prepared for comparison."""
 
-    __slots__ = ("need", "probe", "types")
+    __slots__ = ("_probe", "need", "types")
 
     def __init__(self, need: Vector) -> None:
         # Lanes that it does not ask for are lifted too, or a negative one would borrow from the next.
         guards = _guards(-(-need.bit_length() // WIDTH))
         self.need = need
-        self.probe = guards - need
-        self.types = guards & ~self.probe
+        self._probe = guards - need
+        self.types = guards & ~self._probe
 
     def fits(self, room: Vector) -> bool:
-        return (room + self.probe) & self.types == self.types
+        return (room + self._probe) & self.types == self.types
 
     def short(self, room: Vector) -> Types:
         """The types of which `room` has less than this needs."""
-        return ~(room + self.probe) & self.types
+        return ~(room + self._probe) & self.types
 
     def overdrawn(self, room: Vector) -> Types:
         """The types that this needs and in which `room` is below zero."""

@@ -45,6 +45,8 @@ class TaskGroup(Value, frozen=True):
     originator: bool = False
     preemptible: bool = True
     may_preempt: bool = True
+    service: bool = False
+    """The tasks are not expected to end, as a Deployment's pods are not, so no reservation waits for them."""
 
     numa: tuple[int, ...] | None = None
     aligned: bool = False

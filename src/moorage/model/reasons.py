@@ -1,5 +1,6 @@
 """Why a job waits, as values with their numbers. `text.sentences` formats them. Amounts are in thousandths."""
 
+from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +9,20 @@ from moorage.model.decisions import Preempt
 from moorage.model.resources import Resources
 
 JobState = Literal["new", "accepted", "running", "completing", "completed", "failed", "rejected"]
+
+
+class TaskState(StrEnum):
+    """A task is allocated, on a node and in its quotas, in every state but the first and the last."""
+
+    WAITING = "waiting"
+    NOMINATED = "promised"
+    """It starts when its victims have left."""
+    PLACEHOLDER = "held"
+    """A declared gang member that does not exist yet."""
+    RUNNING = "running"
+    TERMINATING = "leaving"
+    """Evicted, but not yet reported gone."""
+    DONE = "done"
 
 
 class Reason(Struct, frozen=True, omit_defaults=True, tag_field="type"):

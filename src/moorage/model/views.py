@@ -1,18 +1,17 @@
 """Read-only views of the engine, and the replies of `/api/v1`. They import no engine, so clients start quickly."""
 
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 from moorage.model.decisions import Preempt
-from moorage.model.reasons import Explanation, JobState
+from moorage.model.reasons import Explanation, JobState, TaskState
 from moorage.model.resources import Limit, Resources
 from moorage.model.topology import TopologyPolicy
 
 MAX_PAGE = 1000
 
 T = TypeVar("T")
-TaskState = Literal["waiting", "promised", "held", "running", "leaving", "done"]
 
 
 class View(Struct, frozen=True, gc=False):

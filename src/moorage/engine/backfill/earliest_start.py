@@ -6,20 +6,15 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from moorage.devices.usage import Grant, Usage
+from moorage.devices.usage import Grant
 from moorage.engine.partition.partition import Partition
 from moorage.engine.placement.first_fit import allocatable, pack
 from moorage.engine.placement.rejected_nodes import FilteredHeap
 from moorage.engine.planning.planner import home_of, largest_first
 from moorage.engine.state.jobs import Gang, Task, Unit
 from moorage.engine.state.node import Node
+from moorage.engine.state.node_cache import Availability, NodeShare
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Vector
-
-NodeShare = tuple[Vector, Usage]
-"""What a holder will take of one node."""
-Availability = tuple[float, int, Grant | None]
-"""When a node will have capacity, which may be past; how many tasks end before that; and the devices that it gives."""
 
 NO_SHARE: NodeShare = 0, 0
 _deadline = attrgetter("deadline")
@@ -77,22 +72,18 @@ def earliest(
 
 def availability(shape: Shape, node: Node, seat: NodeShare = NO_SHARE) -> Availability | None:
     """For one more member beside `seat`."""
-    key = shape if seat is NO_SHARE else (shape, seat)
-    found: Availability | None = (
-        node.memo[key] if key in node.memo else node.remember(key, _look_ahead(shape, node, seat))
-    )
-    return found
+    cache, key = node.cached().availability, (shape, seat)
+    return cache[key] if key in cache else cache.put(key, _look_ahead(shape, node, seat))
 
 
 def _look_ahead(shape: Shape, node: Node, seat: NodeShare) -> Availability | None:
-    probe, types, machine = shape.probe - seat[0], shape.types, node.machine
-    if (node.allocatable + probe) & types != types or node.penalty(shape) is None or shape in node.refused:
+    machine = node.machine
+    if not shape.fits(node.allocatable - seat[0]) or node.penalty(shape) is None or shape in node.refused:
         return None
     if machine and not machine.choose(node.foreign_device_usage + seat[1], shape.request):
         return None
-    # `room` is what is free, lifted as `Demand.short` does it.
-    room, device_usage = node.free + probe, node.device_usage + seat[1]
-    short, grant = ~room & types, machine.choose(device_usage, shape.request) if machine else None
+    room, device_usage = node.free - seat[0], node.device_usage + seat[1]
+    short, grant = shape.short(room), machine.choose(device_usage, shape.request) if machine else None
     if not short and (grant or not machine):
         return 0.0, 0, grant
     count = 0
@@ -103,14 +94,15 @@ def _look_ahead(shape: Shape, node: Node, seat: NodeShare) -> Availability | Non
             if machine:
                 device_usage -= task.grant.load if task.grant else 0
                 grant = machine.choose(device_usage, shape.request)
-            if not (short := ~room & types) and (grant or not machine):
+            if not (short := shape.short(room)) and (grant or not machine):
                 return task.deadline, count, grant
     return None
 
 
 def _by_deadline(node: Node) -> list[Task]:
-    tasks: list[Task] = node.memo.get(_deadline) or node.remember(_deadline, sorted(node.tasks, key=_deadline))
-    return tasks
+    cache = node.cached()
+    cache.by_deadline = cache.by_deadline or sorted(node.tasks, key=_deadline)
+    return cache.by_deadline
 
 
 def _seat_task(
@@ -121,14 +113,10 @@ def _seat_task(
         partition.deadline_count,
         partition.node_set.inter_task.filter_for(shape.constraints),
     )
-    probe, types = shape.probe, shape.types
     best: _Offer | None = None
     latest = fewest = inf
     for node in nodes:
-        found = node.memo.get(shape)
-        if found is None and (
-            (node.allocatable + probe) & types != types or (found := availability(shape, node)) is None
-        ):
+        if (found := availability(shape, node)) is None:
             continue
         start, ending, grant = found
         if (

@@ -11,12 +11,13 @@ from itertools import filterfalse
 from math import inf
 from operator import attrgetter
 
-from moorage.engine.backfill.earliest_start import NO_SHARE, EarliestStart, NodeShare, availability, earliest
+from moorage.engine.backfill.earliest_start import NO_SHARE, EarliestStart, availability, earliest
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.heaps import PendingClass
 from moorage.engine.planning.planner import is_possible
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
+from moorage.engine.state.node_cache import NodeShare
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import first_refusing
@@ -44,17 +45,16 @@ class Reservation:
         if ends <= self.start < inf:
             return NO_SHARE
         need, load = seat = self.shares[node]
-        known: NodeShare | None = node.memo.get(key := (self.start, seat))
-        if known:
+        cache = node.cached().withheld
+        if known := cache.get(key := (self.start, seat)):
             return known
         if self.start < inf:
             returned = sum([task.shape.need for task in node.tasks if task.deadline <= self.start])
         else:
             # Any of them may end first, so count only on those that the holder cannot start beside.
             holder = Demand(need)
-            room, types = node.allocatable + holder.probe, holder.types
-            returned = sum([task.shape.need for task in node.tasks if (room - task.shape.need) & types != types])
-        return node.remember(key, (at_least_zero(need - returned), load))
+            returned = sum([task.shape.need for task in node.tasks if holder.short(node.allocatable - task.shape.need)])
+        return cache.put(key, (at_least_zero(need - returned), load))
 
     def expiry(self) -> float:
         """One with no start time is given up once its nodes have stood still for `STALL_AFTER`."""

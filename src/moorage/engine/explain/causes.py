@@ -32,7 +32,7 @@ def quota_cause(partition: Partition, unit: Unit, plan: Plan) -> OverQuota | Non
     short = [(quota, types) for quota in unit.job.quotas if quota.limited_mask and (types := plan.short(quota, shape))]
     if not short:
         return None
-    hopeless = [(quota, types) for quota, _ in short if (types := shape.short(quota.max_vector) & quota.limited_mask)]
+    hopeless = [(quota, types) for quota, _ in short if (types := quota.short(shape, 0))]
     quota, types = (hopeless or short)[0]
     name = partition.lanes.names(types)[0]
     used = amount_in(plan.used(quota), partition.lanes.shift(name))

@@ -23,7 +23,7 @@ def forecast(partition: Partition, ahead: Iterable[Unit], unit: Unit) -> float |
 
 
 def _is_feasible(partition: Partition, unit: Unit) -> bool:
-    within = not any(unit.shape.short(quota.max_vector) & quota.limited_mask for quota in unit.job.quotas)
+    within = not any(quota.short(unit.shape, 0) for quota in unit.job.quotas)
     return within and is_possible(partition.node_set, unit.shape)
 
 

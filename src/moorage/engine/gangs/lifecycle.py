@@ -3,7 +3,9 @@
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end, evict, notify
 from moorage.engine.pending.pending_queue import batches
-from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Gang, Task, protection_of
+from moorage.engine.state.gang_states import GangState, gang_state
+from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, WAITING, Gang, Task, protection_of
+from moorage.engine.state.timers import DegradedTimeout, GangTimeout, PlaceholderTimeout
 from moorage.model.decisions import Drop
 from moorage.model.events import GangSpec, TaskGroup
 
@@ -40,9 +42,10 @@ def _regroup(partition: Partition, gang: Gang) -> None:
     placed = RUNNING in states or PLACEHOLDER in states
     _share_protection(gang)
 
-    if WAITING in states and TERMINATING not in states and NOMINATED not in states:
+    gang.state = gang_state(states)
+    if gang.state is GangState.PENDING or gang.state is GangState.DEGRADED:
         _describe_waiting(partition, gang)
-        if placed:
+        if gang.state is GangState.DEGRADED:
             partition.degraded_gangs[gang] = None
         else:
             partition.pending.enqueue((gang,))
@@ -52,20 +55,17 @@ def _regroup(partition: Partition, gang: Gang) -> None:
     if not placed or not states & {WAITING, NOMINATED}:
         gang.broken_since, gang.lost_member = None, False
     elif gang.broken_since is None:
-        since = gang.broken_since = partition.now
-        deadline = since + gang.rules.timeout
-        partition.timers.add(deadline, lambda: gang.broken_since == since, lambda: _give_up_degraded(partition, gang))
+        gang.broken_since = partition.now
+        partition.timers.add(partition.now + gang.rules.timeout, DegradedTimeout(gang, partition.now))
 
     if PLACEHOLDER not in states:
         gang.placeholders_since = None
     elif gang.placeholders_since is None:
-        held = gang.placeholders_since = partition.now
-        partition.timers.add(
-            held + gang.rules.timeout, lambda: gang.placeholders_since == held, lambda: _expire(partition, gang)
-        )
+        gang.placeholders_since = partition.now
+        partition.timers.add(partition.now + gang.rules.timeout, PlaceholderTimeout(gang, partition.now))
 
     waiting_elastic = [task for task in gang.elastic_tasks if task.state is WAITING]
-    if states <= {RUNNING, PLACEHOLDER}:
+    if gang.state is GangState.RUNNING:
         for batch in batches(task for task in waiting_elastic if not task.job_entries):
             partition.pending.enqueue(batch)
     else:
@@ -116,7 +116,7 @@ def placed_tasks(gang: Gang) -> list[Task]:
     return [task for task in (*gang.members, *gang.elastic_tasks) if task.state is RUNNING or task.state is PLACEHOLDER]
 
 
-def _give_up_degraded(partition: Partition, gang: Gang) -> None:
+def give_up_degraded(partition: Partition, gang: Gang) -> None:
     if gang.lost_member:
         notify(partition, gang.job, "Its gang did not become whole again in time, so all of it waits again.")
         evict(partition, placed_tasks(gang), "broken-gang")
@@ -125,7 +125,7 @@ def _give_up_degraded(partition: Partition, gang: Gang) -> None:
         _split_off(partition, gang, gang.waiting())
 
 
-def _expire(partition: Partition, gang: Gang) -> None:
+def expire_placeholders(partition: Partition, gang: Gang) -> None:
     gang.placeholders_since = None
     if not gang.lost_member:
         unused = [member for member in gang.members if member.state is PLACEHOLDER]
@@ -136,24 +136,21 @@ def _expire(partition: Partition, gang: Gang) -> None:
 
 def start_gang_timeout(partition: Partition, gang: Gang) -> None:
     """Start the timeout of a gang with a `style`, which has come to the front of its queue and fits only in part."""
-    since = gang.since
+    partition.timers.add(partition.now + gang.rules.timeout, GangTimeout(gang, gang.since))
 
-    def time_out() -> None:
-        job = gang.job
-        if gang.rules.style == "soft":
-            notify(partition, job, "Its gang did not fit whole in time, so its tasks now start singly.")
-            _split_off(partition, gang, list(gang.members))
-            return
-        notify(partition, job, "Its gang did not fit whole in time.")
-        job.failed = True
-        for task in [task for task in job.tasks.values() if task.started is None or task.state is WAITING]:
-            if not task.spec.hold:
-                partition.decisions.append(Drop(partition.now, job.id, task.name, "gang-timeout"))
-            end(partition, task)
 
-    partition.timers.add(
-        partition.now + gang.rules.timeout, lambda: bool(gang.job_entries) and gang.since == since, time_out
-    )
+def time_out(partition: Partition, gang: Gang) -> None:
+    job = gang.job
+    if gang.rules.style == "soft":
+        notify(partition, job, "Its gang did not fit whole in time, so its tasks now start singly.")
+        _split_off(partition, gang, list(gang.members))
+        return
+    notify(partition, job, "Its gang did not fit whole in time.")
+    job.failed = True
+    for task in [task for task in job.tasks.values() if task.started is None or task.state is WAITING]:
+        if not task.spec.hold:
+            partition.decisions.append(Drop(partition.now, job.id, task.name, "gang-timeout"))
+        end(partition, task)
 
 
 def _split_off(partition: Partition, gang: Gang, members: list[Task]) -> None:

@@ -10,7 +10,8 @@ from moorage.engine.planning.claim_alternatives import choose_beside
 from moorage.engine.planning.planner import home_of
 from moorage.engine.state.jobs import PLACEHOLDER, WAITING, Gang, Job, Task
 from moorage.engine.state.plan import Plan
-from moorage.engine.state.quota import first_refusing
+from moorage.engine.state.quota import could_ever_admit, first_refusing
+from moorage.engine.state.timers import OrphanedPlaceholders
 from moorage.engine.vectors import Demand, at_least_zero, larger_of
 from moorage.model.events import TaskGroup
 from moorage.model.resources import Resources
@@ -62,19 +63,9 @@ def leave_placeholder(partition: Partition, member: Task) -> None:
 
 def time_orphaned_placeholders(partition: Partition, job: Job, grace: float = COMPLETING_SECONDS) -> None:
     """Holds outlive the last real task of their job only briefly."""
-
-    def orphaned() -> bool:
-        return (
-            bool(job.tasks) and job.next_number == known and len(job.tasks) == sum(map(len, job.placeholders.values()))
-        )
-
-    def drop_holds() -> None:
-        for placeholder in list(job.tasks.values()):
-            end(partition, placeholder)
-
-    known = job.next_number
-    if orphaned():
-        partition.timers.add(partition.now + grace, orphaned, drop_holds)
+    timer = OrphanedPlaceholders(job, job.next_number)
+    if timer.is_current():
+        partition.timers.add(partition.now + grace, timer)
 
 
 def _free_placeholder(task: Task) -> Task | None:
@@ -155,9 +146,7 @@ def _replan(partition: Partition, gang: Gang, successors: dict[Task, Task]) -> P
     growth = Demand(at_least_zero(sum(new.shape.need - old.shape.need for old, new in placed.items())))
     if first_refusing(quotas, growth, needs_slot=False):
         return None
-    if whole.need != sum(member.shape.need for member in gang.members) and any(
-        whole.short(quota.max_vector) & quota.limited_mask for quota in quotas
-    ):
+    if whole.need != sum(member.shape.need for member in gang.members) and not could_ever_admit(quotas, whole):
         return None
     plan = Plan(partition.node_set)
     if gang.rules.same:

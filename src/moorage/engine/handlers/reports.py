@@ -125,7 +125,7 @@ def requeue(partition: Partition, task: Task, avoid_node: bool) -> None:
         return_to_waiting(partition, task)
         if avoid_node:
             node.refused = (*refused, task.shape)
-            node.memo.clear()
+            node.invalidate()
 
 
 def update(partition: Partition, task: Task, spec: TaskGroup) -> None:

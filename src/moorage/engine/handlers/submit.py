@@ -9,11 +9,12 @@ from moorage.engine.gangs.placeholders import replace_placeholder
 from moorage.engine.handlers import reports
 from moorage.engine.partition.new_tasks import new_tasks, shape_of
 from moorage.engine.partition.partition import Partition
-from moorage.engine.partition.transitions import end, enqueue, remember, retire, set_state
+from moorage.engine.partition.transitions import enqueue, remember, retire, set_state
 from moorage.engine.pending.pending_queue import pending_units
-from moorage.engine.state.jobs import DONE, PLACEHOLDER, Job, PastJob, Task
+from moorage.engine.state.jobs import Job, PastJob, Task
 from moorage.engine.state.queues import Queue, update_limiting_quotas
-from moorage.model.decisions import Accept, Drop, Reject
+from moorage.engine.state.timers import Patience
+from moorage.model.decisions import Accept, Reject
 from moorage.model.errors import MoorageError
 from moorage.model.events import GangSpec, Submit
 from moorage.model.quantity import largest_amount
@@ -51,7 +52,8 @@ def submit(partition: Partition, event: Submit) -> None:
     if groups:
         _add_tasks(partition, job, event, groups)
         if event.patience is not None:
-            _set_patience(partition, [task for tasks in groups for task in tasks], event.patience)
+            timer = Patience([task for tasks in groups for task in tasks])
+            partition.patience.add(partition.now + event.patience, timer)
 
 
 def reject(partition: Partition, event: Submit, reason: str) -> None:
@@ -153,15 +155,3 @@ def _add_tasks(partition: Partition, job: Job, event: Submit, groups: list[list[
 
 def _is_replacement(task: Task, held_roles: set[str]) -> bool:
     return task.spec.role in held_roles and not task.spec.hold and task.spec.node is None
-
-
-def _set_patience(partition: Partition, tasks: list[Task], seconds: float) -> None:
-    def unstarted(task: Task) -> bool:
-        return task.started is None and task.state is not DONE and task.state is not PLACEHOLDER
-
-    def drop() -> None:
-        for task in [task for task in tasks if unstarted(task)]:
-            partition.decisions.append(Drop(partition.now, task.job.id, task.name, "patience"))
-            end(partition, task)
-
-    partition.patience.add(partition.now + seconds, lambda: any(map(unstarted, reversed(tasks))), drop)

@@ -10,6 +10,7 @@ from math import inf
 from moorage.engine.backfill.reservations import Reservations, may_reserve
 from moorage.engine.gangs.lifecycle import degraded_in_order, regroup_changed, start_gang_timeout
 from moorage.engine.gangs.placeholders import match_replacements
+from moorage.engine.loop.timers import fire
 from moorage.engine.loop.wakeups import Wakeups
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import begin
@@ -64,7 +65,9 @@ class Scheduler:
     def run(self, budget: float) -> None:
         """Schedule until nothing more can be done, the budget is spent, or a driver has to stop victims."""
         partition = self.partition
-        if partition.timers.fire(partition.now) or self._alarm <= partition.now:
+        while timer := partition.timers.pop_due(partition.now):
+            fire(partition, timer)
+        if self._alarm <= partition.now:
             partition.dirty = True
         while budget > 0:
             leaving = len(partition.terminating)
@@ -72,8 +75,10 @@ class Scheduler:
                 self._begin_round()
             elif self._in_round:
                 budget = self._walk(budget)
-            elif partition.patience.fire(partition.now):
-                partition.dirty = True
+            elif timer := partition.patience.pop_due(partition.now):
+                while timer:
+                    fire(partition, timer)
+                    timer = partition.patience.pop_due(partition.now)
             else:
                 break
             regroup_changed(partition)

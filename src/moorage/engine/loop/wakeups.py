@@ -8,6 +8,7 @@ from moorage.engine.state.jobs import Unit, by_number
 from moorage.engine.state.node import Node
 from moorage.engine.state.quota import Quota, first_refusing
 from moorage.engine.state.shapes import Shape
+from moorage.engine.state.timers import Eligibility
 
 # Past this many changed nodes, trying a shape again costs less than asking each of them.
 MAX_NODES_ASKED = 100
@@ -89,15 +90,7 @@ class Wakeups:
                 due.setdefault((job_entries, at), []).extend(waiting)
         self._pending.maturing.clear()
         for (job_entries, at), units in reversed(due.items()):
-            self._set_timer(at, job_entries, sorted(dict.fromkeys(units), key=by_number))
-
-    def _set_timer(self, at: float, job_entries: JobEntries, units: list[Unit]) -> None:
-        pending = self._pending
-        self._partition.timers.add(
-            at,
-            lambda: any(unit.job_entries is job_entries for unit in reversed(units)),
-            lambda: pending.refile(_still_in(job_entries, units)),
-        )
+            self._partition.timers.add(at, Eligibility(sorted(dict.fromkeys(units), key=by_number), job_entries))
 
 
 def _still_in(job_entries: JobEntries, units: Sequence[Unit]) -> list[Unit]:
@@ -107,9 +100,4 @@ def _still_in(job_entries: JobEntries, units: Sequence[Unit]) -> list[Unit]:
 def _may_fit(shape: Shape, nodes: Collection[Node]) -> bool:
     if len(nodes) > MAX_NODES_ASKED:
         return True
-    for member in shape.members or (shape,):
-        probe, types = member.probe, member.types
-        for node in nodes:
-            if (node.free + probe) & types == types:
-                return True
-    return False
+    return any(member.fits(node.free) for member in shape.members or (shape,) for node in nodes)

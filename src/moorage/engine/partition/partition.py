@@ -74,13 +74,10 @@ class Partition:
         job, need = task.job, task.shape.need
         task.node = node
         node.tasks[task] = self.allocations = self.allocations + 1
-        node.free = free = node.free - need
-        node.rank = node.size.ranks.get(free) or node.size.rank(free)
+        node.set_free(node.free - need)
         if grant is not None:
             task.grant = grant
             node.device_usage += grant.load
-        if node.memo:
-            node.memo.clear()
         if self.node_set.fullest_first:
             self.node_set.log(node)
         task.victim_class.allocated += 1
@@ -129,8 +126,7 @@ class Partition:
         task.deadline = deadline
         self.deadline_count += change
         node.deadline_count += change
-        if node.memo:
-            node.memo.clear()
+        node.invalidate()
 
     def set_counts_as_running(self, job: Job, has_slot: bool) -> None:
         """Count the job against `maxapplications`, or stop doing so."""

@@ -42,10 +42,11 @@ def begin(partition: Partition, task: Task, started: float) -> None:
     if task.reservation is not None:
         task.reservation = None
     if spec.hold:
-        task.state = PLACEHOLDER
+        task.move_to(PLACEHOLDER)
         partition.decisions.append(Hold(partition.now, job.id, task.name, node.id))
     else:
-        task.state, task.started = RUNNING, started
+        task.move_to(RUNNING)
+        task.started = started
         if spec.time_limit is not None:
             partition.set_deadline(task, started + spec.time_limit)
         if (grant := task.grant) is None:
@@ -96,7 +97,7 @@ def return_to_waiting(partition: Partition, task: Task, since: float | None = No
         partition.decisions.append(Hold(partition.now, task.job.id, task.name, None))
     elif task.gang and task.state is RUNNING:
         task.gang.lost_member = True
-    task.state = WAITING
+    task.move_to(WAITING)
     if since is not None:
         task.since = since
         if task.gang:
@@ -137,7 +138,7 @@ def evict(
 
 
 def mark_terminating(partition: Partition, task: Task) -> None:
-    task.state = TERMINATING
+    task.move_to(TERMINATING)
     partition.terminating[task] = None
     partition.set_deadline(task, partition.now)
     # Its capacity counts as freed from now on, which may give its own queue a claim.
@@ -158,7 +159,7 @@ def end(partition: Partition, task: Task, cause: EndCause = "ended") -> None:
         partition.decisions.append(Hold(partition.now, job.id, task.name, None))
     else:
         dequeue(partition, task)
-    task.state = DONE
+    task.move_to(DONE)
     if task.reservation is not None:
         task.reservation = None
     del job.tasks[task.name]

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable
 from heapq import heappop, heappush
-from math import nan
 
 from msgspec import Struct
 
@@ -15,9 +14,6 @@ from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand
 
 _STALE_ENTRIES = 64
-_VOID = Node("")
-"""Takes the place of the node in an entry that is void. Its rank equals none."""
-_VOID.rank = nan
 
 
 class Entry(Struct, order=True):
@@ -27,6 +23,8 @@ class Entry(Struct, order=True):
     rank: float
     name: str
     node: Node
+    is_void: bool = False
+    """Its node has been listed again, with a better rank."""
 
 
 class NodeIndex:
@@ -42,13 +40,11 @@ class NodeIndex:
         "_heap",
         "_listed",
         "_node_set",
-        "_probe",
         "_run",
         "_sample",
         "_search",
         "_skipped",
         "_top",
-        "_types",
         "rejected",
         "size",
     )
@@ -57,7 +53,6 @@ class NodeIndex:
         self._node_set = node_set
         self._sample = sample
         self._floor = floor
-        self._probe, self._types = floor.probe, floor.types
         self._top: Entry | None = None
         """The lowest entry, if it has been looked for. The others are in `_run` or `_heap`."""
         self._run: deque[Entry] = deque()
@@ -86,16 +81,16 @@ class NodeIndex:
     def first(self) -> Entry | None:
         if self._change_seq != self._node_set.change_seq:
             self._catch_up()
-        entry, heap, run, types = self._top, self._heap, self._run, self._types
+        entry, heap, run, floor = self._top, self._heap, self._run, self._floor
         while True:
-            if entry is not None:
+            if entry is not None and not entry.is_void:
                 node = entry.node
-                if types and (node.free + self._probe) & types != types:
+                if floor.types and not floor.fits(node.free):
                     self._listed.pop(node, None)
                 elif entry.rank == node.rank:
                     self._top = entry
                     return entry
-                elif node is not _VOID:
+                else:
                     entry.rank = node.rank
                     if run and entry < run[-1]:
                         heappush(heap, entry)
@@ -148,19 +143,19 @@ class NodeIndex:
 
     def _list(self, nodes: Iterable[Node]) -> None:
         heap, listed, sample = self._heap, self._listed, self._sample
-        probe, types = self._probe, self._types
+        floor = self._floor
         if self._top is not None:
             heappush(heap, self._top)
             self._top = None
         for node in nodes:
-            if types and (node.free + probe) & types != types and node.registered:
+            if floor.types and not floor.fits(node.free) and node.registered:
                 continue  # If it is listed, it is found out at the top.
             penalty = 0 if node.accepts_any and sample.filter is None else node.penalty(sample)
             if node in listed:
                 old = listed[node]
                 if old.rank <= node.rank and old.penalty == penalty:
                     continue
-                old.node = _VOID
+                old.is_void = True
                 del listed[node]
             if penalty is not None:
                 listed[node] = entry = Entry(penalty, node.rank, node.id, node)

@@ -72,8 +72,8 @@ class ByRank:
         if plan is None and (node_index := self._coarse.get(shape) or self._first_choice(shape)):
             if (entry := node_index.first()) is None:
                 return None
-            node, types = entry.node, shape.types
-            if (node.free + shape.probe) & types == types:
+            node = entry.node
+            if shape.fits(node.free):
                 if node.machine is None and shape.constraints is None and not (node.refused or self._barred):
                     return node, None
                 fit = node.fit(shape, node.free, node.device_usage)

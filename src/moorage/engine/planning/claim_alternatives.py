@@ -11,7 +11,7 @@ from moorage.engine.placement.first_fit import allocatable, pack
 from moorage.engine.planning.planner import is_possible
 from moorage.engine.state.jobs import WAITING, Gang, Task
 from moorage.engine.state.plan import Plan
-from moorage.engine.state.quota import Quota, first_refusing
+from moorage.engine.state.quota import Quota, could_ever_admit, first_refusing
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand
 
@@ -74,7 +74,7 @@ def _best(partition: Partition, present: Shape, quotas: Sequence[Quota], count: 
             return shape
     for shape in present, *present.alternatives:
         whole = Demand(shape.need * count)
-        if any(whole.short(quota.max_vector) & quota.limited_mask for quota in quotas):
+        if not could_ever_admit(quotas, whole):
             continue
         if is_possible(node_set, shape) and (
             count == 1 or pack([(shape, count)], node_set.candidates(shape), allocatable)

@@ -9,6 +9,7 @@ from moorage.engine.planning.planner import plan_unit
 from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, Gang, Task, Unit, by_number
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
+from moorage.engine.state.timers import NominationRetry
 from moorage.model.decisions import Nominate
 
 # A victim can hang in its shutdown, so its preemptor looks this often for capacity that has opened elsewhere.
@@ -24,7 +25,7 @@ def nominate(partition: Partition, unit: Unit, plan: Plan, must_wait: bool) -> N
     """Commit a plan that counts on tasks leaving. With `must_wait`, it is known that one of them is in its way."""
     tasks = partition.nominations[unit] = _allocate(partition, unit, plan)
     for task in tasks:
-        task.state = NOMINATED
+        task.move_to(NOMINATED)
     # With nothing leaving, the plan is one for the present. A nomination would only be withdrawn and made again.
     if not must_wait and (not partition.terminating or _can_start(after_terminations(partition, tasks), tasks)):
         _begin(partition, unit, partition.nominations.pop(unit))
@@ -36,14 +37,10 @@ def nominate(partition: Partition, unit: Unit, plan: Plan, must_wait: bool) -> N
 
 
 def _look_again_later(partition: Partition, unit: Unit, tasks: list[Task]) -> None:
-    partition.timers.add(
-        partition.now + LOOK_AGAIN_AFTER,
-        lambda: partition.nominations.get(unit) is tasks,
-        lambda: _look_elsewhere(partition, unit),
-    )
+    partition.timers.add(partition.now + LOOK_AGAIN_AFTER, NominationRetry(unit, tasks, partition.nominations))
 
 
-def _look_elsewhere(partition: Partition, unit: Unit) -> None:
+def retry_nomination(partition: Partition, unit: Unit) -> None:
     """Start the unit in free capacity if there is any. Otherwise its nomination stands, and keeps its age."""
     tasks = partition.nominations[unit]
     plan = after_terminations(partition, tasks)

@@ -119,7 +119,7 @@ def home_of(gang: Gang) -> str | None:
 def _rooms(shape: Shape, label: str, plan: Plan) -> dict[str, Vector]:
     """By label value, all that is free on the nodes where any member fits."""
     altered, rooms = plan.altered(), dict[str, Vector]()
-    for node in set(altered).union(*[plan.node_set.with_room(member.probe, member.types) for member in shape.members]):
+    for node in set(altered).union(*[plan.node_set.with_room(member) for member in shape.members]):
         free = plan.free(node) if node in altered else node.free
         if node in altered and not (node.registered and any(member.fits(free) for member in shape.members)):
             continue
@@ -131,8 +131,8 @@ def _rooms(shape: Shape, label: str, plan: Plan) -> dict[str, Vector]:
 
 def is_possible(node_set: NodeSet, shape: Shape) -> bool:
     """Whether the shape would fit on the schedulable nodes if none of our tasks ran."""
-    if shape.possible[0] != node_set.version:
+    if shape not in node_set.possible:
         members = largest_first(node_set, shape)
         places = node_set.domains(shape.same).values() if shape.same else [node_set.candidates(shape)]
-        shape.possible = node_set.version, any(pack(members, nodes, allocatable) for nodes in places)
-    return shape.possible[1]
+        node_set.possible.put(shape, any(pack(members, nodes, allocatable) for nodes in places))
+    return node_set.possible[shape]

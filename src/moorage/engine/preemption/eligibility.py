@@ -73,7 +73,7 @@ class GuaranteeVictimRules(VictimRules):
 
     def _collect(self, queue: Queue, priority: float, safe: Types, found: dict[VictimClass, Vector]) -> None:
         if queue.guarantee_mask:
-            above = (self.plan.used(queue) + queue.guarantee_bias) & queue.guarantee_mask
+            above = queue.above_guarantee(self.plan.used(queue))
             if not above and queue.always_asked & queue.guarantee_mask:
                 return
             safe |= queue.guarantee_mask ^ above
@@ -97,7 +97,7 @@ class GuaranteeVictimRules(VictimRules):
             held, used = demand_of(victim), plan.used(queue)
             named = queue.guarantee_mask & held.types
             if named and (
-                not (used + queue.guarantee_bias) & named or held.short(used - queue.guarantee) & named & short
+                not queue.above_guarantee(used) & named or held.short(used - queue.guarantee) & named & short
             ):
                 return False
         return True

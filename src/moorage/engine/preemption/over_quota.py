@@ -58,7 +58,7 @@ def enforce_quotas(partition: Partition, tried: dict[Queue, Vector]) -> None:
 
 
 def _exceeded(queue: Queue, plan: Plan) -> Types:
-    return (plan.used(queue) + queue.overflow_bias) & queue.limited_mask
+    return queue.exceeded(plan.used(queue))
 
 
 class OverQuotaEviction:

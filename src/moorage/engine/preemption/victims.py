@@ -8,31 +8,19 @@ from itertools import filterfalse
 from math import inf
 from typing import Any
 
-from msgspec import Struct
-
 from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.gangs.lifecycle import placed_tasks
 from moorage.engine.partition.partition import Partition
 from moorage.engine.preemption.eligibility import VictimRules
 from moorage.engine.state.jobs import PLACEHOLDER, RUNNING, Task, VictimClass
 from moorage.engine.state.node import Node
+from moorage.engine.state.node_cache import Cost, EvictionCost
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Types, Vector, lanes_of, larger_of
+from moorage.engine.vectors import Demand, Types, Vector, at_least_zero, lanes_of, larger_of
 
 Victim = list[Task]
 """What goes as one: a task, or a whole gang."""
-Cost = tuple[int, int, int]
-"""The worst class and the highest priority among victims, and the number of tasks."""
-
-
-class _Price(Struct, frozen=True):
-    """What capacity for a shape has cost on a node that was not the cheapest. It lasts until the node changes."""
-
-    cost: Cost
-    victim_classes: frozenset[VictimClass]
-    exposed: frozenset[VictimClass]
-    """Those of the node's victim classes that victims could come from."""
 
 
 def victims_among(tasks: Iterable[Task]) -> list[Victim]:
@@ -195,8 +183,8 @@ class Eviction:
         ):
             return
         victim_classes = frozenset(task.victim_class for task in node.tasks)
-        if self._stands(price := _Price(cost, victim_classes, victim_classes.intersection(self._victim_classes))):
-            node.remember((_Price, shape), price)
+        if self._stands(price := EvictionCost(cost, victim_classes, victim_classes.intersection(self._victim_classes))):
+            node.cached().eviction_costs.put(shape, price)
 
     def _could_free(self, shape: Shape, victim_classes: dict[VictimClass, Vector]) -> Callable[[Node], bool]:
         free, mask = self.plan.free, victim_classes.get
@@ -213,22 +201,20 @@ class Eviction:
             victim_class: mask for victim_class, mask in self._victim_classes.items() if victim_class.level <= cost[:2]
         }
         with_cheaper, fewer = self._could_free(shape, cheaper), cost[2] - 1
-        probe = shape.probe + fewer * reduce(
-            larger_of, {victim_class.largest & mask for victim_class, mask in equal.items()}
-        )
-        touched, types = self.plan.touched, shape.types
+        largest = reduce(larger_of, {victim_class.largest & mask for victim_class, mask in equal.items()})
+        rest, touched = Demand(at_least_zero(shape.need - fewer * largest)), self.plan.touched
         if fewer <= 1 and not cheaper:  # So few nodes will pass that it pays to keep track of them.
-            if not (roomy := touched.keys() | self._partition.node_set.with_room(probe, types)):
+            if not (roomy := touched.keys() | self._partition.node_set.with_room(rest)):
                 return
             nodes = filter(roomy.__contains__, nodes)
-        key, has_filter = (_Price, shape), self.plan.filter_for(shape) is not None
+        has_filter = self.plan.filter_for(shape) is not None
         for node in nodes:
-            price: _Price | None = node.memo.get(key)
+            price = node.cache and node.cache.eviction_costs.get(shape)
             if price and price.cost >= cost and not (has_filter or node in touched) and self._stands(price):
                 continue
             if cheaper and with_cheaper(node):
                 yield node
-            elif (node.free + probe) & types == types or node in touched:
+            elif rest.fits(node.free) or node in touched:
                 free = self.plan.free(node)
                 short = shape.short(free)
                 lane = lanes_of(short & -short)
@@ -238,7 +224,7 @@ class Eviction:
                 if not shape.short(free + sum(sizes[:fewer])) & lane:
                     yield node
 
-    def _stands(self, price: _Price) -> bool:
+    def _stands(self, price: EvictionCost) -> bool:
         exposed = price.exposed
         return price.victim_classes & self._victim_classes.keys() == exposed and not any(
             map(self._rules.guards, exposed)
@@ -299,7 +285,7 @@ class Eviction:
         unit, overdrawn = self._rules.unit, 0
         for queue in unit.job.queue.path_to_root:
             if queue.limited_mask:
-                overdrawn |= (self.plan.used(queue) + queue.overflow_bias) & queue.limited_mask & unit.shape.types
+                overdrawn |= queue.exceeded(self.plan.used(queue)) & unit.shape.types
         return overdrawn
 
     def _is_of_use(self, tasks: Iterable[Task], short: Types) -> bool:

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from math import inf
 from operator import attrgetter
-from typing import TYPE_CHECKING, Final, Literal
+from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct
 
+from moorage.engine.state.gang_states import GangState
 from moorage.engine.vectors import Vector
 from moorage.model.decisions import Preempt
 from moorage.model.events import GangSpec, Submit, TaskGroup
-from moorage.model.reasons import JobState
+from moorage.model.reasons import JobState, TaskState
 from moorage.model.runs import Run
 
 if TYPE_CHECKING:
@@ -26,14 +27,18 @@ if TYPE_CHECKING:
     from moorage.engine.state.quota import Quota
     from moorage.engine.state.shapes import Shape
 
-# A task is allocated, on a node and in its quotas, in every state but the first and the last.
-WAITING: Final = "waiting"
-NOMINATED: Final = "promised"  # It starts when its victims have left.
-PLACEHOLDER: Final = "held"  # A declared gang member that does not exist yet.
-RUNNING: Final = "running"
-TERMINATING: Final = "leaving"  # Evicted, but not yet reported gone.
-DONE: Final = "done"
-TaskState = Literal["waiting", "promised", "held", "running", "leaving", "done"]
+# Reading a member of an enum from its class is slow in Python 3.11, and every start does it.
+WAITING, NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, DONE = TaskState
+
+TASK_TRANSITIONS: Final = {
+    WAITING: {NOMINATED, PLACEHOLDER, RUNNING, DONE},
+    NOMINATED: {WAITING, PLACEHOLDER, RUNNING},
+    PLACEHOLDER: {WAITING, DONE},
+    # A task that is on a node can be reported there again, or as running on another.
+    RUNNING: {WAITING, RUNNING, TERMINATING, DONE},
+    TERMINATING: {WAITING, RUNNING, TERMINATING, DONE},
+    DONE: set(),
+}
 
 NEVER_A_VICTIM: Final = 4
 
@@ -93,6 +98,10 @@ class Task(Struct, eq=False):
     deadline: float = inf
     """When its capacity will be free again, by its time limit."""
 
+    def move_to(self, state: TaskState) -> None:
+        assert state in TASK_TRANSITIONS[self.state], f"{self} cannot become {state}"
+        self.state = state
+
     def __repr__(self) -> str:
         return f"<task {self.name} {self.state}>"
 
@@ -106,6 +115,7 @@ class Gang(Struct, eq=False):
     spec: TaskGroup
     shape: Shape
     since: float
+    state: GangState = GangState.PENDING
     members: dict[Task, None] = {}
     elastic_tasks: dict[Task, None] = {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -20,10 +20,9 @@ if TYPE_CHECKING:
     from moorage.engine.state.jobs import Task
     from moorage.engine.state.shapes import Shape
 
-T = TypeVar("T")
+from moorage.engine.state.node_cache import BoundedCache, NodeCache
 
 MAX_RANKS = 256
-MAX_CACHED = 256
 
 
 class Size(Struct, frozen=True, eq=False):
@@ -36,8 +35,7 @@ class Size(Struct, frozen=True, eq=False):
     total_weight: float = 1.0
     """Negative where the fullest node is to come first."""
     ranks: dict[Vector, float] = {}
-    """By what is free, for the hottest loops to look up first. Equal nodes pass through the same few states, and ties
-    between one and the same float compare fastest."""
+    """By what is free. Equal nodes pass through the same few states, and identical floats compare fastest."""
 
     def rank(self, free: Vector) -> float:
         """The weighted mean of the used fractions, signed so that the lowest is the best."""
@@ -62,6 +60,7 @@ class Node:
     __slots__ = (
         "accepts_any",
         "allocatable",
+        "cache",
         "deadline_count",
         "declared",
         "device_usage",
@@ -74,7 +73,6 @@ class Node:
         "labels",
         "last_end",
         "machine",
-        "memo",
         "numa",
         "rank",
         "refused",
@@ -123,15 +121,23 @@ class Node:
         self.stalled = False
         """A reservation on it ran out, and nothing has ended here since."""
         self.refused: tuple[Shape, ...] = ()
-        self.filter_cache: dict[Hashable, int | None] = {}
-        self.memo: dict[Hashable, Any] = {}
-        """What has been worked out from its tasks and their deadlines, until anything on it changes."""
+        self.filter_cache: BoundedCache[Hashable, int | None] = BoundedCache()
+        """Each node filter's `penalty`, until the node's labels, taints or devices change."""
+        self.cache: NodeCache | None = None
 
-    def remember(self, key: Hashable, value: T) -> T:
-        if len(self.memo) >= MAX_CACHED:
-            self.memo.clear()
-        self.memo[key] = value
-        return value
+    def cached(self) -> NodeCache:
+        self.cache = cache = self.cache or NodeCache()
+        return cache
+
+    def invalidate(self) -> None:
+        self.cache = None
+
+    def set_free(self, free: Vector) -> None:
+        self.free = free
+        rank = self.size.ranks.get(free)
+        self.rank = self.size.rank(free) if rank is None else rank
+        if self.cache is not None:
+            self.invalidate()
 
     @property
     def capacity(self) -> Resources:
@@ -142,9 +148,7 @@ class Node:
         if shape.filter is None and not self.taints:
             return 0 if self.accepts_any else None
         if shape.filter not in self.filter_cache:
-            if len(self.filter_cache) >= MAX_CACHED:
-                self.filter_cache.clear()
-            self.filter_cache[shape.filter] = None if self.exclusion(shape) else -preference(shape.constraints, self)
+            self.filter_cache.put(shape.filter, None if self.exclusion(shape) else -preference(shape.constraints, self))
         return self.filter_cache[shape.filter]
 
     def exclusion(self, shape: Shape) -> str | None:
@@ -165,8 +169,7 @@ class Node:
 
     def fit(self, shape: Shape, free: Vector, device_usage: Usage) -> Fit | None:
         """Capacity and devices for the shape, were `free` and `device_usage` this node's state."""
-        types = shape.types
-        if (free + shape.probe) & types != types or shape in self.refused:
+        if not shape.fits(free) or shape in self.refused:
             return None
         if self.machine is None:
             return self, None

@@ -11,7 +11,8 @@ from moorage.config.policy import DEFAULT_NODE_WEIGHTS, PartitionPolicy
 from moorage.devices.usage import EMPTY_GRANT, Grant, Request
 from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.state.node import Foreign, Node, Size
-from moorage.engine.vectors import Lanes, Types, Vector
+from moorage.engine.state.node_cache import BoundedCache
+from moorage.engine.vectors import Demand, Lanes, Vector
 from moorage.model.events import SetForeign, SetNode
 from moorage.model.quantity import GPU, UNIT, VCORE
 from moorage.model.resources import Resources
@@ -39,10 +40,12 @@ class NodeSet:
         """Counts every change but the allocation and release of tasks."""
         self.change_seq = 0
         """The end of the change log, to give to `changed_since` later."""
+        self.possible: BoundedCache[Shape, bool] = BoundedCache()
+        """Whether each shape would fit if none of our tasks ran, until `version` changes."""
         self._changes: list[Node] = []
         self._forgotten = 0
         self._last_asked: tuple[int, int, dict[Node, None]] = 0, 0, {}
-        self._roomy: dict[tuple[Vector, Types], tuple[int, Collection[Node]]] = {}
+        self._roomy: dict[Vector, tuple[int, Collection[Node]]] = {}
         self._views: dict[Hashable, dict[str, list[Node]]] = {}
         self.set_policy(policy)
 
@@ -67,14 +70,14 @@ class NodeSet:
             self._last_asked = change_seq, self.change_seq, dict.fromkeys(self._changes[change_seq - self._forgotten :])
         return self._last_asked[2]
 
-    def with_room(self, probe: Vector, types: Types) -> set[Node]:
-        """The registered nodes where a demand with this `probe` and these `types` fits."""
-        change_seq, before = self._roomy.pop((probe, types), (-1, ()))
+    def with_room(self, demand: Demand) -> set[Node]:
+        """The registered nodes on which `demand` fits."""
+        change_seq, before = self._roomy.pop(demand.need, (-1, ()))
         maybe = chain(before, self.changed_since(change_seq))
-        nodes = {node for node in maybe if (node.free + probe) & types == types and node.registered}
+        nodes = {node for node in maybe if demand.fits(node.free) and node.registered}
         if len(self._roomy) >= MAX_ROOMS_KEPT:
             del self._roomy[next(iter(self._roomy))]
-        self._roomy[probe, types] = self.change_seq, nodes
+        self._roomy[demand.need] = self.change_seq, nodes
         return nodes
 
     def has_forgotten(self, change_seq: int) -> bool:
@@ -88,15 +91,12 @@ class NodeSet:
             self._forgotten += surplus
 
     def release(self, node: Node, need: Vector, grant: Grant | None, now: float) -> None:
-        node.free = free = node.free + need
-        node.rank = node.size.ranks.get(free) or node.size.rank(free)
+        node.set_free(node.free + need)
         if grant is not None:
             node.device_usage -= grant.load
         node.last_end = now
         if node.stalled or node.refused:
             node.stalled, node.refused = False, ()
-        if node.memo:
-            node.memo.clear()
         self.log(node)
         if not (node.registered or node.tasks or node.foreign):
             self.nodes.pop(node.id, None)
@@ -219,10 +219,9 @@ class NodeSet:
         self._changed(node)
 
     def _changed(self, node: Node) -> None:
-        rank = node.size.ranks.get(node.free)
-        node.rank = node.size.rank(node.free) if rank is None else rank
-        node.memo.clear()
+        node.set_free(node.free)
         self.version += 1
+        self.possible.clear()
         self.inter_task_changed = True
         self.log(node)
 

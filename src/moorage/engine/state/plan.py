@@ -102,10 +102,7 @@ class Plan:
 
     def short(self, quota: Quota, demand: Demand) -> Types:
         """The types in which `demand` would take the quota past its maximum."""
-        return (
-            quota.limited_mask
-            and (self.used(quota) + demand.need + quota.overflow_bias) & quota.limited_mask & demand.types
-        )
+        return quota.limited_mask and quota.short(demand, self.used(quota))
 
     def filter_for(self, shape: Shape) -> Filter | None:
         """What the shape's inter-task rules have against each node, until the plan next changes."""

@@ -99,6 +99,10 @@ class Queue(Quota):
         self._first_whole, *self._wholes = [float(by_shift.get(shift) or inf) for shift in shifts]
         self._forbidden = sum([LANE << shift for shift, amount in by_shift.items() if not amount])
 
+    def above_guarantee(self, used: Vector) -> Types:
+        """The guaranteed types of which `used` is more than the guarantee."""
+        return (used + self.guarantee_bias) & self.guarantee_mask
+
     def share(self, used: Vector) -> float:
         """The largest fraction of a whole share that `used` is in any type."""
         largest = (used & LANE) / self._first_whole
@@ -120,7 +124,7 @@ class Queue(Quota):
             if len(self.victim_classes) >= self._tidy_at:
                 self._drop_idle_victim_classes()
             victim_class = self.victim_classes[protection, priority] = VictimClass(self, protection, priority)
-        if (victim_class.largest + demand.probe) & demand.types != demand.types:
+        if not demand.fits(victim_class.largest):
             victim_class.largest = larger_of(victim_class.largest, demand.need)
         if self.always_asked & demand.types != self.always_asked:
             for queue in self.path_to_root:

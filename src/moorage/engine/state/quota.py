@@ -49,6 +49,14 @@ class Quota:
         self.max, self.max_jobs = maximum, max_jobs
         self.max_vector, self.limited_mask, self.overflow_bias = lanes.bound(maximum)
 
+    def exceeded(self, used: Vector) -> Types:
+        """The types in which `used` is above the maximum."""
+        return (used + self.overflow_bias) & self.limited_mask
+
+    def short(self, demand: Demand, used: Vector) -> Types:
+        """The types in which `demand` would take `used` above the maximum."""
+        return self.exceeded(used + demand.need) & demand.types
+
     def has_no_slot(self) -> bool:
         return 0 < self.max_jobs <= self.running_jobs
 
@@ -56,8 +64,11 @@ class Quota:
 def first_refusing(quotas: Iterable[Quota], demand: Demand, needs_slot: bool) -> Quota | None:
     """The first quota that `demand` would take past its maximum, or past its cap on jobs."""
     for quota in quotas:
-        if (over := (quota.used + demand.need + quota.overflow_bias) & quota.limited_mask) and over & demand.types:
-            return quota
-        if needs_slot and quota.has_no_slot():
+        if quota.short(demand, quota.used) or (needs_slot and quota.has_no_slot()):
             return quota
     return None
+
+
+def could_ever_admit(quotas: Iterable[Quota], demand: Demand) -> bool:
+    """Whether `demand` would fit every maximum if nothing else were charged to it."""
+    return not any(quota.short(demand, 0) for quota in quotas)

@@ -35,7 +35,6 @@ class Shape(Demand):
         "members",
         "open_lines",
         "parked",
-        "possible",
         "prefer_same",
         "request",
         "required_node",
@@ -72,8 +71,6 @@ class Shape(Demand):
         self.lines: dict[float, int] = {}
         """How many lines it has with each time limit, where infinity is none."""
         self.open_lines = 0
-        self.possible = (-1, False)
-        """Whether it would fit on empty nodes, and the version of the cluster for which that was found."""
 
 
 class Shapes:

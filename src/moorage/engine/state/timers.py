@@ -1,38 +1,131 @@
-"""Things to do at a later time."""
+"""Timers, as data. `loop/timers.py` says what each kind does.
 
-from collections.abc import Callable
+A timer is never cancelled. It records what it was set for, and is dropped once that is no longer so.
+"""
+
+from __future__ import annotations
+
 from heapq import heapify, heappop, heappush
 from math import inf
 
+from msgspec import Struct
+
+from moorage.engine.state.jobs import DONE, PLACEHOLDER, Gang, Job, Task, Unit
+
+_MIN_COMPACTED = 1024
+
+
+class Eligibility(Struct):
+    """Pending units that may reserve or preempt from now on."""
+
+    units: list[Unit]
+    job_entries: object
+
+    def waiting(self) -> list[Unit]:
+        return [unit for unit in self.units if unit.job_entries is self.job_entries]
+
+    def is_current(self) -> bool:
+        return any(unit.job_entries is self.job_entries for unit in reversed(self.units))
+
+
+class GangTimeout(Struct):
+    """A gang with a `style` has fitted only in part for too long."""
+
+    gang: Gang
+    since: float
+
+    def is_current(self) -> bool:
+        return self.gang.job_entries is not None and self.gang.since == self.since
+
+
+class DegradedTimeout(Struct):
+    """A running gang has lacked members for too long."""
+
+    gang: Gang
+    since: float
+
+    def is_current(self) -> bool:
+        return self.gang.broken_since == self.since
+
+
+class PlaceholderTimeout(Struct):
+    """No task has come for a gang's placeholders."""
+
+    gang: Gang
+    since: float
+
+    def is_current(self) -> bool:
+        return self.gang.placeholders_since == self.since
+
+
+class OrphanedPlaceholders(Struct):
+    """A job has nothing left but placeholders."""
+
+    job: Job
+    next_number: int
+
+    def is_current(self) -> bool:
+        job = self.job
+        return job.next_number == self.next_number and 0 < len(job.tasks) == sum(map(len, job.placeholders.values()))
+
+
+class NominationRetry(Struct):
+    """A preemptor still waits for its victims."""
+
+    unit: Unit
+    tasks: list[Task]
+    nominations: dict[Unit, list[Task]]
+
+    def is_current(self) -> bool:
+        return self.nominations.get(self.unit) is self.tasks
+
+
+class Patience(Struct):
+    """Tasks that give up if they have not started."""
+
+    tasks: list[Task]
+
+    def unstarted(self) -> list[Task]:
+        return list(filter(_is_unstarted, self.tasks))
+
+    def is_current(self) -> bool:
+        return any(map(_is_unstarted, reversed(self.tasks)))
+
+
+def _is_unstarted(task: Task) -> bool:
+    return task.started is None and task.state is not DONE and task.state is not PLACEHOLDER
+
+
+Timer = (
+    Eligibility | GangTimeout | DegradedTimeout | PlaceholderTimeout | OrphanedPlaceholders | NominationRetry | Patience
+)
+
 
 class Timers:
-    """A timer is never cancelled. It says whether it is still `wanted`, so that a dead one wakes nobody."""
+    """Timers in the order of their times, and within one instant in the order in which they were set."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Callable[[], bool], Callable[[], None]]] = []
+        self._heap: list[tuple[float, int, Timer]] = []
         self._count = 0
-        self._tidy_at = 1024
+        self._compact_at = _MIN_COMPACTED
 
-    def add(self, at: float, wanted: Callable[[], bool], action: Callable[[], None]) -> None:
-        if len(self._heap) > self._tidy_at:
-            self._heap = [timer for timer in self._heap if timer[2]()]
+    def add(self, at: float, timer: Timer) -> None:
+        if len(self._heap) > self._compact_at:
+            self._heap = [entry for entry in self._heap if entry[2].is_current()]
             heapify(self._heap)
-            self._tidy_at = 2 * len(self._heap) + 1024
+            self._compact_at = 2 * len(self._heap) + _MIN_COMPACTED
         self._count += 1
-        heappush(self._heap, (at, self._count, wanted, action))
+        heappush(self._heap, (at, self._count, timer))
 
     def next_due(self) -> float:
         heap = self._heap
-        while heap and not heap[0][2]():
+        while heap and not heap[0][2].is_current():
             heappop(heap)
         return heap[0][0] if heap else inf
 
-    def fire(self, now: float) -> bool:
-        """Run those that are due, and say whether there were any."""
-        fired = False
-        while self._heap and self._heap[0][0] <= now:
-            _, _, wanted, action = heappop(self._heap)
-            if wanted():
-                action()
-                fired = True
-        return fired
+    def pop_due(self, now: float) -> Timer | None:
+        heap = self._heap
+        while heap and heap[0][0] <= now:
+            if (timer := heappop(heap)[2]).is_current():
+                return timer
+        return None

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from moorage.model.events import Outcome
-from moorage.model.reasons import JobState
-from moorage.model.views import MAX_PAGE, TaskState
+from moorage.model.reasons import JobState, TaskState
+from moorage.model.views import MAX_PAGE
 from moorage.runtime.whatif import CONFIG_HORIZON
 
 _YEAR = 365 * 86_400

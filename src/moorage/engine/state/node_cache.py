@@ -1,0 +1,50 @@
+"""What has been computed from one node's tasks and their deadlines. `Node.invalidate` drops all of it at once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from msgspec import Struct, field
+
+if TYPE_CHECKING:
+    from moorage.devices.usage import Grant
+    from moorage.engine.state.jobs import Task, VictimClass
+    from moorage.engine.state.shapes import Shape
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+MAX_CACHED = 256
+
+NodeShare = tuple[int, int]
+"""The resources and the devices that a reservation takes of one node."""
+Availability = tuple[float, int, "Grant | None"]
+"""When a node will have capacity, which may be past; how many tasks end before that; and the devices that it gives."""
+Cost = tuple[int, int, int]
+"""The worst class and the highest priority among victims, and the number of tasks."""
+
+
+class BoundedCache(dict[K, V], Generic[K, V]):
+    """It is emptied when it is full."""
+
+    def put(self, key: K, value: V) -> V:
+        if len(self) >= MAX_CACHED:
+            self.clear()
+        self[key] = value
+        return value
+
+
+class EvictionCost(Struct, frozen=True):
+    """What evictions for a shape would have cost on a node that was not the cheapest."""
+
+    cost: Cost
+    victim_classes: frozenset[VictimClass]
+    exposed: frozenset[VictimClass]
+    """Those of the node's victim classes that victims could come from."""
+
+
+class NodeCache(Struct):
+    by_deadline: list[Task] | None = None
+    availability: BoundedCache[tuple[Shape, NodeShare], Availability | None] = field(default_factory=BoundedCache)
+    withheld: BoundedCache[tuple[float, NodeShare], NodeShare] = field(default_factory=BoundedCache)
+    eviction_costs: BoundedCache[Shape, EvictionCost] = field(default_factory=BoundedCache)
