@@ -49,18 +49,7 @@ def test_long_lists_are_cut_and_say_how_much_is_left_out(saved):
 def test_the_summary_and_the_decision_log(saved, tmp_path):
     lines = output_of("simulate", saved(PREEMPTION), "--decisions", tmp_path / "log").splitlines()
     assert lines[0].endswith("2 jobs over 2.4 min, on 1 CPU")
-    assert re.split(r"\s\s+", lines[3]) == [
-        "root.a",
-        "1",
-        "2",
-        "5 s",
-        "0 s",
-        "10 s",
-        "10 s",
-        "1",
-        "92.9%",
-        "0.93 CPUs",
-    ]
+    assert re.split(r"\s\s+", lines[3]) == ["root.a", "1", *["10 s"] * 4, "1", "70.9%", "22.0%", "0.93 CPUs"]
     log = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
     assert log[1] == {"type": "place", "at": 0, "job": "x", "task": "x-0", "node": "n1"}
     assert log[-1] == {"type": "finish", "at": 141, "job": "x", "task": "x-0", "node": "n1"}
@@ -142,11 +131,26 @@ def test_compare_sets_two_configurations_side_by_side(saved, tmp_path):
     (tmp_path / "a.yaml").write_text(queues(a=0, b=0))
     (tmp_path / "b.yaml").write_text(queues(a=0, b=1))
     words = ["compare", saved(PREEMPTION), tmp_path / "a.yaml", tmp_path / "b.yaml"]
-    assert re.search(r"root\.b +1 +99 s -> 30 s", output_of(*words, "--report", tmp_path / "out.html"))
+    assert re.search(r"root\.b +gains +1 +99 s -> 30 s", output_of(*words, "--report", tmp_path / "out.html"))
     assert [run["total"]["evictions"] for run in json.loads(output_of(*words, "--json")).values()] == [0, 1]
     page = Page(tmp_path / "out.html")
-    assert (page.tags.count("svg"), page.links) == (5, [])
+    assert (page.tags.count("svg"), page.links) == (8, [])
     assert all(title in page.text for title in ("Use of CPU cores", "Waits", "Evictions", "Fragmentation"))
+    assert f"B ({tmp_path}/b.yaml) is better for root.b; worse for root.a" in page.text
+    assert "Every node was either full or unused" in page.text
+
+
+def test_compare_takes_two_clusters_in_place_of_the_workloads_own(saved, tmp_path):
+    workload = saved([node(cores=9), job("x", count=2, duration=10)])
+    (tmp_path / "nodes.csv").write_text("count,cpus\n2,1\n")
+    a, b = json.loads(output_of("compare", workload, "1xcpus=1", tmp_path / "nodes.csv", "--json")).values()
+    assert (a["name"], a["total"]["job_waits"]["max"], b["total"]["job_waits"]["max"]) == ("1xcpus=1", 10, 0)
+    assert (b["capacity"], b["changes"]["root.a"]) == ({"vcore": 2}, "gains")
+
+
+def test_a_plot_of_a_nearly_idle_cluster_fits_its_data(saved, tmp_path):
+    output_of("simulate", saved([node(cores=5000), job("x", cores=10, duration=9)]), "--report", tmp_path / "out.html")
+    assert "use peaks at 0.2% of it" in Page(tmp_path / "out.html").text
 
 
 def test_names_stay_text_in_the_terminal_and_in_the_report(saved, tmp_path):

@@ -11,7 +11,8 @@ from moorage.model.decisions import Accept, Finished, Lost, Place, Preempt, Reje
 from moorage.model.errors import MoorageError
 from moorage.model.events import Cancel, End, GangSpec, RemoveNode, Slice
 from moorage.simulator import simulate
-from moorage.simulator.output.summary import Summary, Waits
+from moorage.simulator.output.summary import Summary
+from moorage.simulator.output.waits import Waits
 from tests.simulator.support.workloads import config, job, node, queues
 
 HEADER = b'{"type":"recording","version":1}\n'

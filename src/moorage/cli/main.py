@@ -21,7 +21,8 @@ COMMANDS = {
     "config": ("config", "Check or preview a queues.yaml."),
     "topology": ("topology", "Draw a machine's NUMA nodes and devices."),
     "simulate": ("simulate", "Replay a workload or a trace."),
-    "compare": ("compare", "Replay a workload under two configurations."),
+    "compare": ("compare", "Replay a workload under two configurations, or on two clusters."),
+    "plan": ("plan", "Find how many nodes a trace needs, and propose guarantees."),
     "webhook": ("webhook", "Serve the Kubernetes admission webhook."),
     "snapshot": ("snapshot", "Write a Kubernetes cluster as a workload."),
 }

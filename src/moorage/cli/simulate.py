@@ -19,14 +19,14 @@ from moorage.cli.replay_common import (
     progress_bar,
     read_policy,
     replay_options,
+    until_option,
 )
 from moorage.model.text.wording import counted
 from moorage.server.http.settings import DriverInfo, Listen
-from moorage.simulator.from_recording import with_recorded_durations
-from moorage.simulator.input.detect import read_workload
 from moorage.simulator.output.decision_log import DecisionLog
 from moorage.simulator.output.summary import Summary, summarise
 from moorage.simulator.output.text import format_time, headline, remarks
+from moorage.simulator.scenario import Scenario
 from moorage.simulator.simulation import Simulation
 
 MAX_HISTORY_LINES = 24
@@ -36,8 +36,8 @@ AfterRun = Callable[[Summary], None]
 
 @click.command()
 @click.argument("workload", type=INPUT)
-@click.option("--config", type=INPUT, metavar="queues.yaml", help="Use this in place of the workload's configurations.")
 @replay_options
+@until_option
 @click.option("--decisions", type=OUTPUT, metavar="OUT.jsonl", help="Write every decision, one a line.")
 @click.option("--why", metavar="JOB", help="In place of the summary, say what happened to this job and why it waited.")
 @click.option("--serve", is_flag=True, help="Afterwards, serve the pages and the API of the state that was reached.")
@@ -47,6 +47,7 @@ def simulate(
     config: str | None,
     nodes: tuple[str, ...],
     columns: tuple[str, ...],
+    load: float,
     until: float | None,
     report: str | None,
     as_json: bool,
@@ -65,7 +66,10 @@ def simulate(
         raise click.UsageError("--listen needs --serve.")
     check_outputs([workload, config, *nodes], report, decisions)
     policy = read_policy(config) if config else None
-    simulation = Simulation(with_recorded_durations(read_workload(workload, nodes, columns), policy), policy)
+    scenario = Scenario(workload, columns, load, reschedules=bool(policy))
+    simulation = Simulation(scenario.workload(nodes), policy)
+    scenario.check_columns()
+    del scenario  # It holds a trace's rows a second time.
     after_run = [_prepare_why(simulation, why, as_json) if why else print_json if as_json else _print_summary]
     if report:
         after_run.append(_prepare_report(simulation, report))
@@ -121,10 +125,10 @@ def _prepare_why(simulation: Simulation, job: str, as_json: bool) -> AfterRun:
 
 def _prepare_report(simulation: Simulation, path: str) -> AfterRun:
     from moorage.simulator.output.report.history import History
-    from moorage.simulator.output.report.page import Run, write_report
+    from moorage.simulator.output.report.page import write_report
 
     history = History(simulation)
-    return lambda summary: write_report(path, [Run("", summary, history)])
+    return lambda _: write_report(path, [history])
 
 
 def _prepare_server(simulation: Simulation, listen: Listen) -> AfterRun:

@@ -37,7 +37,7 @@ def simulate(
         loaded = read_workload(workload, nodes, columns)
     else:
         loaded = on_nodes(workload_from_events(list(workload)), read_cluster(nodes))
-    simulation = Simulation(with_recorded_durations(loaded, config), config)
+    simulation = Simulation(with_recorded_durations(loaded) if config else loaded, config)
     decisions: list[Decision] = []
     simulation.log = decisions.extend
     simulation.run(until)

@@ -15,6 +15,7 @@ class DecisionTotals:
         """Jobs, by queue."""
         self.dropped = Counter[str]()
         """Tasks, by queue."""
+        self.jobs_with_drops: set[str] = set()
         self.evictions: list[Preempt] = []
         self.rejections: dict[str, Reject] = {}
         self.refusals: list[RejectConfig | RejectNode] = []
@@ -29,7 +30,9 @@ class DecisionTotals:
             elif kind is Preempt:
                 self.evictions += group
             elif kind is Drop:
-                self.dropped.update(self.queue_of[drop.job] for drop in group)
+                for drop in group:
+                    self.dropped[self.queue_of[drop.job]] += 1
+                    self.jobs_with_drops.add(drop.job)
             elif kind is Reject:
                 self.rejections.update((reject.job, reject) for reject in group)
             elif kind is RejectConfig or kind is RejectNode:

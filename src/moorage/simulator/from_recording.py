@@ -1,4 +1,4 @@
-"""Converts a recording to a workload, so that it can run under another configuration.
+"""Converts a recording to a workload, so that it can run under another configuration or on other nodes.
 
 A recording says when each task ended, which is true only of the schedule that it had. Under another, what stays true is
 how long each task ran.
@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from moorage.config.policy import Policy
 from moorage.engine.views.jobs import next_task_number
 from moorage.model.decisions import Decision
 from moorage.model.events import Cancel, End, Event, Finish, Requeue, Slice, Submit, TaskGroup, Update
@@ -19,9 +18,9 @@ TaskKey = tuple[str, str]
 _NOTE = "Each task of the recording runs for as long as it did; one whose end was not recorded runs for ever."
 
 
-def with_recorded_durations(workload: Workload, policy: Policy | None) -> Workload:
-    """The workload itself, unless it is a recording that is to run under a configuration other than its own."""
-    if policy is None or not workload.is_recording:
+def with_recorded_durations(workload: Workload) -> Workload:
+    """The workload itself, unless it is a recording."""
+    if not workload.is_recording:
         return workload
     replay = Simulation(workload)
     runs = _RecordedRuns(replay)

@@ -43,6 +43,8 @@ class Simulation:
         self.begin = next((event.at for event in self._events if type(event) is Submit), 0.0)
         self.end = 0.0
         """The last instant at which anything happened, or that at which the run was stopped."""
+        self.is_cut_short = False
+        """Whether the run was stopped while more could have happened."""
         self.capacities: list[tuple[float, Resources]] = [(0.0, NOTHING)]
         """The size of the cluster, from each instant at which it changed."""
         self.applied = 0
@@ -54,6 +56,7 @@ class Simulation:
         """Go on to the end of the instant `until`, or until nothing can change any more."""
         last = inf if until is None else until
         is_over = self._replay(last) if self.workload.is_recording else self._simulate(last)
+        self.is_cut_short = not is_over or self.workload.is_recording
         if until is not None and (not is_over or any(open_runs(self.engine))):
             self.end = until
         if until is not None and not self.workload.is_recording:

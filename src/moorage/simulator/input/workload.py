@@ -5,10 +5,11 @@ from operator import attrgetter
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from moorage.model.codec import RECORDING_VERSION, event_decoder
 from moorage.model.errors import MoorageError
-from moorage.model.events import Event, Slice
+from moorage.model.events import Event, Slice, TaskGroup
 
 _FIRST_LINE = re.compile(rb"\s*[^\n]*")
 _DECODE_ERRORS = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
@@ -39,6 +40,11 @@ def workload_from_events(events: list[Event], source: str = "the workload") -> W
     if Slice in set(map(type, events)):
         return Workload(events, source, is_recording=True)
     return Workload(sorted(events, key=attrgetter("at")), source)
+
+
+def unplaced(group: TaskGroup) -> TaskGroup:
+    """Tasks that were reported as running, as if they had just been submitted."""
+    return replace(group, node=None, devices=(), cpus=(), leaving=False, since=None) if group.node else group
 
 
 class _Header(Struct):

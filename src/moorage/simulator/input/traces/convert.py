@@ -1,14 +1,13 @@
 """Converts a trace to the events of a workload."""
 
 import re
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from copy import copy
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from math import ceil, inf
-from operator import attrgetter, sub
+from operator import attrgetter
 from unicodedata import normalize
 
 from msgspec.structs import replace
@@ -20,6 +19,7 @@ from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.text.wording import counted, describe_amounts
 from moorage.model.topology import is_gpu
+from moorage.simulator.input.demand import Demand
 from moorage.simulator.input.policy import default_config
 from moorage.simulator.input.traces.cells import MIB
 from moorage.simulator.input.traces.nodes import MAX_NODES, MODEL_LABEL, OWNER_LABEL, capacity_of, plain_node
@@ -84,7 +84,7 @@ def _default_cluster(trace: Trace, machine: Resources) -> list[SetNode]:
     widest = max(
         _node_count(job, machine) * (job.copies if job.nodes != 1 or job.is_gang else 1) for job in _by_size(trace.jobs)
     )
-    count = min(MAX_NODES, max(widest, ceil(round(_typical_node_demand(trace.jobs, machine), 6))))
+    count = min(MAX_NODES, max(widest, ceil(_typical_node_demand(trace.jobs, machine))))
     trace.notes.append(
         f"The trace names no cluster, so it runs on {counted(count, 'node')} of {describe_amounts(machine)}: "
         f"enough for its largest job, and for all its demand {COVERED_TIME:.0%} of the time. Give the real one with "
@@ -97,18 +97,11 @@ def _typical_node_demand(jobs: list[TraceJob], machine: Resources) -> float:
     """The number of nodes that would be enough most of the time, if every job started at once."""
     cpus, memory, gpus = (machine.get(name, inf) for name in _AMOUNTS)
     end = max(job.submit + (job.duration or 0) for job in jobs) + 1
-    changes: defaultdict[float, float] = defaultdict(float)
-    for job in jobs:
-        nodes = job.copies * max(job.cpus / cpus, job.memory / memory, job.gpus / gpus)
-        changes[job.submit] += nodes
-        changes[end if job.duration is None else job.submit + job.duration] -= nodes
-    times = sorted(changes)
-    seconds_at: defaultdict[float, float] = defaultdict(float)
-    for level, seconds in zip(accumulate(map(changes.__getitem__, times)), map(sub, times[1:], times), strict=False):
-        seconds_at[level] += seconds
-    levels = sorted(seconds_at)
-    covered = list(accumulate(map(seconds_at.__getitem__, levels)))
-    return levels[bisect_left(covered, COVERED_TIME * covered[-1])] if levels else 0
+    holds = (
+        (job.submit, job.duration, job.copies * max(job.cpus / cpus, job.memory / memory, job.gpus / gpus))
+        for job in jobs
+    )
+    return Demand(holds, jobs[0].submit, end).covering(COVERED_TIME)
 
 
 def _drop_unavailable_requests(trace: Trace, machine: Resources, nodes: list[SetNode]) -> None:

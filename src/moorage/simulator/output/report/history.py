@@ -33,17 +33,16 @@ class _NodeUse:
 class History:
     """Listens to a simulation. Amounts are in whole units."""
 
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Simulation, name: str = "") -> None:
         self.simulation = simulation
+        self.name = name
         self.use: defaultdict[tuple[str, str], Steps] = defaultdict(Steps)
         """By queue and resource type."""
         self.stranded: defaultdict[str, Steps] = defaultdict(Steps)
         """By resource type, what is free on the nodes where some of it is in use."""
         self.waiting: defaultdict[str, Steps] = defaultdict(Steps)
         """By queue, the waits that have ended in a start."""
-        self.waits: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._nodes: defaultdict[tuple[str, str], _NodeUse] = defaultdict(_NodeUse)
-        self._last_gang: tuple[str, int | None, float] = "", None, 0
         simulation.listeners.append(self._on_decisions)
 
     def _on_decisions(self, event: Event, decisions: Sequence[Decision]) -> None:
@@ -52,17 +51,9 @@ class History:
                 self._change(run, run.end, -1)
                 continue
             self._change(run, max(run.start, self.simulation.begin), 1)
-            if not run.continued:
-                self._count_wait(run)
-
-    def _count_wait(self, run: Run) -> None:
-        gang = run.job, run.gang, run.start
-        if run.gang is None or gang != self._last_gang:
-            self.waits[run.queue].append(run.wait)
-        self._last_gang = gang
-        if run.wait:
-            self.waiting[run.queue].add(run.start - run.wait, 1)
-            self.waiting[run.queue].add(run.start, -1)
+            if run.wait and not run.continued:
+                self.waiting[run.queue].add(run.start - run.wait, 1)
+                self.waiting[run.queue].add(run.start, -1)
 
     def _change(self, run: Run, at: float, sign: int) -> None:
         capacity = node_capacity(self.simulation.engine, run.node)

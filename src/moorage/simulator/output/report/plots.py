@@ -1,4 +1,4 @@
-"""The plots of a report. Each has one panel for each run, on the same axes."""
+"""The plots of a report. Each run has its own image, on the same axes, so that a narrow page can stack them."""
 
 import io
 from collections import defaultdict
@@ -16,23 +16,25 @@ from numpy.typing import NDArray
 from moorage.engine.views.jobs import unstarted_tasks
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.text.durations import SECONDS_IN
-from moorage.model.text.wording import gpus_first
+from moorage.simulator.output.plan import Plan
 from moorage.simulator.output.report.history import History, Steps
 from moorage.simulator.output.summary import Summary
-from moorage.simulator.output.text import format_duration, time_unit
+from moorage.simulator.output.text import format_duration, main_resources, time_unit
 
 Floats = NDArray[np.float64]
 INTERVALS = 300
 EVICTION_BARS = 60
-MAX_RESOURCES = 4
+CAPACITY_LINE_FROM = 0.4
+"""The cluster's size is drawn only if use reaches this part of it, or it would flatten the plot."""
 OTHERS = "other queues"
 PALETTE = ("#3b82c4", "#e8903a", "#3aa981", "#d1566a", "#8e72c7", "#c9ae2f", "#4bb6cf", "#c276b0")
 # Greys that read on both a light and a dark page.
 INK, FAINT = "#7d8694", "#9aa3b0"
 _TITLES = {GPU: "GPUs", VCORE: "CPU cores", MEMORY: "memory"}
+_WAIT_TICKS = {0: "0", 10: "10 s", 60: "1 min", 600: "10 min", 3600: "1 h", 86_400: "1 d", 604_800: "7 d"}
 _STYLE = {
     "font.family": "sans-serif",
-    "font.size": 9.5,
+    "font.size": 10.5,
     "svg.fonttype": "none",
     "svg.hashsalt": "moorage",
     "text.parse_math": False,
@@ -42,9 +44,6 @@ _STYLE = {
     "axes.grid": True,
     "axes.grid.axis": "y",
     "axes.axisbelow": True,
-    "axes.titlelocation": "left",
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
     "grid.alpha": 0.25,
     "ytick.major.size": 0,
     **dict.fromkeys(
@@ -53,22 +52,22 @@ _STYLE = {
 }
 
 
-class Run(Struct, frozen=True):
-    name: str
+class Side(Struct, frozen=True):
     summary: Summary
+    job_waits: dict[str, dict[str, float]]
     history: History
 
 
 class Plot(Struct, frozen=True):
     title: str
     caption: str
-    svg: str = ""
+    svgs: list[str] = []
     """Empty if there is nothing to draw, which the caption then says."""
     legend: dict[str, str] = {}
 
 
 class Plotter:
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[Side]) -> None:
         self._runs = runs
         self._begin = min(run.summary.begin for run in runs)
         # A run of one instant is drawn as the second that follows it.
@@ -85,8 +84,7 @@ class Plotter:
             self.colours[OTHERS] = FAINT
 
     def plots(self) -> list[Plot]:
-        used = {resource for run in self._runs for _, resource in run.history.use}
-        resources = gpus_first(used)[:MAX_RESOURCES]
+        resources = main_resources([run.summary for run in self._runs])
         with rc_context(_STYLE):  # type: ignore[arg-type]
             return [
                 *map(self._use, resources),
@@ -96,18 +94,48 @@ class Plotter:
                 *map(self._fragmentation, resources[:1]),
             ]
 
+    def curve(self, plan: Plan) -> Plot:
+        with rc_context(_STYLE):  # type: ignore[arg-type]
+            axes = _new_axes("jobs in time")
+            axes.plot(*np.transpose([(point.nodes, point.percent) for point in plan.curve]), ".-", color=PALETTE[0])
+            axes.axhline(plan.percent, color=INK, ls="--")
+            if plan.nodes is not None:
+                axes.axvline(plan.nodes, color=PALETTE[2])
+            axes.set_xlabel("nodes")
+            axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+            axes.yaxis.set_major_formatter(PercentFormatter())
+            return Plot("Jobs that start in time", "Each dot is a replay. The dashed line is the target.", [_svg(axes)])
+
     def _use(self, resource: str) -> Plot:
-        def draw(axes: Axes, run: Run) -> None:
+        def draw(axes: Axes, run: Side) -> None:
             use = ((queue, steps) for (queue, name), steps in run.history.use.items() if name == resource)
             self._stack(axes, self._by_colour((queue, self._means(steps) / scale) for queue, steps in use))
-            axes.stairs(self._capacity(run, resource) / scale, self._x(self._edges), baseline=None, color=INK, ls="--")
+            if peak >= CAPACITY_LINE_FROM:
+                capacity = self._capacity(run, resource) / scale
+                axes.stairs(capacity, self._x(self._edges), baseline=None, color=INK, ls="--")
 
         scale, label = _scale(resource)
-        caption = "By queue. The dashed line is the size of the cluster."
-        return Plot(f"Use of {_TITLES.get(resource, resource)}", caption, self._svg(draw, label), self.colours)
+        title = f"Use of {_TITLES.get(resource, resource)}"
+        peak = max(self._used(run, resource).max() / (self._capacity(run, resource).max() or 1) for run in self._runs)
+        if not peak:
+            return Plot(title, "No task used any.")
+        caption = (
+            "By queue, with the work that was later lost. "
+            if any(r.summary.total.lost for r in self._runs)
+            else "By queue. "
+        )
+        if peak >= CAPACITY_LINE_FROM:
+            caption += "The dashed line is the size of the cluster."
+        else:
+            caption += f"The cluster is far larger than the plot: use peaks at {peak:.1%} of it."
+        return Plot(title, caption, self._svgs(draw, label), self.colours)
+
+    def _used(self, run: Side, resource: str) -> Floats:
+        by_queue = (self._means(steps) for (_, name), steps in run.history.use.items() if name == resource)
+        return sum(by_queue, np.zeros(INTERVALS))
 
     def _waiting(self) -> Plot:
-        def draw(axes: Axes, run: Run) -> None:
+        def draw(axes: Axes, run: Side) -> None:
             unstarted: defaultdict[str, Steps] = defaultdict(Steps)
             for _, queue, waiting_since in unstarted_tasks(run.history.simulation.engine):
                 for since in waiting_since:
@@ -116,46 +144,43 @@ class Plotter:
             self._stack(axes, self._by_colour((queue, self._means(steps)) for queue, steps in series))
 
         if not any(run.history.waiting or run.summary.total.waiting for run in self._runs):
-            return Plot("Tasks waiting", "No task that started had to wait.")
+            return Plot("Tasks waiting", "No task waited.")
         caption = "By queue. Tasks that were cancelled or dropped before they started are not shown."
-        return Plot("Tasks waiting", caption, self._svg(draw, "tasks"), self.colours)
+        return Plot("Tasks waiting", caption, self._svgs(draw, "tasks"), self.colours)
 
     def _waits(self) -> Plot:
-        longest = max((run.summary.total.waits.max for run in self._runs if run.summary.total.waits), default=0)
-        if not longest:
-            return Plot("Waits", "Every task that started did so at once.")
+        real = np.fromiter(self._runs[0].history.simulation.workload.real_waits.values(), float)
+        waits = np.array([wait for run in self._runs for jobs in run.job_waits.values() for wait in jobs.values()])
+        longest = max(real.max(initial=0), waits[np.isfinite(waits)].max(initial=0))
+        if not (longest or waits.any()):
+            return Plot("Waits", "Every job started at once.")
         limits = np.concatenate([[0], np.geomspace(0.1, max(longest * 1.3, 2), INTERVALS)])
 
-        def draw(axes: Axes, run: Run) -> None:
-            started = self._by_colour(
-                (queue, np.searchsorted(np.sort(waits), limits, "right").astype(float))
-                for queue, waits in run.history.waits.items()
-            )
-            for name, counts in started.items():
-                axes.step(limits, counts / counts[-1], where="post", color=self.colours[name], lw=1.8)
+        def within(waits: Iterable[float]) -> Floats:
+            """How many are within each limit, and last how many there are."""
+            return np.searchsorted(np.sort(np.fromiter(waits, float)), [*limits, np.inf], "right").astype(float)
+
+        def draw(axes: Axes, run: Side) -> None:
+            by_queue = self._by_colour((queue, within(jobs.values())) for queue, jobs in run.job_waits.items())
+            for name, counts in by_queue.items():
+                axes.step(limits, counts[:-1] / counts[-1], where="post", color=self.colours[name], lw=1.6)
+            if real.size:
+                axes.step(limits, within(real)[:-1] / real.size, where="post", color=INK, ls="--")
             axes.set_xscale("symlog", linthresh=1, linscale=0.4)
-            marks = {
-                0: "0",
-                1: "1 s",
-                10: "10 s",
-                60: "1 min",
-                600: "10 min",
-                3600: "1 h",
-                86_400: "1 d",
-                604_800: "7 d",
-            }
-            axes.set_xticks(list(marks), list(marks.values()))
+            axes.set_xticks(list(_WAIT_TICKS), list(_WAIT_TICKS.values()))
             axes.minorticks_off()
             axes.set(xlim=(0, limits[-1]), ylim=(0, 1.03), xlabel="wait")
             axes.yaxis.set_major_formatter(PercentFormatter(1))
 
-        caption = f"The share of each queue's starts within a given wait. The longest was {format_duration(longest)}."
-        return Plot("Waits", caption, self._svg(draw, "of starts", over_time=False), self.colours)
+        caption = "The share of each queue's jobs that started within a given wait."
+        caption += " A line ends below 100% if jobs did not start." if np.isinf(waits).any() else ""
+        caption += " The dashed line is the real waits of all jobs." if real.size else ""
+        return Plot("Waits", caption, self._svgs(draw, "of jobs", over_time=False), self.colours)
 
     def _evictions(self) -> Plot:
         edges = self._edges[:: INTERVALS // EVICTION_BARS]
 
-        def draw(axes: Axes, run: Run) -> None:
+        def draw(axes: Axes, run: Side) -> None:
             times = defaultdict(list)
             for eviction in run.history.simulation.totals.evictions:
                 times[run.history.simulation.totals.queue_of[eviction.job]].append(eviction.at)
@@ -179,37 +204,31 @@ class Plotter:
             return Plot("Evictions", "No task was evicted.")
         step = format_duration(self._length / EVICTION_BARS)
         caption = f"By the victim's queue, in steps of {step}. Causes: {', '.join(causes)}."
-        return Plot("Evictions", caption, self._svg(draw, "tasks"), self.colours)
+        return Plot("Evictions", caption, self._svgs(draw, "tasks"), self.colours)
 
     def _fragmentation(self, resource: str) -> Plot:
-        legend = {"free on partly used nodes": PALETTE[3], "free on unused nodes": FAINT}
+        legend = {"free on partly used nodes": PALETTE[3]}
 
-        def draw(axes: Axes, run: Run) -> None:
-            stranded = self._means(run.history.stranded[resource])
-            used = sum(self._means(steps) for (_, name), steps in run.history.use.items() if name == resource)
-            unused = np.maximum(0, self._capacity(run, resource) - used - stranded)
-            self._stack(axes, dict(zip(legend, (stranded / scale, unused / scale), strict=True)), legend)
+        def draw(axes: Axes, run: Side) -> None:
+            self._stack(axes, dict.fromkeys(legend, self._means(run.history.stranded[resource]) / scale), legend)
 
         scale, label = _scale(resource)
+        title = f"Fragmentation of {_TITLES.get(resource, resource)}"
+        if not any(self._means(run.history.stranded[resource]).any() for run in self._runs):
+            return Plot(title, "Every node was either full or unused.")
         caption = "What is free on a partly used node cannot serve a task that needs a whole one."
-        return Plot(f"Fragmentation of {_TITLES.get(resource, resource)}", caption, self._svg(draw, label), legend)
+        return Plot(title, caption, self._svgs(draw, label), legend)
 
-    def _svg(self, draw: Callable[[Axes, Run], None], label: str, over_time: bool = True) -> str:
-        figure = Figure(figsize=(11, 2.7), layout="constrained")
-        panels = figure.subplots(1, len(self._runs), sharey=True, squeeze=False)[0]
-        panels[0].set_ylabel(label)
-        panels[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-        for axes, run, letter in zip(panels, self._runs, "AB", strict=False):
+    def _svgs(self, draw: Callable[[Axes, Side], None], label: str, over_time: bool = True) -> list[str]:
+        panels = [_new_axes(label) for _ in self._runs]
+        for axes, run in zip(panels, self._runs, strict=True):
             draw(axes, run)
-            axes.set_title(letter if len(self._runs) > 1 else "")
             if over_time:
                 axes.set(xlim=self._x(self._edges[[0, -1]]), xlabel=f"time from the first job ({self._unit})")
-        panels[0].set_ylim(bottom=0)
-        text = io.StringIO()
-        figure.savefig(
-            text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
-        return "<svg" + text.getvalue().partition("<svg")[2]
+        top = max(axes.get_ylim()[1] for axes in panels)
+        for axes in panels:
+            axes.set_ylim(0, top)
+        return list(map(_svg, panels))
 
     def _x(self, times: Floats) -> Floats:
         return (times - self._begin) / SECONDS_IN[self._unit]
@@ -218,11 +237,13 @@ class Plotter:
         """The exact mean in each interval, so that a short peak between two samples is not lost."""
         order = np.argsort(steps.times, kind="stable")
         times = np.append(np.clip(np.asarray(steps.times)[order], *self._edges[[0, -1]]), self._edges[-1])
-        areas = np.append(0, np.cumsum(np.cumsum(np.asarray(steps.changes)[order]) * np.diff(times)))
+        # Amounts are whole thousandths, so anything finer is the error of adding floats.
+        levels = np.cumsum(np.asarray(steps.changes)[order]).round(4)
+        areas = np.append(0, np.cumsum(levels * np.diff(times)))
         means: Floats = np.diff(np.interp(self._edges, times, areas)) / (self._length / INTERVALS)
         return means.clip(0)
 
-    def _capacity(self, run: Run, resource: str) -> Floats:
+    def _capacity(self, run: Side, resource: str) -> Floats:
         steps = Steps()
         for (_, before), (at, after) in pairwise(run.history.simulation.capacities):
             steps.add(at, (after.get(resource, 0) - before.get(resource, 0)) / UNIT)
@@ -242,6 +263,20 @@ class Plotter:
             colour = (colours or self.colours)[name]
             axes.stairs(below + values, self._x(self._edges), baseline=below, fill=True, color=colour, lw=0, alpha=0.9)
             below = below + values
+
+
+def _new_axes(label: str) -> Axes:
+    axes = Figure(figsize=(5.2, 2.8), layout="constrained").subplots()
+    axes.set_ylabel(label)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    text, figure = io.StringIO(), axes.figure
+    assert isinstance(figure, Figure)
+    figure.savefig(text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "<svg" + text.getvalue().partition("<svg")[2]
 
 
 def _scale(resource: str) -> tuple[float, str]:
