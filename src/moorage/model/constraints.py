@@ -156,6 +156,15 @@ class Spread(Rule, frozen=True):
     honour_affinity: bool = True
     """Nodes outside the task's node affinity are left out of the count."""
     honour_taints: bool = False
+    needs_label: bool = True
+    """In a preferred spread: a node without the topology label gets no points. Otherwise it counts as empty."""
+
+
+class WeightedPeers(Rule, frozen=True):
+    """Each of these peers in a node's domain adds `weight` to the node's score. A negative weight is anti-affinity."""
+
+    peers: Peers
+    weight: Annotated[int, Meta(ge=-100, le=100)] = 1
 
 
 class HostPort(Rule, frozen=True):
@@ -186,6 +195,9 @@ class Constraints(Rule, frozen=True):
     spread: tuple[Spread, ...] = ()
     ports: tuple[HostPort, ...] = ()
     volumes: tuple[Volume, ...] = ()
+    preferred_affinity: tuple[WeightedPeers, ...] = ()
+    """It counts in both directions: also when one of the peers is placed after the task."""
+    preferred_spread: tuple[Spread, ...] = ()
 
 
 UNCONSTRAINED = Constraints()

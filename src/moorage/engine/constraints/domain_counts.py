@@ -38,11 +38,12 @@ class CountQuery(Rule, frozen=True):
         return (self.count_leaving or not identity.leaving) and all(each.include(identity) for each in self.peers)
 
 
-def spread_query(spread: Spread, constraints: Constraints) -> CountQuery:
+def spread_query(spread: Spread, constraints: Constraints, is_preferred: bool = False) -> CountQuery:
     key = spread.peers.topology_key
+    siblings = constraints.preferred_spread if is_preferred else constraints.spread
     layout = Layout(
         key,
-        other_keys=tuple(each.peers.topology_key for each in constraints.spread if each.peers.topology_key != key),
+        other_keys=tuple(each.peers.topology_key for each in siblings if each.needs_label and each.peers.topology_key != key),
         affinity=constraints.nodes.affinity if spread.honour_affinity else None,
         tolerations=constraints.nodes.tolerations if spread.honour_taints else None,
     )

@@ -9,6 +9,8 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from msgspec import Struct
 
+from moorage.engine.constraints.placed_terms import PlacedTerms
+from moorage.engine.constraints.soft_rules import SoftRules, WeightedCounts
 from moorage.engine.constraints.domain_counts import CountQuery, DomainCounts, Layout, spread_query
 from moorage.engine.constraints.filters import Check, CountCheck, Filter
 from moorage.engine.constraints.node_rules import NodeInfo
@@ -20,6 +22,8 @@ from moorage.model.constraints import UNCONSTRAINED, Constraints, Identity, Peer
 # Counts that nothing asks for any more are forgotten, oldest first. One that is needed again is taken again.
 MAX_QUERIES = 4096
 MAX_LAYOUTS = 256
+REQUIRED_AFFINITY_WEIGHT = 1
+"""How strongly a placed task's required affinity attracts its peers: kube-scheduler's `hardPodAffinityWeight`."""
 
 
 class _Snapshot(Struct, frozen=True):
@@ -42,9 +46,11 @@ class InterTaskState:
         self._ports_and_volumes: PortsAndVolumes = PortsAndVolumes(base._ports_and_volumes if base else None)
         self._counts: dict[CountQuery, DomainCounts] = {}
         self._counting = SelectorIndex[DomainCounts]()
-        self.barred: dict[Peers, OverlayCounter[str]] = {}
+        self._bars: PlacedTerms = PlacedTerms(base._bars if base else None)
+        self.barred = self._bars.sums
         """For each anti-affinity term of a placed task, the domains that it closes."""
-        self._barring = SelectorIndex[Peers]()
+        self._preferences: PlacedTerms = PlacedTerms(base._preferences if base else None)
+        """For each affinity term or preferred term of a placed task, its weight in each domain."""
 
     def overlay(self) -> "InterTaskState":
         """An overlay to add and remove tasks on, valid until the real ones change. That of a plan is a copy of it."""
@@ -93,11 +99,22 @@ class InterTaskState:
         for peers in task.anti_affinity:
             query = CountQuery((peers,), Layout(peers.topology_key))
             checks.append(_avoid(query, "pod anti-affinity", peers, self._counts_for(query).by_domain))
-        for peers, counts in self._bars_against(task.identity):
+        for peers, counts in self._bars.selecting(task.identity):
             checks.append(_avoid(peers, "another pod's anti-affinity", peers, counts))
         if task.ports or task.volumes:
             checks.append(PortsAndVolumesCheck(self._ports_and_volumes, task))
         return Filter(checks) if checks else None
+
+    def soft_rules_for(self, task: Constraints) -> SoftRules | None:
+        """What makes some nodes better for the task than others, until the next change. None if nothing does."""
+        selecting = self._preferences.selecting(task.identity)
+        affinity = [WeightedCounts(peers.topology_key, sums, 1) for peers, sums in selecting]
+        for term in task.preferred_affinity:
+            key = term.peers.topology_key
+            counts = self._counts_for(CountQuery((term.peers,), Layout(key))).by_domain
+            affinity.append(WeightedCounts(key, counts, term.weight))
+        spread = [(each, self._preferred_spread_counts(each, task)) for each in task.preferred_spread]
+        return SoftRules(affinity, spread) if affinity or spread else None
 
     @staticmethod
     def blocks(constraints: Constraints | None, other: Constraints | None) -> bool:
@@ -121,6 +138,11 @@ class InterTaskState:
         most = fewest + spread.max_skew - spread.peers.include(task.identity)
         return CountCheck(spread, "topology spread", key, domain_counts.by_domain, most=most)
 
+    def _preferred_spread_counts(self, spread: Spread, task: Constraints) -> OverlayCounter[str]:
+        if not spread.peers.selector:
+            return OverlayCounter()
+        return self._counts_for(spread_query(spread, task, is_preferred=True)).by_domain
+
     def _affinity_checks(self, task: Constraints) -> list[Check]:
         keys = [peers.topology_key for peers in task.affinity]
         counts = {key: self._counts_for(CountQuery(task.affinity, Layout(key))).by_domain for key in keys}
@@ -129,13 +151,6 @@ class InterTaskState:
         )
         least = 0 if is_first else 1
         return [CountCheck((task.affinity, key), "pod affinity", key, tally, least) for key, tally in counts.items()]
-
-    def _bars_against(self, identity: Identity) -> Iterator[tuple[Peers, OverlayCounter[str]]]:
-        if self._base:
-            yield from (bar for bar in self._base._bars_against(identity) if bar[0] not in self.barred)
-        for peers in self._barring.candidates(identity):
-            if peers.include(identity):
-                yield peers, self.barred[peers]
 
     def _counts_for(self, query: CountQuery) -> DomainCounts:
         if domain_counts := self._counts.get(query):
@@ -177,20 +192,13 @@ class InterTaskState:
             if domain_counts.query.counts(task.identity):
                 domain_counts.change(node, by)
         for peers in task.anti_affinity:
-            if (domain := node.labels.get(peers.topology_key)) is not None:
-                self._bar(peers, domain, by)
+            self._bars.change(peers, node, by)
+        for peers in task.affinity:
+            self._preferences.change(peers, node, by * REQUIRED_AFFINITY_WEIGHT)
+        for term in task.preferred_affinity:
+            self._preferences.change(term.peers, node, by * term.weight)
         if task.ports or task.volumes:
             self._ports_and_volumes.change(task, node.id, by)
-
-    def _bar(self, peers: Peers, domain: str, by: int) -> None:
-        if peers not in self.barred:
-            self.barred[peers] = OverlayCounter(self._base.barred.get(peers) if self._base else None)
-            self._barring.add(peers, peers)
-        self.barred[peers].change(domain, by)
-        # A plan keeps an empty tally, which hides the one beneath it.
-        if not self.barred[peers].occupied and not self._base:
-            del self.barred[peers]
-            self._barring.remove(peers)
 
 
 def _avoid(rule: Hashable, phrase: str, peers: Peers, counts: OverlayCounter[str]) -> Check:

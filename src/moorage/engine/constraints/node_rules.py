@@ -51,9 +51,22 @@ def preference(constraints: Constraints | None, node: NodeInfo) -> int:
     rules = constraints.nodes if constraints else ANYWHERE
     if not rules.preferred and not node.taints:
         return 0
-    liking = sum(each.weight for each in rules.preferred if selects_node((each.selector,), node.id, node.labels))
-    warnings = sum(taint.effect == "PreferNoSchedule" for taint in _untolerated(rules.tolerations, node))
-    return liking - warnings * (1 + sum(each.weight for each in rules.preferred))
+    taint_weight = 1 + sum(each.weight for each in rules.preferred)
+    return preferred_weight(constraints, node) - taint_weight * soft_taint_count(constraints, node)
+
+
+def preferred_weight(constraints: Constraints | None, node: NodeInfo) -> int:
+    """The sum of the weights of the task's preferred node affinity terms that match the node."""
+    terms = constraints.nodes.preferred if constraints else ()
+    return sum(each.weight for each in terms if selects_node((each.selector,), node.id, node.labels)) if terms else 0
+
+
+def soft_taint_count(constraints: Constraints | None, node: NodeInfo) -> int:
+    """How many `PreferNoSchedule` taints of the node the task does not tolerate."""
+    if not node.taints:
+        return 0
+    tolerations = constraints.nodes.tolerations if constraints else ()
+    return sum(taint.effect == "PreferNoSchedule" for taint in _untolerated(tolerations, node))
 
 
 def barring_taint(tolerations: Sequence[Toleration], node: NodeInfo) -> Taint | None:

@@ -25,6 +25,10 @@ class OverlayCounter(dict[K, int]):
     def __missing__(self, key: K) -> int:
         return 0 if self._base is None else self._base[key]
 
+    def merged(self) -> dict[K, int]:
+        """The counts that may differ from zero, with those of the base."""
+        return self if self._base is None else self._base.merged() | self
+
     def change(self, key: K, by: int) -> int:
         """Returns the new count."""
         before = self[key]

@@ -14,7 +14,7 @@ from moorage.kubernetes.api.selectors import (
     all_of,
     having,
 )
-from moorage.model.constraints import Peers, Positive, Preference, Selector, Spread, Toleration, Weight
+from moorage.model.constraints import Peers, Positive, Preference, Selector, Spread, Toleration, Weight, WeightedPeers
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -70,15 +70,27 @@ class PodAffinityTerm(PeerTerm):
         return Peers(self.selector(own), self.topology_key, self.namespaces, self.namespace_selector.selector())
 
 
+class WeightedTerm(Term):
+    weight: Weight
+    pod_affinity_term: PodAffinityTerm
+
+
 class PodAffinity(Term):
     required: tuple[PodAffinityTerm, ...] = field(default=(), name=REQUIRED)
-    preferred: Any = field(default=None, name=PREFERRED)
+    preferred: tuple[WeightedTerm, ...] = field(default=(), name=PREFERRED)
 
 
 class Affinity(Term):
     node_affinity: NodeAffinity = field(default_factory=NodeAffinity)
     pod_affinity: PodAffinity = field(default_factory=PodAffinity)
     pod_anti_affinity: PodAffinity = field(default_factory=PodAffinity)
+
+    def preferred_peers(self, namespace: str, own: Labels) -> tuple[WeightedPeers, ...]:
+        return tuple(
+            WeightedPeers(term.pod_affinity_term.peers(namespace, own), sign * term.weight)
+            for sign, rules in ((1, self.pod_affinity), (-1, self.pod_anti_affinity))
+            for term in rules.preferred
+        )
 
 
 class SpreadConstraint(PeerTerm, kw_only=True):

@@ -51,6 +51,7 @@ class Settings(Struct, frozen=True):
     burst: int = 1000
     log_level: int = logging.INFO
     scheduler_names: tuple[str, ...] = ("yunikorn", "moorage")
+    spread_replicas: bool = True
     trust_user_info: bool = False
     """Trust the `user.info` annotation although no webhook of ours validates it."""
     bypass_auth: bool = False
@@ -102,6 +103,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any], bool]] = {
     "kubernetes.burst": ("burst", _parse_count, True),
     "log.level": ("log_level", _parse_log_level, True),
     "service.schedulerNames": ("scheduler_names", _parse_names, False),
+    "service.spreadReplicas": ("spread_replicas", parse_bool, False),
     "service.trustUserInfo": ("trust_user_info", parse_bool, True),
     "admissionController.accessControl.bypassAuth": ("bypass_auth", parse_bool, True),
 }
