@@ -43,7 +43,9 @@ def spread_query(spread: Spread, constraints: Constraints, is_preferred: bool = 
     siblings = constraints.preferred_spread if is_preferred else constraints.spread
     layout = Layout(
         key,
-        other_keys=tuple(each.peers.topology_key for each in siblings if each.needs_label and each.peers.topology_key != key),
+        other_keys=tuple(
+            each.peers.topology_key for each in siblings if each.needs_label and each.peers.topology_key != key
+        ),
         affinity=constraints.nodes.affinity if spread.honour_affinity else None,
         tolerations=constraints.nodes.tolerations if spread.honour_taints else None,
     )

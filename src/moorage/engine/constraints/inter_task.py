@@ -5,19 +5,19 @@ count that includes the task. A plan holds only its differences from the `InterT
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 
 from msgspec import Struct
 
-from moorage.engine.constraints.placed_terms import PlacedTerms
-from moorage.engine.constraints.soft_rules import SoftRules, WeightedCounts
 from moorage.engine.constraints.domain_counts import CountQuery, DomainCounts, Layout, spread_query
 from moorage.engine.constraints.filters import Check, CountCheck, Filter
 from moorage.engine.constraints.node_rules import NodeInfo
 from moorage.engine.constraints.overlay_counter import OverlayCounter, adjust
+from moorage.engine.constraints.placed_terms import PlacedTerms
 from moorage.engine.constraints.ports_and_volumes import PortsAndVolumes, PortsAndVolumesCheck, compete
 from moorage.engine.constraints.selector_index import PlacedIdentities, SelectorIndex
-from moorage.model.constraints import UNCONSTRAINED, Constraints, Identity, Peers, Spread, Taint
+from moorage.engine.constraints.soft_rules import SoftRules, WeightedCounts
+from moorage.model.constraints import UNCONSTRAINED, Constraints, Peers, Spread, Taint
 
 # Counts that nothing asks for any more are forgotten, oldest first. One that is needed again is taken again.
 MAX_QUERIES = 4096
@@ -50,7 +50,8 @@ class InterTaskState:
         self.barred = self._bars.sums
         """For each anti-affinity term of a placed task, the domains that it closes."""
         self._preferences: PlacedTerms = PlacedTerms(base._preferences if base else None)
-        """For each affinity term or preferred term of a placed task, its weight in each domain."""
+        """For each preferred term of a placed task, its weight in each domain."""
+        self._affinities: PlacedTerms = PlacedTerms(base._affinities if base else None)
 
     def overlay(self) -> "InterTaskState":
         """An overlay to add and remove tasks on, valid until the real ones change. That of a plan is a copy of it."""
@@ -114,7 +115,12 @@ class InterTaskState:
             counts = self._counts_for(CountQuery((term.peers,), Layout(key))).by_domain
             affinity.append(WeightedCounts(key, counts, term.weight))
         spread = [(each, self._preferred_spread_counts(each, task)) for each in task.preferred_spread]
-        return SoftRules(affinity, spread) if affinity or spread else None
+        if not (affinity or spread):
+            return None
+        # A required term states no preference, so it only adds to a score that some soft rule asks for.
+        for peers, sums in self._affinities.selecting(task.identity):
+            affinity.append(WeightedCounts(peers.topology_key, sums, REQUIRED_AFFINITY_WEIGHT))
+        return SoftRules(affinity, spread)
 
     @staticmethod
     def blocks(constraints: Constraints | None, other: Constraints | None) -> bool:
@@ -194,7 +200,7 @@ class InterTaskState:
         for peers in task.anti_affinity:
             self._bars.change(peers, node, by)
         for peers in task.affinity:
-            self._preferences.change(peers, node, by * REQUIRED_AFFINITY_WEIGHT)
+            self._affinities.change(peers, node, by)
         for term in task.preferred_affinity:
             self._preferences.change(term.peers, node, by * term.weight)
         if task.ports or task.volumes:

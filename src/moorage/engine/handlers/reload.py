@@ -5,6 +5,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import retire
 from moorage.engine.pending.pending_queue import PendingQueue, batches
 from moorage.engine.placement.node_order import node_choice
+from moorage.engine.placement.soft_rule_order import SoftRuleOrder
 from moorage.engine.vectors import MAX_TYPES, Lanes
 
 
@@ -39,7 +40,11 @@ def reload(partition: Partition, policy: PartitionPolicy) -> None:
     if (old.node_order, old.node_weights) != (policy.node_order, policy.node_weights):
         partition.node_set.set_policy(policy)
         if old.node_order != policy.node_order:
-            partition.choice = node_choice(partition.node_set, policy.node_order)
+            choice, is_scored = (
+                node_choice(partition.node_set, policy.node_order),
+                isinstance(partition.choice, SoftRuleOrder),
+            )
+            partition.choice = SoftRuleOrder(partition.node_set, choice) if is_scored else choice
     partition.pending = PendingQueue(tree.root, policy.preemption, partition.now)
     for batch in batches(units):
         partition.pending.enqueue(batch)

@@ -1,6 +1,7 @@
 """Making task records from a submitted group."""
 
 from moorage.engine.partition.partition import Partition
+from moorage.engine.placement.soft_rule_order import SoftRuleOrder
 from moorage.engine.state.jobs import Job, Task, protection_of
 from moorage.engine.state.shapes import Shape
 from moorage.model.errors import MoorageError
@@ -17,6 +18,8 @@ def shape_of(partition: Partition, spec: TaskGroup) -> Shape:
         raise MoorageError(f"it asks for resource types that no node has, and at most {MAX_TYPES_ASKED} can be known")
     if spec.gpu_memory and not any(map(is_gpu, resources)):
         resources += partition.node_set.gpu_share(spec.gpu_memory)
+    if spec.constraints and not isinstance(partition.choice, SoftRuleOrder):
+        partition.choice = SoftRuleOrder(partition.node_set, partition.choice)
     return partition.shapes.of_task(spec, resources)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from moorage.devices.usage import Grant, Usage
 from moorage.engine.constraints.filters import Filter
+from moorage.engine.constraints.soft_rules import SoftRules
 from moorage.engine.state.jobs import Job, Task, Unit
 from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.node_set import NodeSet
@@ -107,6 +108,10 @@ class Plan:
     def filter_for(self, shape: Shape) -> Filter | None:
         """What the shape's inter-task rules have against each node, until the plan next changes."""
         return self._inter_task.filter_for(shape.constraints)
+
+    def soft_rules_for(self, shape: Shape) -> SoftRules | None:
+        """What scores nodes for the shape, until the plan next changes."""
+        return self._inter_task.soft_rules_for(shape.constraints) if shape.constraints else None
 
     def fit(self, shape: Shape, node: Node) -> Fit | None:
         """Capacity and devices; `Node.penalty` and `excludes` say whether it may run there at all."""

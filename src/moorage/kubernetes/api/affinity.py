@@ -1,7 +1,7 @@
 """A pod's affinity, tolerations and spread as Kubernetes writes them, and their form in the model."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import field
 

@@ -1,7 +1,7 @@
 """Turns the placement rules of pods, and the taints of nodes, into the model's constraints.
 
-A pod's identity holds only the labels whose keys a rule for its namespace has mentioned. So a label that differs for each
-pod does not make a shape for each pod, and a pod that no inter-pod rule can select needs no identity at all.
+A pod's identity holds only the labels whose keys a rule for its namespace has mentioned. So a label that differs for
+each pod does not make a shape for each pod, and a pod that no inter-pod rule can select needs no identity at all.
 """
 
 import logging
@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar, cast, get_args
 import msgspec
 from msgspec.structs import replace
 
-from moorage.kubernetes.api.index import Index
 from moorage.kubernetes.api.affinity import Affinity, Labels, PodToleration, SpreadConstraint
+from moorage.kubernetes.api.index import Index
 from moorage.kubernetes.api.objects import Namespace, Node, Pod
 from moorage.kubernetes.api.selectors import all_of, having
 from moorage.kubernetes.context.cluster import Cluster
@@ -178,8 +178,8 @@ def _rules_text(pod: Pod) -> _RulesText:
 
 
 def _terms_of(rules: Constraints) -> list[Peers]:
-    weighted = (*rules.spread, *rules.preferred_spread, *rules.preferred_affinity)
-    return [*rules.affinity, *rules.anti_affinity, *(each.peers for each in weighted)]
+    spread = [each.peers for each in rules.spread + rules.preferred_spread]
+    return [*rules.affinity, *rules.anti_affinity, *spread, *(each.peers for each in rules.preferred_affinity)]
 
 
 def _seen_by_others(pod: Pod) -> Constraints:
@@ -196,7 +196,9 @@ def _seen_by_others(pod: Pod) -> Constraints:
 @lru_cache(maxsize=4096)
 def _with_default_spread(rules: Constraints, namespace: str, controller: str) -> Constraints:
     selector, namespaces = having({CONTROLLER: controller}), frozenset([namespace])
-    spread = (Spread(Peers(selector, key, namespaces), skew, needs_label=False) for key, skew in DEFAULT_MAX_SKEWS.items())
+    spread = (
+        Spread(Peers(selector, key, namespaces), skew, needs_label=False) for key, skew in DEFAULT_MAX_SKEWS.items()
+    )
     return replace(rules, preferred_spread=tuple(spread))
 
 
@@ -226,7 +228,9 @@ def _translate(written: _RulesText) -> Constraints:
         anti_affinity=tuple(term.peers(namespace, unmerged) for term in affinity.pod_anti_affinity.required),
         spread=tuple(each.spread(namespace, own) for each in spread if each.when_unsatisfiable == "DoNotSchedule"),
         preferred_affinity=affinity.preferred_peers(namespace, unmerged),
-        preferred_spread=tuple(each.spread(namespace, own) for each in spread if each.when_unsatisfiable == "ScheduleAnyway"),
+        preferred_spread=tuple(
+            each.spread(namespace, own) for each in spread if each.when_unsatisfiable == "ScheduleAnyway"
+        ),
     )
 
 
