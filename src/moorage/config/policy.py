@@ -26,6 +26,7 @@ class Properties(Struct, frozen=True):
     preemption_fence: bool = False
     preemption_disabled: bool = False
     preemption_delay: float = 30
+    priority_preemption: bool = False
     quota_preemption_delay: float | None = None
 
 

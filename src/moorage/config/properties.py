@@ -62,6 +62,7 @@ _READERS: dict[str, Callable[[str], Fields]] = {
         {"default": {}, "fence": {"preemption_fence": True}, "disabled": {"preemption_disabled": True}}
     ),
     "preemption.delay": _preemption_delay,
+    "preemption.priority": _one_of({"enabled": {"priority_preemption": True}, "disabled": {}}),
     QUOTA_DELAY: lambda text: {"quota_preemption_delay": parse_duration(text) or None},
 }
 _NOT_INHERITED = {"priority.policy": "default", "priority.offset": "0", "preemption.policy": "default"}

@@ -11,6 +11,7 @@ from moorage.model.topology import Claim, Container, Device, NumaNode, TopologyP
 
 MAX_TASKS_PER_EVENT = 2_000_000
 MAX_ALTERNATIVES = 256
+MAX_LEVELS = 16
 
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -45,6 +46,8 @@ class TaskGroup(Value, frozen=True):
     originator: bool = False
     preemptible: bool = True
     may_preempt: bool = True
+    critical: bool = False
+    """The cluster needs the tasks, so they may evict lower priorities in any queue, without a delay."""
     service: bool = False
     """The tasks are not expected to end, as a Deployment's pods are not, so no reservation waits for them."""
 
@@ -73,14 +76,19 @@ class TaskGroup(Value, frozen=True):
 class GangSpec(Value, frozen=True):
     same: Name | None = None
     """A node label of which all members share one value."""
-    prefer_same: Name | None = None
-    """Like `same`, but the gang spreads out if no single value has the capacity."""
+    prefer_same: Name | Annotated[tuple[Name, ...], Meta(max_length=MAX_LEVELS)] | None = None
+    """Node labels, narrowest first. The gang takes one domain of the first level that has one with the capacity."""
     min: Annotated[int, Meta(ge=1)] | None = None
     """The first so many tasks start together; the others follow one by one as capacity allows."""
     timeout: Seconds = 900
     """How long unused placeholders last, a gang may lack a member, and, with `style`, a gang may wait to start."""
     style: Literal["hard", "soft"] | None = None
     """When the gang times out before it starts, `hard` fails the job and `soft` lets its tasks start singly."""
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """`prefer_same` as a tuple."""
+        return (self.prefer_same,) if isinstance(self.prefer_same, str) else self.prefer_same or ()
 
 
 class BaseEvent(Value, frozen=True, tag_field="type", kw_only=True):

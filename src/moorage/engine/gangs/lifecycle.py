@@ -103,6 +103,7 @@ def _describe_waiting(partition: Partition, gang: Gang) -> None:
         priority=max(spec.priority for spec in specs),
         time_limit=max(limits) if len(limits) == len(specs) else None,
         may_preempt=all(spec.may_preempt for spec in specs),
+        critical=all(spec.critical for spec in specs),
     )
 
 

@@ -19,9 +19,8 @@ from moorage.engine.pending.heaps import PendingClass, QueueHeap, Waitlist
 from moorage.engine.planning import commit
 from moorage.engine.planning.claim_alternatives import choose_alternatives
 from moorage.engine.planning.planner import plan_unit
-from moorage.engine.preemption.eligibility import GuaranteeVictimRules
 from moorage.engine.preemption.over_quota import deadline_of, enforce_quotas, review_quotas
-from moorage.engine.preemption.preempt import FailedNodeCache, carry_out, plan_eviction, victim_rules_for
+from moorage.engine.preemption.preempt import try_preempt
 from moorage.engine.state.jobs import Gang, Task, Unit
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
@@ -252,18 +251,11 @@ class Scheduler:
         )
 
     def _preempt(self, line: PendingClass) -> bool:
-        partition = self.partition
-        rules = victim_rules_for(partition, line.first())
-        if isinstance(rules, GuaranteeVictimRules) and rules.guarantee_queue and not rules.fits_guarantee():
-            join(line, rules.guarantee_queue.blocked_preemptors)
-            return False
-        line.hopeless = line.hopeless or FailedNodeCache()
-        if rules is None or (eviction := plan_eviction(partition, rules, line.hopeless)) is None:
-            join(line, self._next_round)
+        if failure := try_preempt(self.partition, line.first()):
+            join(line, failure.retry_queue.blocked_preemptors if failure.retry_queue else self._next_round)
             return False
         # The next unit of the line may have a claim too, whether or not its shape fits anywhere.
         self._active_set.urgent[line] = None
-        carry_out(partition, rules, eviction)
         return True
 
     def _gather(self, line: PendingClass) -> None:

@@ -11,15 +11,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable
 from heapq import heapify, heappop, heappush, heapreplace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from moorage.engine.state.jobs import Job, Unit
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import Quota
 from moorage.engine.state.shapes import Shape
-
-if TYPE_CHECKING:
-    from moorage.engine.preemption.preempt import FailedNodeCache
 
 Entry = tuple[int, float, tuple[Any, ...], Any]
 """A `lead`, a measure that follows usage, `ties`, and the job entry or branch that they rank.
@@ -92,7 +89,6 @@ class PendingClass:
         "fairness_key",
         "has_gang_timeout",
         "heap",
-        "hopeless",
         "identity",
         "job_count",
         "key",
@@ -136,7 +132,6 @@ class PendingClass:
         self.entry: Entry | None = None
         """The same while the line is open, and None while it is parked."""
         self.waitlists: dict[int, Waitlist] = {}
-        self.hopeless: FailedNodeCache | None = None
 
     def first(self) -> Unit:
         job_entries: JobEntries = self.key[3]

@@ -9,8 +9,8 @@ from moorage.engine.pending.active_set import ActiveSet
 from moorage.engine.pending.heaps import Identity, JobEntries, PendingClass, QueueHeap
 from moorage.engine.pending.ordered_subset import OrderedSubset
 from moorage.engine.state.jobs import Gang, Job, Unit, by_number
+from moorage.engine.state.preemption_rights import preemption_delay
 from moorage.engine.state.queues import Queue
-from moorage.engine.state.shapes import Shape
 
 _priority = attrgetter("priority")
 
@@ -36,11 +36,7 @@ class PendingQueue:
         """From when the unit may reserve, and from when it may preempt, which is infinite if it never may."""
         queue = unit.job.queue
         reserve_at = unit.since + queue.order.reserve_after
-        if unit.shape.required_node:
-            return reserve_at, unit.since
-        if self._preemption and unit.spec.may_preempt and guarantee_queue_of(queue, unit.shape):
-            return reserve_at, unit.since + queue.policy.properties.preemption_delay
-        return reserve_at, inf
+        return reserve_at, unit.since + preemption_delay(unit, self._preemption)
 
     def enqueue(self, units: Sequence[Unit]) -> None:
         """Put in the pending queue units of one job that differ only in their numbers, which ascend."""
@@ -226,14 +222,6 @@ class PendingQueue:
         branch.count_job(job.serial, old, priority)
         for job_entries in job.entries_by_class.values():
             job_entries.reorder(self.now)
-
-
-def guarantee_queue_of(leaf: Queue, shape: Shape) -> Queue | None:
-    """The nearest queue whose guarantee names a type that the shape asks for."""
-    for queue in leaf.path_to_root:
-        if queue.guarantee_mask & shape.types:
-            return queue
-    return None
 
 
 def pending_units(job: Job) -> list[Unit]:

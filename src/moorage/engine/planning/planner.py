@@ -47,11 +47,13 @@ def plan_unit(partition: Partition, unit: Unit, base: Plan) -> Plan | None:
     """A copy of `base` with the whole unit assigned."""
     members = members_by_shape(partition.node_set, unit)
     for nodes in domains(unit, base, with_room=True):
+        if (allowed := base.candidate_nodes) is not None:
+            nodes = allowed if nodes is None else sorted(set(nodes).intersection(allowed))
         plan = base.copy()
         plan.candidate_nodes = nodes
         stuck = first_without_room(partition, members, plan)
         if stuck is None:
-            plan.candidate_nodes = None
+            plan.candidate_nodes = allowed
             return plan
         # Only members of another shape can have taken capacity that this one needed and they did not.
         if stuck.shape is not next(iter(members)) and (packed := _packed(members, nodes, base)):
@@ -89,8 +91,7 @@ def first_without_room(partition: Partition, members: dict[Shape, list[Task]], p
 def domains(unit: Unit, plan: Plan, with_room: bool = False) -> Iterator[list[Node] | None]:
     """The sets of nodes to try in turn, tightest first, where None is all of them."""
     shape = unit.shape
-    if label := shape.same or shape.prefer_same or shape.tied_by:
-        assert isinstance(unit, Gang)
+    if isinstance(unit, Gang) and (label := shape.same or next(iter(unit.rules.levels), shape.tied_by)):
         by_value = plan.node_set.domains(label)
         if (home := home_of(unit)) is not None:
             yield by_value.get(home, [])
@@ -111,7 +112,7 @@ def domains(unit: Unit, plan: Plan, with_room: bool = False) -> Iterator[list[No
 
 def home_of(gang: Gang) -> str | None:
     """The label value of the nodes that its placed members are on."""
-    label = gang.rules.same or gang.rules.prefer_same
+    label = gang.rules.same or next(iter(gang.rules.levels), None)
     placed = next((member.node for member in gang.members if member.node and member.state is not NOMINATED), None)
     return placed.labels.get(label) if placed and label else None
 

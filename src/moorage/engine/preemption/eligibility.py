@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
-from moorage.engine.pending.pending_queue import guarantee_queue_of
 from moorage.engine.state.jobs import NEVER_A_VICTIM, Task, Unit, VictimClass
 from moorage.engine.state.plan import Plan
+from moorage.engine.state.preemption_rights import guarantee_queue_of
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import ALL, Demand, Types, Vector, lanes_of
 from moorage.model.decisions import EvictionCause
@@ -48,7 +48,7 @@ class GuaranteeVictimRules(VictimRules):
 
     def __init__(self, unit: Unit, plan: Plan) -> None:
         super().__init__(unit, plan)
-        self.guarantee_queue = guarantee_queue_of(unit.job.queue, unit.shape)
+        self.guarantee_queue = guarantee_queue_of(unit.job.queue, unit.shape.types)
         self.named = self.guarantee_queue.guarantee_mask if self.guarantee_queue else 0
 
     def fits_guarantee(self) -> bool:

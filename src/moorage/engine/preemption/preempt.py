@@ -1,5 +1,7 @@
 """Preemption for a preemptor: to restore a guarantee, or for a task that is tied to a node."""
 
+from msgspec import Struct
+
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import evict
 from moorage.engine.planning.commit import after_terminations, nominate
@@ -7,33 +9,36 @@ from moorage.engine.planning.planner import domains, members_by_shape, plan_unit
 from moorage.engine.preemption.eligibility import GuaranteeVictimRules, VictimRules
 from moorage.engine.preemption.victims import Eviction
 from moorage.engine.state.jobs import TERMINATING, Gang, Unit, VictimClass
-from moorage.engine.state.node import Node
-from moorage.engine.state.plan import Plan
+from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import first_refusing
-from moorage.engine.vectors import Vector
+from moorage.engine.vectors import ALL, Types, Vector
 
 
-class FailedNodeCache:
-    """The nodes on which evicting all that a line may evict would not make capacity for it.
+class NoVictims(Struct, frozen=True):
+    """A failed preemption: when it is worth another try, and which other units would fail too."""
 
-    That stays so until something leaves the node, or the line may take more.
-    """
+    retry_types: Types = ALL
+    """Retry after a task that holds one of these types is allocated, is released or starts terminating. `ALL` also
+    covers tasks that hold nothing. A change of a node or of the configuration is always worth a retry."""
+    retry_queue: Queue | None = None
+    """If set, this queue's guarantee is used up, and the retry waits for its usage to fall instead."""
+    total_at_least: tuple[Vector, ...] = ()
+    """Units of the same leaf, `preemption_key`, types and filter fail too if they need at least one of these."""
+    member_at_least: Vector | None = None
+    """So do those with the same inter-task constraints whose members all need at least this."""
+    any_priority: bool = False
+    """If false, only units of no higher priority are ruled out."""
 
-    def __init__(self) -> None:
-        self._nodes: set[Node] = set()
-        self._victim_classes: dict[VictimClass, Vector] = {}
-        self._change_seq = -1
 
-    def still(self, plan: Plan, victim_classes: dict[VictimClass, Vector]) -> set[Node]:
-        """Those of which it is still true, for the next search to skip and to add to."""
-        if victim_classes != self._victim_classes and any(
-            mask & ~self._victim_classes.get(victim_class, 0) for victim_class, mask in victim_classes.items()
-        ):
-            self._nodes.clear()
-        elif self._nodes:
-            self._nodes.difference_update(plan.node_set.changed_since(self._change_seq), plan.touched)
-        self._victim_classes, self._change_seq = victim_classes, plan.node_set.change_seq
-        return self._nodes
+def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
+    """Evict for the unit. None means that it has started or is nominated."""
+    rules = victim_rules_for(partition, unit)
+    if isinstance(rules, GuaranteeVictimRules) and not rules.fits_guarantee():
+        return NoVictims(retry_queue=rules.guarantee_queue, total_at_least=(unit.shape.need,), any_priority=True)
+    if rules is None or (eviction := plan_eviction(partition, rules)) is None:
+        return NoVictims()
+    carry_out(partition, rules, eviction)
+    return None
 
 
 def victim_rules_for(partition: Partition, unit: Unit) -> VictimRules | None:
@@ -47,14 +52,13 @@ def victim_rules_for(partition: Partition, unit: Unit) -> VictimRules | None:
     return None if first_refusing(personal, unit.shape, needs_slot=False) else GuaranteeVictimRules(unit, plan)
 
 
-def plan_eviction(partition: Partition, rules: VictimRules, hopeless: FailedNodeCache | None = None) -> Eviction | None:
+def plan_eviction(partition: Partition, rules: VictimRules) -> Eviction | None:
     """A plan after which the whole unit fits. Reserved nodes are open to it, so free capacity may suffice."""
     unit, victim_classes = rules.unit, rules.victim_classes()
     if isinstance(unit, Gang):
         return _plan_gang(partition, rules, victim_classes, unit)
     eviction = Eviction(partition, rules, victim_classes, rules.plan.copy())
-    skipped = hopeless.still(rules.plan, victim_classes) if hopeless else set()
-    placed = eviction.seat(unit, partition.node_set.candidates(unit.shape), skipped)
+    placed = eviction.seat(unit, partition.node_set.candidates(unit.shape), set())
     return eviction if placed and eviction.complete() else None
 
 

@@ -35,7 +35,6 @@ class Shape(Demand):
         "members",
         "open_lines",
         "parked",
-        "prefer_same",
         "request",
         "required_node",
         "resources",
@@ -59,7 +58,6 @@ class Shape(Demand):
         self.members: dict[Shape, int] = {}
         """For a gang, how many members have each shape."""
         self.same: str | None = None
-        self.prefer_same: str | None = None
         self.tied_by: str | None = None
         """The node label of an affinity between its members."""
 
@@ -109,12 +107,12 @@ class Shapes:
 
     def of_gang(self, members: Iterable[Shape], rules: GangSpec) -> Shape:
         counts = Counter(members)
-        key = tuple(counts.items()), rules.same, rules.prefer_same
+        key = tuple(counts.items()), rules.same
         shape = self._known.get(key)
         if shape is None:
             need = sum(member.need * count for member, count in counts.items())
             shape = self._remember(key, Shape(self._lanes.unpack(need), need))
-            shape.members, shape.same, shape.prefer_same = counts, rules.same, rules.prefer_same
+            shape.members, shape.same = counts, rules.same
             shape.tied_by = shared_label(member.constraints for member in counts)
         return shape
 
