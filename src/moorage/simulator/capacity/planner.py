@@ -26,7 +26,7 @@ from moorage.simulator.output.summary import Summary, summarise_with_waits
 from moorage.simulator.scenario import Scenario
 from moorage.simulator.simulation import Simulation
 
-EXHAUSTIVE_UP_TO_STARTS = 500_000
+EXHAUSTIVE_UP_TO_STARTS = 1_000_000
 """Every size below the answer is replayed if that takes no more starts than this."""
 WITHOUT_PROPOSAL, WITH_PROPOSAL = "as it is", "proposed guarantees"
 

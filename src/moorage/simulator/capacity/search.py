@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from math import ceil
 
-_GRID = 8
+_GRID = 7
 _BATCH = 4
 """Sizes replayed at once. It does not depend on the number of cores, so neither does the answer."""
 _CLEAR_MISS = 1.2
@@ -33,7 +33,8 @@ class Search:
     def run(self, low: float, high: float, exhaustive_up_to: float) -> None:
         """The answer is expected between `low` and `high`."""
         low, high = max(low, 1), min(max(high, low, 1), self._largest)
-        self._try(ceil(round(low * (high / low) ** (step / (_GRID - 1)), 6)) for step in range(_GRID))
+        grid = (low * (high / low) ** (step / (_GRID - 1)) for step in range(_GRID))
+        self._try(ceil(round(size, 6)) for size in (low / 2, *grid))
         self._grow()
         if self.fewest is None:
             return

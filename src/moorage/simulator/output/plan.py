@@ -7,7 +7,14 @@ from msgspec import Struct
 from moorage.model.text.wording import abbreviate, counted
 from moorage.simulator.output.comparison import Change
 from moorage.simulator.output.summary import Summary
-from moorage.simulator.output.text import format_amounts, format_duration, format_wait, main_resources, resource_title
+from moorage.simulator.output.text import (
+    format_amounts,
+    format_duration,
+    format_wait,
+    main_resources,
+    not_started,
+    resource_title,
+)
 from moorage.simulator.output.waits import JobWaits
 
 _BAR_WIDTH = 25
@@ -83,6 +90,8 @@ def conclusions(plan: Plan, adds_to_cluster: bool) -> list[str]:
         ]
     nodes = counted(plan.nodes, "more node" if adds_to_cluster else "node")
     lines = [f"With {nodes} of {plan.node} ({format_amounts(plan.summary.capacity)} in all), {target}."]
+    if missing := not_started(plan.summary.total):
+        lines.append(f"Among the others, {counted(missing, 'job')} would never start.")
     if not plan.exhaustive:
         lines.append(
             "The sizes just below it clearly miss. Not every smaller size was replayed; --exhaustive does that."

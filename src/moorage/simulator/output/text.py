@@ -104,8 +104,8 @@ def _columns(summaries: Sequence[Summary]) -> dict[str, Cell]:
         columns[f"{resource_title(resource, resources)} use"] = use_cell(resource)
     if lost := lost_resource(summaries):
         columns[f"{resource_title(lost, resources)} lost"] = use_cell(lost, is_lost=True)
-    if is_single:
-        columns["Mean held"] = lambda queue, _: format_amounts(queue.use)
+    if is_single and resources:
+        columns["Mean held"] = lambda queue, _: format_amounts({resources[0]: queue.use.get(resources[0], 0)})
     return columns
 
 
