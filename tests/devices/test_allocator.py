@@ -83,9 +83,12 @@ def test_whole_cores_come_first_and_single_threads_fill_split_cores():
     assert host.choose(busy, request(cpu=3)).cpus == (0, 4, 5)
 
 
-def test_cores_beyond_the_cpus_run_unpinned():
-    grant = machine(gpus=[0]).choose(0, request(gpu=1, cpu=20))
+def test_a_task_runs_unpinned_only_on_a_node_with_more_cores_than_cpus():
+    numa, gpus = [NumaNode(0, 16)], devices("gpu", [0])
+    grant = machine_for(numa, gpus, cores=20_000).choose(0, request(gpu=1, cpu=20))
     assert (grant.devices, grant.cpus) == (("gpu0",), ())
+    exact = machine_for(numa, gpus, cores=16_000)
+    assert exact.choose(using(exact, cpus=range(16)), request(cpu=1)) is None
 
 
 def linked(*pairs, count):
@@ -155,7 +158,7 @@ def fewest_nodes(numa, parts, busy, busy_cpus, counts):
 def test_grants_are_sound_and_as_narrow_as_can_be(described, counts, data):
     numa, parts = described
     busy, busy_cpus = data.draw(in_use(numa, parts))
-    host = machine_for(numa, parts)
+    host = machine_for(numa, parts, cores=100_000)
     usage = using(host, *busy, cpus=busy_cpus)
     grant = host.choose(usage, request(**counts))
 
@@ -166,7 +169,7 @@ def test_grants_are_sound_and_as_narrow_as_can_be(described, counts, data):
         assert len(grant.cpus) == (counts["cpu"] if host.cpus - len(busy_cpus) >= counts["cpu"] else 0)
         assert not host.overbooked(usage + grant.load, grant)
         assert len(grant.numa) == fewest_nodes(numa, parts, busy, busy_cpus, counts)
-    assert machine_for(numa[::-1], parts[::-1]).choose(usage, request(**counts)) == grant
+    assert machine_for(numa[::-1], parts[::-1], cores=100_000).choose(usage, request(**counts)) == grant
 
 
 @settings(max_examples=300)

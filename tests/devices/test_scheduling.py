@@ -102,6 +102,41 @@ def test_shares_by_memory_avoid_a_gpu_in_outside_use(order):
     assert given == [f"gpu{number}" for number in (0, 1, 2, 3, 5, 6, 7) for _ in range(4)]
 
 
+@pytest.mark.parametrize(
+    ("share", "fitting"),
+    [
+        ({"gpu": "1/3"}, 3),
+        ({"gpu": 0.3333}, 3),
+        ({"gpu": 0.3334}, 2),
+        ({"gpu": 0.0625}, 16),
+        ({"gpu": 1 / 6}, 6),
+        ({"gpu_memory": 5 * GIB}, 16),
+        ({"gpu_memory": 80 * GIB // 3}, 3),
+        ({"gpu_memory": 80 * GIB // 3 + 1}, 2),
+    ],
+)
+def test_equal_shares_fill_a_gpu_exactly(order, share, fitting):
+    scene = Scene(order)
+    scene.apply("node", id="n", capacity={"vcore": 64}, devices=gpus(1, memory=80 * GIB))
+    scene.submit("many", count=20, **share)
+    assert len(scene.places) == fitting
+
+
+def test_a_task_does_not_start_unpinned_because_the_free_cpus_are_reserved(order):
+    scene = Scene(order)
+    scene.node("n", 4, sockets=2, cores=8)
+    scene.submit("first", gpu=2, cores=2, count=2)
+    scene.submit("wide", cores=4, aligned=True)
+    scene.submit("timed", cores=2, count=3, time_limit=400)
+    scene.submit("small", cores=1)
+    scene.wait(200)
+    scene.apply("finish", job="first")
+    scene.wait(200)
+    scene.apply("finish", job="timed")
+    sizes = {"first": 2, "wide": 4, "timed": 2, "small": 1}
+    assert {place.job: len(place.cpus) for place in scene.places.values()} == sizes
+
+
 def test_shares_count_against_a_quota(order):
     scene = Scene(order)
     scene.apply(

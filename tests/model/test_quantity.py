@@ -19,11 +19,16 @@ from moorage.model.quantity import format_quantity, largest_amount, parse_quanti
         (1e18, "memory", 10**21),
         ("1.5Gi", "memory", 1536 * 2**20 * 1000),
         (" 16 Gi ", "memory", 16 * 2**30 * 1000),
+        ("1/3", "nvidia.com/gpu", 333),
+        ("2 / 3", "nvidia.com/gpu", 666),
+        ("0.3334", "nvidia.com/gpu", 334),
+        ("4/3", "vcore", 1334),
+        ("1.0001", "nvidia.com/gpu", 1001),
         ("2k", "pods", 2_000_000),
         (2**63 - 1, "memory", (2**63 - 1) * 1000),
     ],
 )
-def test_quantities_are_exact_and_never_rounded_down(value, resource, thousandths):
+def test_quantities_are_read_in_thousandths(value, resource, thousandths):
     assert parse_quantity(value, resource) == thousandths
 
 
@@ -39,7 +44,10 @@ def test_quantities_are_exact_and_never_rounded_down(value, resource, thousandth
         ("512K", "memory", "did you mean `Ki`"),
         ("4x", "memory", "unknown suffix"),
         ("500m", "memory", "only vcore"),
-        *[(bad, "vcore", "not a quantity") for bad in ("", ".", "-1", "1,5", "1e3", "Gi", True, None, float("inf"))],
+        *[
+            (bad, "vcore", "not a quantity")
+            for bad in ("", ".", "-1", "1,5", "1/0", "1/2/3", "1e3", "Gi", True, None, float("inf"))
+        ],
     ],
 )
 def test_a_large_or_malformed_quantity_is_refused_and_never_wraps(value, resource, words):
@@ -51,6 +59,13 @@ def test_a_large_or_malformed_quantity_is_refused_and_never_wraps(value, resourc
 def test_formatting_reads_back_exactly(data, resource):
     amount = data.draw(st.integers(0, largest_amount(resource)))
     assert parse_quantity(format_quantity(amount, resource), resource) == amount
+
+
+@pytest.mark.parametrize("written", [lambda n: f"1/{n}", lambda n: 1 / n], ids=["text", "float"])
+def test_equal_shares_fill_a_unit_and_never_overfill_it(written):
+    fitting = {n: 1000 // parse_quantity(written(n)) for n in range(1, 1001)}
+    assert all(fitting[n] == n for n in range(1, 36))
+    assert all(count <= n for n, count in fitting.items())
 
 
 def test_text_for_people():

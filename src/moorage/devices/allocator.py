@@ -22,9 +22,9 @@ _SETS_LINK_SCORED = 4
 def allocate(layout: Layout, in_use: Sequence[int], request: SlotRequest) -> Choice | None:
     needs = needs_of(layout, in_use, request)
     if needs and needs[-1].resource == VCORE and not needs[-1].met:
-        if request.aligned and needs[-1].suitable.bit_count() >= needs[-1].count:
+        if must_pin(request, needs[-1]):
             return None
-        needs.pop()  # The node offers more cores than it has CPUs, so the task runs unpinned.
+        needs.pop()
     if not all(need.met for need in needs):
         return None
     if not layout.with_numa:
@@ -37,6 +37,11 @@ def allocate(layout: Layout, in_use: Sequence[int], request: SlotRequest) -> Cho
     # Alignment is required, so the preferences for named NUMA nodes and full devices are dropped.
     zones = next(Search(layout.useful_zones, aligned_targets(layout, needs)).covers(idle_width(layout, needs)), None)
     return None if zones is None else (pick(layout, in_use, needs, zones), zones)
+
+
+def must_pin(request: SlotRequest, cpus: Need) -> bool:
+    """Whether the task has to wait for CPUs of its own."""
+    return not request.may_run_unpinned or (request.aligned and cpus.suitable.bit_count() >= cpus.count)
 
 
 def aligned_targets(layout: Layout, needs: Sequence[Need]) -> list[Target]:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import islice
 
-from moorage.devices.allocator import aligned_targets, idle_width
+from moorage.devices.allocator import aligned_targets, idle_width, must_pin
 from moorage.devices.kubelet import widths, with_hints
 from moorage.devices.layout import Layout, slots_in, slots_of
 from moorage.devices.needs import Need, SlotRequest, needs_of
@@ -21,11 +21,7 @@ class Diagnosis:
         self._layout, self._booked = layout, in_use
         self._needs = needs_of(layout, in_use, request)
         if policy == "none":
-            self._needs = [
-                need
-                for need in self._needs
-                if need.resource != VCORE or (request.aligned and need.suitable.bit_count() >= need.count)
-            ]
+            self._needs = [need for need in self._needs if need.resource != VCORE or must_pin(request, need)]
         # What must lie together, and on how many NUMA nodes.
         self._together: list[Need] = []
         self._targets: list[Target] = []

@@ -69,7 +69,7 @@ def _reject_duplicates(values: Iterable[object], what: str) -> None:
             raise TopologyError(f"{what} {value} is listed {times} times")
 
 
-def _cpu_count(node: NumaNode) -> int:
+def cpu_count(node: NumaNode) -> int:
     return sum(map(len, node.cores)) or node.cpus
 
 
@@ -77,7 +77,7 @@ def _check_numa(numa: Sequence[NumaNode]) -> None:
     _reject_duplicates((node.id for node in numa), "NUMA node")
     _reject_duplicates((cpu for node in numa for core in node.cores for cpu in core), "CPU")
     for node in numa:
-        cpus = _cpu_count(node)
+        cpus = cpu_count(node)
         if node.cpus not in (0, cpus):
             raise TopologyError(f"NUMA node {node.id} has {node.cpus} CPUs, but its cores list {cpus}")
         if node.reserved > cpus:
@@ -106,7 +106,7 @@ def check(numa: Sequence[NumaNode], devices: Sequence[Device]) -> None:
     """Raise TopologyError if the description contradicts itself or is too large."""
     sizes = (
         (len(numa), MAX_NUMA_NODES, "NUMA nodes"),
-        (sum(map(_cpu_count, numa)), MAX_CPUS, "CPUs"),
+        (sum(map(cpu_count, numa)), MAX_CPUS, "CPUs"),
         (len(devices), MAX_DEVICES, "devices"),
     )
     for size, limit, what in sizes:

@@ -14,7 +14,7 @@ from moorage.devices.allocator import Choice, allocate, is_aligned, overcommit, 
 from moorage.devices.claims import claim_slots
 from moorage.devices.diagnosis import Diagnosis
 from moorage.devices.kubelet import predict
-from moorage.devices.layout import Layout, load_of, slots_in, slots_of, union
+from moorage.devices.layout import Layout, cpu_count, load_of, slots_in, slots_of, union
 from moorage.devices.layout import TopologyError as TopologyError
 from moorage.devices.needs import Amounts, SlotRequest, amounts_on, needs_of
 from moorage.devices.reports import reconcile
@@ -31,9 +31,16 @@ class Machine:
     """Get one from `machine_for`."""
 
     def __init__(
-        self, numa: tuple[NumaNode, ...], devices: tuple[Device, ...], policy: TopologyPolicy, scope: TopologyScope
+        self,
+        numa: tuple[NumaNode, ...],
+        devices: tuple[Device, ...],
+        policy: TopologyPolicy,
+        scope: TopologyScope,
+        extra_cores: bool,
     ) -> None:
         self.numa, self.devices, self.policy, self.scope = numa, devices, policy, scope
+        self.extra_cores = extra_cores
+        """The node's capacity has more cores than the machine has usable CPUs."""
         self.layout = layout = Layout(numa, devices)
         pools = layout.units
         self.capacity = Resources({resource: slots.bit_count() * UNIT for resource, slots in pools.items()})
@@ -61,7 +68,7 @@ class Machine:
         """The grant of a task that already runs: the named devices and CPUs, and a guess at the rest of the request."""
         if request.claim:
             return self._force_claim(usage, request, tuple(devices), cpus)
-        layout, wanted = self.layout, replace(_slot_request(self, request), aligned=False)
+        layout, wanted = self.layout, replace(_slot_request(self, request), aligned=False, may_run_unpinned=True)
         named = self._slots(devices, cpus)
         if not named and (grant := _choose(self, usage, wanted)):
             return grant
@@ -70,7 +77,10 @@ class Machine:
         in_use = layout.unpack(usage + load_of(named, UNIT))
         home = frozenset(zone.id for zone in span(layout, named))
         rest = SlotRequest(
-            tuple(item for item in unnamed if item[1] > 0), numa=home or wanted.numa, gpu_memory=wanted.gpu_memory
+            tuple(item for item in unnamed if item[1] > 0),
+            numa=home or wanted.numa,
+            gpu_memory=wanted.gpu_memory,
+            may_run_unpinned=True,
         )
         guessed = allocate(layout, in_use, rest)
         slots = named | (guessed[0] if guessed else overcommit(layout, in_use, rest, named))
@@ -163,9 +173,8 @@ def _slot_request(machine: Machine, request: Request) -> SlotRequest:
         parts = [(amounts_on(layout, container.resources), container.init) for container in request.containers]
         containers = tuple(part for part in parts if part[0])
         amounts = amounts_on(layout, _peak(containers))
-    if not layout.with_numa:
-        return SlotRequest(amounts, containers, gpu_memory=request.gpu_memory)
-    return SlotRequest(amounts, containers, frozenset(request.numa or ()), request.aligned, request.gpu_memory)
+    wanted = SlotRequest(amounts, containers, gpu_memory=request.gpu_memory, may_run_unpinned=machine.extra_cores)
+    return replace(wanted, numa=frozenset(request.numa or ()), aligned=request.aligned) if layout.with_numa else wanted
 
 
 def _peak(containers: Iterable[tuple[Amounts, bool]]) -> Resources:
@@ -229,9 +238,15 @@ def machine_for(
     devices: Iterable[Device] = (),
     policy: TopologyPolicy = "none",
     scope: TopologyScope = "container",
+    cores: int = 0,
 ) -> Machine:
-    """The one Machine with this description, so that equal nodes share their cached choices. Raises TopologyError."""
-    description = tuple(numa), tuple(devices), policy, scope
+    """The one Machine with this description, so that equal nodes share their cached choices. Raises TopologyError.
+
+    `cores` is the node's declared capacity of `vcore`, in thousandths.
+    """
+    numa = tuple(numa)
+    cpus = sum(cpu_count(node) - node.reserved for node in numa)
+    description = numa, tuple(devices), policy, scope, bool(numa) and cores // UNIT > cpus
     machine = _machines.get(description)
     if machine is None:
         machine = _machines[description] = Machine(*description)

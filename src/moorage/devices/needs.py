@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from moorage.devices.layout import Layout, slots_of, union
 from moorage.devices.search import Target
-from moorage.model.quantity import UNIT, VCORE
+from moorage.model.quantity import UNIT, VCORE, thousandths
 from moorage.model.resources import Resources
 from moorage.model.topology import is_gpu
 
@@ -24,6 +24,8 @@ class SlotRequest(Struct, frozen=True, cache_hash=True):
     gpu_memory: int = 0
     beside: int | None = None
     """A share prefers a device of which exactly this much is in use."""
+    may_run_unpinned: bool = False
+    """Without enough free CPUs, the task gets none of its own instead of being refused."""
 
 
 class Need(Struct, frozen=True):
@@ -59,8 +61,10 @@ def needs_of(layout: Layout, in_use: Sequence[int], request: SlotRequest, amount
         each = min(amount, UNIT)
         suitable = layout.pools[resource] & layout.usable
         if request.gpu_memory and is_gpu(resource):
-            least = request.gpu_memory * UNIT
-            suitable = union(1 << slot for slot in slots_of(suitable) if layout.devices[slot].memory * each >= least)
+            sizes = ((slot, layout.devices[slot].memory) for slot in slots_of(suitable))
+            suitable = union(
+                1 << slot for slot, size in sizes if size and thousandths(request.gpu_memory, size) <= each
+            )
         free = suitable & idle
         if each < UNIT:
             free |= union([1 << slot for slot in slots_of(suitable & ~idle) if in_use[slot] + each <= UNIT])

@@ -17,6 +17,8 @@ _LARGEST = 2**63 - 1
 _BINARY = {prefix + "i": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
 _DECIMAL = {prefix: 1000**power for power, prefix in enumerate("kMGTPE", 1)}
 _THOUSANDTHS = {"": UNIT, "m": 1} | {suffix: size * UNIT for suffix, size in (_BINARY | _DECIMAL).items()}
+_RATIO = re.compile(r"([0-9]{1,18}) */ *([1-9][0-9]{0,17})")
+_FLOAT_SLACK = 10**12  # A float such as 1 / 11 is off by less than one part in this many.
 _QUANTITY = re.compile(r"(?=\.?[0-9])([0-9]{0,400})(?:\.([0-9]{0,400}))?\s*([A-Za-z]*)")
 
 
@@ -25,14 +27,37 @@ def resource_name(name: str) -> str:
     return VCORE if name == "cpu" else name
 
 
+def thousandths(numerator: int, denominator: int) -> int:
+    """A fraction in thousandths, rounded up. A share of one unit is rounded down if just as many of it then fit.
+
+    So three shares of 1/3 fit one unit and sixteen of 0.0625, but three of 0.3334 do not.
+    """
+    down, remainder = divmod(numerator * UNIT, denominator)
+    if not remainder:
+        return down
+    is_share = 0 < down < UNIT
+    if is_share and UNIT // down == denominator * (_FLOAT_SLACK + 1) // (numerator * _FLOAT_SLACK):
+        return down
+    return down + 1
+
+
 def parse_quantity(value: object, resource: str = "") -> int:
-    """Thousandths of `resource` in a number or in text, rounded up. Raises ValueError with a hint at the fix."""
+    """Thousandths of `resource` in a number, or in text such as `4Gi` or `1/3`. Raises ValueError with a hint."""
     text = str(value).strip()
     if isinstance(value, float) and "e" in text:
         text = f"{value:.30f}"
+    amount = thousandths(*_fraction_in(text, resource))
+    if amount > largest_amount(resource):
+        raise ValueError(f"{quoted(text)} is too large; a quantity must fit in 63 bits")
+    return amount
+
+
+def _fraction_in(text: str, resource: str) -> tuple[int, int]:
     match = _QUANTITY.fullmatch(text)
     if not match:
-        raise ValueError(f"{quoted(text)} is not a quantity; write a number of 0 or more, such as 2, 0.5 or 4Gi")
+        if ratio := _RATIO.fullmatch(text):
+            return int(ratio[1]), int(ratio[2])
+        raise ValueError(f"{quoted(text)} is not a quantity; write a number of 0 or more, such as 0.5, 1/3 or 4Gi")
     whole, fraction, suffix = match.groups("")
     if suffix not in _THOUSANDTHS:
         letter = suffix[0].upper()
@@ -40,10 +65,7 @@ def parse_quantity(value: object, resource: str = "") -> int:
         raise ValueError(f"{quoted(text)} has an unknown suffix; {hint}")
     if suffix == "m" and resource != VCORE:
         raise ValueError(f"{quoted(text)}: only vcore may use the suffix m; write a fraction, or M or Mi for millions")
-    amount: int = -(-int(whole + fraction) * _THOUSANDTHS[suffix] // 10 ** len(fraction))
-    if amount > largest_amount(resource):
-        raise ValueError(f"{quoted(text)} is too large; a quantity must fit in 63 bits")
-    return amount
+    return int(whole + fraction) * _THOUSANDTHS[suffix], UNIT * 10 ** len(fraction)
 
 
 def parse_each(quantities: Mapping[str, T], parse: Callable[[T, str], int]) -> dict[str, int]:
@@ -67,10 +89,10 @@ def largest_amount(resource: str) -> int:
 
 def format_quantity(amount: int, resource: str = "") -> str:
     """Text that `parse_quantity` reads back to exactly `amount`."""
-    whole, thousandths = divmod(abs(amount), UNIT)
+    whole, rest = divmod(abs(amount), UNIT)
     sign = "-" if amount < 0 else ""
-    if thousandths:
-        return f"{sign}{whole}.{thousandths:03}".rstrip("0")
+    if rest:
+        return f"{sign}{whole}.{rest:03}".rstrip("0")
     if whole and is_bytes(resource):
         for suffix, size in reversed(_BINARY.items()):
             if whole % size == 0:

@@ -14,7 +14,7 @@ from moorage.engine.state.node import Foreign, Node, Size
 from moorage.engine.state.node_cache import BoundedCache
 from moorage.engine.vectors import Demand, Lanes, Vector
 from moorage.model.events import SetForeign, SetNode
-from moorage.model.quantity import GPU, UNIT, VCORE
+from moorage.model.quantity import GPU, UNIT, VCORE, thousandths
 from moorage.model.resources import Resources
 from moorage.model.topology import Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
 
@@ -120,8 +120,9 @@ class NodeSet:
         node = self.nodes.get(event.id) or Node(event.id)
         declared = node.declared if event.capacity is None else event.capacity
         layout, machine = None, node.machine
-        if event.numa is not None or event.devices is not None or event.topology_policy or event.topology_scope:
-            layout, machine = _layout_after(node, event)
+        described = event.numa is not None or event.devices is not None or event.topology_policy or event.topology_scope
+        if described or (node.numa and declared != node.declared):
+            layout, machine = _layout_after(node, event, declared)
         capacity = declared if machine is None else _capacity(declared, machine)
         size = self._sizes.get(capacity) or self._new_size(capacity)
 
@@ -209,7 +210,7 @@ class NodeSet:
         machines = {node.machine for node in self.nodes.values() if node.machine}
         gpus = [d for machine in machines for d in machine.devices if is_gpu(d.resource) and d.memory >= memory]
         smallest = min(gpus, key=lambda gpu: (gpu.resource != GPU, gpu.resource, gpu.memory), default=None)
-        return Resources({smallest.resource: -(-memory * UNIT // smallest.memory)} if smallest else {GPU: UNIT})
+        return Resources({smallest.resource: thousandths(memory, smallest.memory)} if smallest else {GPU: UNIT})
 
     def _spec_changed(self, node: Node) -> None:
         node.accepts_any = node.registered and node.schedulable and not node.taints
@@ -236,13 +237,13 @@ class NodeSet:
         return size
 
 
-def _layout_after(node: Node, event: SetNode) -> tuple[_Layout, Machine | None]:
+def _layout_after(node: Node, event: SetNode, declared: Resources) -> tuple[_Layout, Machine | None]:
     from moorage.devices.machine import machine_for  # A twentieth of the start-up, where no node needs it.
 
     numa = node.numa if event.numa is None else event.numa
     devices = node.devices if event.devices is None else event.devices
     layout = numa, devices, event.topology_policy or node.topology_policy, event.topology_scope or node.topology_scope
-    return layout, machine_for(*layout) if numa or devices else None
+    return layout, machine_for(*layout, declared.get(VCORE, 0)) if numa or devices else None
 
 
 def _capacity(declared: Resources, machine: Machine) -> Resources:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from moorage.model.errors import quoted
-from moorage.model.quantity import UNIT
+from moorage.model.quantity import UNIT, parse_quantity
 from moorage.model.text.durations import read_duration
 from moorage.simulator.input.traces.trace import BadRow
 
@@ -81,12 +81,18 @@ def alternatives(text: str, _: bool = False) -> tuple[str, ...]:
 
 
 def thousandths(text: str, decimal_comma: bool = False) -> int:
-    return round(number(text, decimal_comma) * UNIT)
+    """A number of CPUs or GPUs in thousandths. A share, which may be written `1/3`, is rounded as in a workload."""
+    dividend, slash, divisor = text.partition("/")
+    parts = whole(divisor.strip()) if slash else 1
+    if not parts:
+        raise BadRow("is not a number")
+    value = number(dividend.strip(), decimal_comma) / parts
+    return parse_quantity(value) if 0 < value < 1 else round(value * UNIT)
 
 
 def cores(text: str, decimal_comma: bool = False) -> int:
     """In thousandths."""
-    return round(number(text.removesuffix("m"), decimal_comma) * (1 if text.endswith("m") else UNIT))
+    return round(number(text[:-1], decimal_comma)) if text.endswith("m") else thousandths(text, decimal_comma)
 
 
 def size(text: str, decimal_comma: bool = False, bare_unit: int | None = None) -> int:
