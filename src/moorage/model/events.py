@@ -84,6 +84,8 @@ class GangSpec(Value, frozen=True):
     """How long unused placeholders last, a gang may lack a member, and, with `style`, a gang may wait to start."""
     style: Literal["hard", "soft"] | None = None
     """When the gang times out before it starts, `hard` fails the job and `soft` lets its tasks start singly."""
+    evict_if_broken: bool = True
+    """A gang that lacks a member for `timeout` is evicted. Otherwise it runs on, and missing members start singly."""
 
     @property
     def levels(self) -> tuple[str, ...]:

@@ -229,3 +229,38 @@ def test_the_last_pod_of_a_job_is_no_new_gang_but_the_next_job_is(lab, api, kube
     for name in eventually(lambda: len(pending := names("Pending")) == 4 and pending):
         waits(api, name, "Unschedulable")
     assert names("Running") == ["other"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "is_evicted"),
+    [
+        ("", False),
+        ("evictIfBroken=true", True),
+        ("gangSchedulingStyle=Hard", True),
+        ("gangSchedulingStyle=Hard evictIfBroken=false", False),
+    ],
+)
+@pytest.mark.without_webhook
+def test_a_drained_executor_takes_down_only_a_gang_that_asks_for_it(lab, api, parameters, is_evicted):
+    api.create("nodes", node("n1", cpu=2))
+    api.create("nodes", node("n2", cpu=1))
+    annotations = member("spark-driver", *SPARK, parameters=f"placeholderTimeoutInSeconds=1 {parameters}")
+    api.create("pods", pod("app-driver", labels={"spark-app-selector": "app"}, annotations=annotations, nodeName="n1"))
+    api.create("pods", executor("app", 1, nodeName="n1"))
+    api.create("pods", executor("app", 2, nodeName="n2"))
+    ready(lab.start_scheduler())
+
+    api.patch("nodes", "n2", {"spec": {"unschedulable": True}})
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "app-executor-2"}}
+    api.call(
+        "POST", api.path("pods", "app-executor-2/eviction"), eviction | {"deleteOptions": {"gracePeriodSeconds": 0}}
+    )
+
+    if is_evicted:
+        eventually(lambda: all("deletionTimestamp" in each["metadata"] for each in api.list("pods", "default")))
+    else:
+        event(api, "app-driver", "GangScheduling", "singly")
+        api.create("pods", executor("app", 3))
+        api.patch("nodes", "n2", {"spec": {"unschedulable": False}})
+        assert bound(api, "app-executor-3") == ["n2"]
+        assert not any("deletionTimestamp" in each["metadata"] for each in api.list("pods", "default"))

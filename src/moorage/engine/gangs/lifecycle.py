@@ -118,7 +118,7 @@ def placed_tasks(gang: Gang) -> list[Task]:
 
 
 def give_up_degraded(partition: Partition, gang: Gang) -> None:
-    if gang.lost_member:
+    if gang.lost_member and gang.rules.evict_if_broken:
         notify(partition, gang.job, "Its gang did not become whole again in time, so all of it waits again.")
         evict(partition, placed_tasks(gang), "broken-gang")
     else:

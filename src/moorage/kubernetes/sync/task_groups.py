@@ -81,15 +81,18 @@ def declared_roles(pod: Pod) -> dict[str, Role]:
 def gang_parameters(pod: Pod) -> tuple[GangSpec, list[str]]:
     """The gang's style and timeout, and the words that were not understood, for which the defaults stand."""
     gang, ignored = GangSpec(style="soft"), []
+    evict = None
     for word in pod.metadata.annotations.get(labels.GANG_PARAMETERS, "").split():
         match word.split("="):
             case ["gangSchedulingStyle", "Hard" | "Soft" as style]:
                 gang = msgspec.structs.replace(gang, style=style.lower())
             case ["placeholderTimeoutInSeconds", seconds] if seconds.isdecimal() and len(seconds) < 20:
                 gang = msgspec.structs.replace(gang, timeout=min(int(seconds), MAX_TIMEOUT_SECONDS) or gang.timeout)
+            case ["evictIfBroken", "true" | "false" as choice]:
+                evict = choice == "true"
             case _:
                 ignored.append(word)
-    return gang, ignored
+    return msgspec.structs.replace(gang, evict_if_broken=gang.style == "hard" if evict is None else evict), ignored
 
 
 @lru_cache(maxsize=256)
