@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from tests.kubernetes.support.builders import node, pod
-from tests.kubernetes.support.helpers import member, waits
-from tests.kubernetes.support.lab import eventually
-from tests.kubernetes.support.random_cluster import REQUIRED
-from tests.kubernetes.support.storage import HOSTNAME, ZONE
+import pytest
 
-PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+from tests.kubernetes.support.builders import node, pod, replicated, template_of
+from tests.kubernetes.support.helpers import member, queue, queues, waits
+from tests.kubernetes.support.lab import eventually
+from tests.kubernetes.support.random_cluster import PREFERRED, REQUIRED
+from tests.kubernetes.support.storage import HOSTNAME, ZONE
 
 
 def rule(kind, app, **term):
@@ -83,3 +83,29 @@ def test_a_burst_is_spread_evenly_and_a_gang_keeps_apart(lab, api):
     for number in (1, 2, 3):
         api.create("pods", gang_member(f"train-{number}", "train", group, affinity=apart))
     eventually(lambda: {api.node_of(f"train-{number}") for number in range(4)} == {"a1", "a2", "b1", "b2"})
+
+
+@pytest.mark.parametrize(("setting", "replica_nodes"), [("true", 3), ("false", 1)])
+@pytest.mark.without_webhook
+def test_replicas_are_spread_by_default_and_batch_pods_keep_the_node_order(lab, api, setting, replica_nodes):
+    lab.configure(queues(queue("a"), nodesortpolicy={"type": "binpacking"}), {"service.spreadReplicas": setting})
+    for name in ("n1", "n2", "n3"):
+        api.create("nodes", node(name, cpu=64))
+    shy = {"weight": 1, "podAffinityTerm": rule("podAntiAffinity", "shy")["podAntiAffinity"][REQUIRED][0]}
+    even = {"maxSkew": 1, "topologyKey": HOSTNAME, "whenUnsatisfiable": "ScheduleAnyway"}
+    stated = {
+        "batch": {},
+        "shy": {"affinity": {"podAntiAffinity": {PREFERRED: [shy]}}},
+        "even": {"topologySpreadConstraints": [even | {"labelSelector": {"matchLabels": {"app": "even"}}}]},
+    }
+    for name, rules in stated.items():
+        template = template_of(pod("", labels={"app": name, "queue": "root.a"}, restartPolicy="Never", **rules))
+        api.create("jobs", {"metadata": {"name": name}, "spec": {"parallelism": 3, "template": template}})
+    api.create("deployments", replicated("web", 3, labels={"queue": "root.a"}))
+    database = replicated("db", 3, labels={"queue": "root.a"})
+    api.create("statefulsets", database | {"spec": database["spec"] | {"podManagementPolicy": "Parallel"}})
+    lab.start_scheduler()
+
+    placements = eventually(lambda: len(found := api.placements()) == 15 and found)
+    used = Counter(workload for workload, _ in {(name.split("-")[0], host) for name, host in placements.items()})
+    assert used == {"batch": 1, "shy": 3, "even": 3, "web": replica_nodes, "db": replica_nodes}

@@ -67,19 +67,13 @@ def has_settled(api, pods):
     return all(claim["status"]["phase"] == "Bound" for claim in claims.values() if claim["spec"].get("volumeName"))
 
 
-def ask_kube_scheduler(lab, directory):
+def ask_kube_scheduler(lab):
     with ThreadingHTTPServer(("127.0.0.1", 0), Extender) as server:
         server.feasible = {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        config = {
-            "apiVersion": "kubescheduler.config.k8s.io/v1",
-            "kind": "KubeSchedulerConfiguration",
-            "clientConnection": {"kubeconfig": str(lab.kubeconfig), "qps": 5000, "burst": 5000},
-            "extenders": [{"urlPrefix": address, "filterVerb": "filter", "nodeCacheCapable": True}],
-        }
-        (directory / "scheduler.json").write_text(json.dumps(config))
-        process = lab.start_kube_scheduler(f"--config={directory / 'scheduler.json'}")
+        extender = {"urlPrefix": address, "filterVerb": "filter", "nodeCacheCapable": True}
+        process = lab.start_configured_kube_scheduler(extenders=[extender])
         untried = {"fieldSelector": "spec.nodeName="}
         process.wait_for(lambda: all("conditions" in pod["status"] for pod in lab.api.list("pods", **untried)))
         process.kill()
@@ -110,9 +104,9 @@ def ask_moorage(lab):
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))
-def test_the_same_nodes_are_feasible_as_for_kube_scheduler(lab, seed, tmp_path):
+def test_the_same_nodes_are_feasible_as_for_kube_scheduler(lab, seed):
     probes = populate(lab.api, seed)
-    theirs = ask_kube_scheduler(lab, tmp_path)
+    theirs = ask_kube_scheduler(lab)
     verdicts = ask_moorage(lab)
 
     for name, probe in probes.items():

@@ -187,6 +187,17 @@ class Lab:
         command = [tool("kube-scheduler"), *self._component_flags(), *flags]
         return self.track(Process(command, self.log_path("kube-scheduler"), {}))
 
+    def start_configured_kube_scheduler(self, *flags, **fields):
+        """`fields` are those of a KubeSchedulerConfiguration."""
+        config = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "clientConnection": {"kubeconfig": str(self.kubeconfig), "qps": 5000, "burst": 5000},
+        }
+        path = self.directory / "kube-scheduler.json"
+        path.write_text(json.dumps(config | fields))
+        return self.start_kube_scheduler(f"--config={path}", *flags)
+
     def stop_apiserver(self):
         self.servers["kube-apiserver"].kill()
 

@@ -6,6 +6,7 @@ from tests.kubernetes.support import builders, storage
 from tests.kubernetes.support.storage import DRIVER, HOSTNAME, SELECTED_NODE, ZONE
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 OLD_ZONE = "failure-domain.beta.kubernetes.io/zone"
 EBS = "ebs.csi.aws.com"
 NAMESPACES = {"default": {}, "team-a": {"stage": "test"}, "team-b": {"stage": "live"}}
@@ -176,10 +177,10 @@ class RandomCluster:
     def anti_affinity(self):
         return {"affinity": {"podAntiAffinity": {REQUIRED: self.several(self.affinity_term)}}}
 
-    def spread(self):
+    def spread(self, hard=0.9):
         constraints = {}
         for term in self.several(self.peer_term):
-            is_hard = self.chance(0.9)
+            is_hard = self.chance(hard)
             constraints[term["topologyKey"]] = term | {
                 "maxSkew": self.one([1, 1, 1, 2]),
                 "whenUnsatisfiable": "DoNotSchedule" if is_hard else "ScheduleAnyway",
@@ -187,6 +188,24 @@ class RandomCluster:
                 **self.labels(dict.fromkeys(["nodeAffinityPolicy", "nodeTaintsPolicy"], ("Honor", "Ignore")), 0.6),
             }
         return {"topologySpreadConstraints": list(constraints.values())}
+
+    def soft_spread(self):
+        return self.spread(hard=0.15)
+
+    def weighted(self, field, make):
+        return {PREFERRED: self.several(lambda: {"weight": self.one([1, 7, 50, 100]), field: make()})}
+
+    def preferred_affinity(self):
+        return {"affinity": {"podAffinity": self.weighted("podAffinityTerm", self.affinity_term)}}
+
+    def preferred_anti_affinity(self):
+        return {"affinity": {"podAntiAffinity": self.weighted("podAffinityTerm", self.affinity_term)}}
+
+    def preferred_nodes(self):
+        def term():
+            return {"matchExpressions": [self.expression(NODE_LABELS)]}
+
+        return {"affinity": {"nodeAffinity": self.weighted("preference", term)}}
 
     def ports(self):
         number = self.one([80, 443])

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable, Iterable
 from itertools import compress, count
 from operator import attrgetter, is_not
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from moorage.engine.constraints.node_rules import preferred_weight, soft_taint_count
@@ -28,13 +29,13 @@ NO_DOMAIN = 0
 _free, _rank = attrgetter("free"), attrgetter("rank")
 
 
-class NodeRuleResults(NamedTuple):
+class NodeRuleResults(Struct):
     allowed: Mask
     soft_taints: Integers
     preferred_weight: Integers
 
 
-class Domains(NamedTuple):
+class Domains(Struct):
     """The values of one node label, numbered from 1."""
 
     numbers: dict[str, int]
