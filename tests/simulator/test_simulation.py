@@ -11,8 +11,10 @@ from moorage.model.decisions import Accept, Finished, Lost, Place, Preempt, Reje
 from moorage.model.errors import MoorageError
 from moorage.model.events import Cancel, End, GangSpec, RemoveNode, Slice
 from moorage.simulator import simulate
+from moorage.simulator.input.workload import workload_from_events
 from moorage.simulator.output.summary import Summary
 from moorage.simulator.output.waits import Waits
+from moorage.simulator.simulation import Simulation
 from tests.simulator.support.workloads import config, job, node, queues
 
 HEADER = b'{"type":"recording","version":1}\n'
@@ -64,6 +66,17 @@ def test_scenario(events, expected):
     result = simulate(events)
     assert runs(result) == expected
     assert result.engine.check() == []
+
+
+def test_a_task_that_its_limit_ends_has_timed_out():
+    jobs = [job("cut", count=2, duration=9, time_limit=2), job("just", duration=2, time_limit=2)]
+    simulation = Simulation(workload_from_events([node(cores=3), *jobs]))
+    simulation.run()
+    assert {run.task: run.cause for run in simulation.ended_runs} == {
+        "cut-0": "timed-out",
+        "cut-1": "timed-out",
+        "just-0": "ended",
+    }
 
 
 def test_until_includes_its_instant():

@@ -75,6 +75,7 @@ def simulate(
         after_run.append(_prepare_report(simulation, report))
     if serve:
         after_run.append(_prepare_server(simulation, listen))
+    gc.freeze()  # The workload lives until the end, so the garbage collector need not walk it.
     with ExitStack() as stack:
         if decisions:
             log = DecisionLog(stack.enter_context(open(decisions, "wb")))

@@ -75,17 +75,20 @@ class Simulation:
 
     def _simulate(self, last: float) -> bool:
         engine, ends = self.engine, self._ends
-        wakeup = engine.next_wakeup()
+        wakeup, next_event = engine.next_wakeup(), self._next_event()
         while True:
-            next_event, next_end = self._next_event(), ends.next_end()
-            now = max(engine.now, min(next_event, next_end, inf if wakeup is None else wakeup))
+            next_end = ends.next_end()
+            now = next_end if next_end < next_event else next_event
+            if wakeup is not None and wakeup < now:
+                now = max(wakeup, engine.now)
             if now > last or now == inf:
                 return now == inf
-            self._begin_instant(now)
+            if self.before_instant:
+                self.before_instant(now)
             if next_end <= now:
                 self._apply_ends(ends.due(now))
             if next_event <= now:
-                self._apply_events(now)
+                next_event = self._apply_events(now)
             while True:
                 self._schedule(now)
                 wakeup = engine.next_wakeup()
@@ -95,11 +98,11 @@ class Simulation:
     def _next_event(self) -> float:
         return self._events[self.applied].at if self.applied < len(self._events) else inf
 
-    def _apply_events(self, now: float) -> None:
-        events, nodes_changed = self._events, False
-        for index in range(self.applied, len(events)):
-            if (event := events[index]).at > now:
-                break
+    def _apply_events(self, now: float) -> float:
+        """Returns the time of the next event."""
+        nodes_changed = False
+        while (next_event := self._next_event()) <= now:
+            event = self._events[self.applied]
             self.applied += 1
             self._apply(event)
             if type(event) is SetNode or type(event) is RemoveNode:
@@ -107,36 +110,36 @@ class Simulation:
         self.end = self.engine.now
         if nodes_changed:
             self.capacities.append((self.end, self._capacity()))
+        return next_event
 
     def _capacity(self) -> Resources:
         return sum((partition.capacity for partition in read_partitions(self.engine)), NOTHING)
 
     def _apply_ends(self, ends: list[End | Finish]) -> None:
-        """An end starts nothing, so all of them can be processed at once."""
+        """An end starts nothing, so the decisions of all of them can be handled at once."""
+        engine = self.engine
         finished: list[Decision] = []
         for end in ends:
-            decisions = self.engine.apply(end)
+            decisions = engine.apply(end)
             for listener in self.listeners:
                 listener(end, decisions)
             finished += decisions
-            self.ended_runs += self.engine.runs.ended
+            self.ended_runs += engine.runs.ended
         self._handle_decisions(finished)
 
     def _apply(self, event: Event) -> None:
         decisions = self.engine.apply(event)
         for listener in self.listeners:
             listener(event, decisions)
-        if decisions or self.engine.runs.ended:
+        if self.engine.runs:
             self._handle_runs()
         if decisions:
             self._handle_decisions(decisions)
 
     def _schedule(self, now: float) -> None:
         decisions = self.engine.schedule(now, _BUDGET)
-        if self.listeners:
-            event = Slice(at=now, budget=_BUDGET)
-            for listener in self.listeners:
-                listener(event, decisions)
+        for listener in self.listeners:
+            listener(Slice(at=now, budget=_BUDGET), decisions)
         if decisions:
             self._handle_runs()
             self._handle_decisions(decisions)
@@ -151,8 +154,6 @@ class Simulation:
         self.end = self.engine.now
         if self.log:
             self.log(decisions)
-        known = len(self.totals.evictions)
-        self.totals.add(decisions)
-        if not self.workload.is_recording:
-            for victim in self.totals.evictions[known:]:
+        for victim in self.totals.add(decisions):
+            if not self.workload.is_recording:
                 self._apply(Requeue(at=victim.at, job=victim.job, task=victim.task))

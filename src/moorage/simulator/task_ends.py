@@ -1,17 +1,17 @@
 """When simulated tasks end: after their `duration`, or at their time limit if that is sooner."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from heapq import heappop, heappush
 from math import inf
 
 from moorage.engine.engine import Engine
 from moorage.engine.views.jobs import are_first_tasks
-from moorage.model.events import End, Event, Finish, Submit, Update
+from moorage.model.events import End, Event, Finish, Outcome, Submit, Update
 from moorage.model.runs import Run
 
-_Batch = dict[str, None]
-"""The names of one job's tasks that started together, end together and still run."""
+_Batch = tuple[float, int, str, dict[str, None], Outcome | None]
+"""The end, a serial number, the job, its tasks that started together and still run, and their outcome."""
+_TIMED_OUT: Outcome = "timed-out"
 
 
 def has_timed_tasks(event: Event) -> bool:
@@ -22,29 +22,33 @@ def has_timed_tasks(event: Event) -> bool:
 class TaskEnds:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._heap: list[tuple[float, int, str, _Batch]] = []
+        self._heap: list[_Batch] = []
         self._batches = 0
-        self._running: dict[tuple[str, str], tuple[float, _Batch]] = {}
+        self._running: dict[tuple[str, str], _Batch] = {}
         """By job and task, for those that have an end."""
 
     def record(self, runs: Iterable[Run]) -> None:
-        started: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
+        started: dict[str, list[Run]] = {}
         for run in runs:
-            spec = run.spec
-            if run.end is not None:
-                if known := self._running.pop((run.job, run.task), None):
-                    known[1].pop(run.task, None)
-                    if run.cause == "resized":
-                        started[run.job].append((known[0], run.task))
-            elif (spec.duration is not None or spec.time_limit is not None) and not run.continued:
-                seconds = inf if spec.duration is None else spec.duration
-                if spec.time_limit is not None and spec.time_limit < seconds:
-                    seconds = spec.time_limit
-                started[run.job].append((run.start + seconds, run.task))
-            elif run.job not in started:
-                started[run.job] = []
-        for job, tasks in started.items():
-            self._add(job, tasks)
+            if run.end is None:
+                started.setdefault(run.job, []).append(run)
+            elif run.cause != "resized" and (batch := self._running.pop((run.job, run.task), None)):
+                del batch[3][run.task]
+        for job, job_runs in started.items():
+            batch = None
+            for run in job_runs:
+                seconds, limit, outcome = run.spec.duration, run.spec.time_limit, None
+                if limit is not None and (seconds is None or limit < seconds):
+                    seconds, outcome = limit, _TIMED_OUT
+                if seconds is None or run.continued:
+                    continue
+                end = max(run.start + seconds, self._engine.now)
+                if batch is None or end != batch[0] or outcome != batch[4]:
+                    self._batches += 1
+                    batch = end, self._batches, job, {}, outcome
+                    heappush(self._heap, batch)
+                batch[3][run.task] = None
+                self._running[job, run.task] = batch
 
     def next_end(self) -> float:
         """Infinite if no running task has an end."""
@@ -55,23 +59,15 @@ class TaskEnds:
 
     def due(self, now: float) -> list[End | Finish]:
         """The events that end the tasks that are due, in the order of their starts. Their ends need no `record`."""
+        heap = self._heap
         ends: list[End | Finish] = []
-        while self._heap and self._heap[0][0] <= now:
-            _, _, job, batch = heappop(self._heap)
-            for task in batch:
+        while heap and heap[0][0] <= now:
+            _, _, job, tasks, outcome = heappop(heap)
+            is_whole = len(tasks) > 1 and not outcome and are_first_tasks(self._engine, job, list(tasks))
+            if is_whole:
+                ends.append(Finish(job, len(tasks), at=now))
+            for task in tasks:
                 del self._running[job, task]
-            if len(batch) > 1 and are_first_tasks(self._engine, job, list(batch)):
-                ends.append(Finish(job, len(batch), at=now))
-            else:
-                ends += [End(job, task, at=now) for task in batch]
+                if not is_whole:
+                    ends.append(End(job, task, outcome=outcome, at=now))
         return ends
-
-    def _add(self, job: str, tasks: list[tuple[float, str]]) -> None:
-        entry: tuple[float, _Batch] = -1, {}
-        for end, task in tasks:
-            if end != entry[0]:
-                entry = end, {}
-                self._batches += 1
-                heappush(self._heap, (max(end, self._engine.now), self._batches, job, entry[1]))
-            entry[1][task] = None
-            self._running[job, task] = entry

@@ -18,6 +18,9 @@ class RunLog:
         self.ended: list[Run] = []
         self.started_tasks: list[Task] = []
 
+    def __bool__(self) -> bool:
+        return bool(self.ended or self.started_tasks)
+
     def __iter__(self) -> Iterator[Run]:
         """Those that ended come first."""
         return chain(self.ended, map(current_run, self.started_tasks))

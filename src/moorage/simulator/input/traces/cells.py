@@ -35,7 +35,7 @@ def number(text: str, decimal_comma: bool = False) -> float:
     """`decimal_comma` says that the file may use a locale in which 1.234 means 1234."""
     if len(text) > 100:
         raise BadRow("is not a number")
-    if not text.isdigit():
+    if not text.isdigit() and (decimal_comma or not text.replace(".", "", 1).isdigit()):
         text = _without_marks(text, decimal_comma)
     try:
         value = float(text)
@@ -110,7 +110,7 @@ def size(text: str, decimal_comma: bool = False, bare_unit: int | None = None) -
 
 def duration(text: str, decimal_comma: bool = False, bare_unit: float = 1) -> float:
     """Seconds in `90`, `1:30:00`, `2-12:00:00` or `1h30m`."""
-    seconds = None if text.isdigit() else read_duration(text)
+    seconds = None if text.replace(".", "", 1).isdigit() else read_duration(text)
     if seconds is None:
         if re.fullmatch(r"\d+:\d\d", text[:100]):
             raise AmbiguousCell(f"{quoted(text)} may be hours or minutes; write hours:minutes:seconds")

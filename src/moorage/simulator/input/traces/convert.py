@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from copy import copy
 from functools import lru_cache
 from itertools import pairwise
@@ -43,8 +42,9 @@ def to_workload(trace: Trace, nodes: list[SetNode]) -> Workload:
             {name: max(size.get(gpu if name == GPU else name, 0) for size in capacities) for name in _AMOUNTS}
         )
     else:
-        machine = trace.machine or _largest_task(list(_by_size(trace.jobs)))
-        nodes = _default_cluster(trace, machine)
+        sizes = _by_size(trace.jobs)
+        machine = trace.machine or _largest_task(sizes)
+        nodes = _default_cluster(trace, sizes, machine)
     _drop_unavailable_requests(trace, machine, nodes)
     jobs = _submissions(trace.jobs, machine, len(nodes), gpu)
     if any(job.tasks[0].constraints for job in jobs):
@@ -75,15 +75,13 @@ def _largest_task(jobs: list[TraceJob]) -> Resources:
     )
 
 
-def _default_cluster(trace: Trace, machine: Resources) -> list[SetNode]:
+def _default_cluster(trace: Trace, sizes: list[TraceJob], machine: Resources) -> list[SetNode]:
     if trace.is_single_pool:
         trace.notes.append(
             f"The cluster is one pool of {describe_amounts(machine)}, as in the log; --nodes changes it."
         )
         return [SetNode(at=0, id="pool", capacity=machine)]
-    widest = max(
-        _node_count(job, machine) * (job.copies if job.nodes != 1 or job.is_gang else 1) for job in _by_size(trace.jobs)
-    )
+    widest = max(_node_count(job, machine) * (job.copies if job.nodes != 1 or job.is_gang else 1) for job in sizes)
     count = min(MAX_NODES, max(widest, ceil(_typical_node_demand(trace.jobs, machine))))
     trace.notes.append(
         f"The trace names no cluster, so it runs on {counted(count, 'node')} of {describe_amounts(machine)}: "
@@ -132,9 +130,9 @@ def _guarantees(trace: Trace, nodes: list[SetNode]) -> list[Configure]:
     return [Configure(at=0, yaml=default_config(owned))]
 
 
-def _by_size(jobs: list[TraceJob]) -> Iterable[TraceJob]:
+def _by_size(jobs: list[TraceJob]) -> list[TraceJob]:
     """One job of each size. A trace has few sizes and many jobs."""
-    return dict(zip(map(_size, jobs), jobs, strict=True)).values()
+    return list(dict(zip(map(_size, jobs), jobs, strict=True)).values())
 
 
 def _node_count(job: TraceJob, machine: Resources) -> int:
@@ -159,16 +157,18 @@ def _anti_affinity(job_id: str) -> Constraints:
 
 
 def _submissions(jobs: list[TraceJob], machine: Resources, node_count: int, gpu: str) -> list[Submit]:
-    layouts = {}
-    for job in _by_size(jobs):
-        width = _node_count(job, machine)
-        parts = [
-            (part, count * job.copies) for part, count in _split_evenly(job.cpus, job.memory, job.gpus, width, gpu)
-        ]
-        layouts[_size(job)] = parts, width > 1 or job.is_gang, _needs_anti_affinity(job, machine, node_count)
+    layouts: dict[object, tuple[list[tuple[Resources, int]], bool, bool]] = {}
     submissions = []
     for job in jobs:
-        parts, is_gang, is_apart = layouts[_size(job)]
+        if not (layout := layouts.get(_size(job))):
+            width = _node_count(job, machine)
+            parts = [(part, n * job.copies) for part, n in _split_evenly(job.cpus, job.memory, job.gpus, width, gpu)]
+            layout = layouts[_size(job)] = (
+                parts,
+                width > 1 or job.is_gang,
+                _needs_anti_affinity(job, machine, node_count),
+            )
+        parts, is_gang, is_apart = layout
         tasks = [TaskGroup(part, count, job.priority, job.duration, job.time_limit) for part, count in parts]
         if job.gpu_models or is_apart:
             selector = {MODEL_LABEL: list(job.gpu_models)} if job.gpu_models else None
