@@ -1,10 +1,14 @@
-"""Time and peak memory of `moorage simulate`, whole process, on made-up input of each format at two sizes.
+"""Time and peak memory of `moorage simulate`, whole process.
 
-python -m benchmarks.simulator
+    python -m benchmarks.simulator [TRACE ...] [--against OTHER/bin/moorage]
+
+Without traces, it runs made-up input of each format at two sizes.
 """
 
+import argparse
 import json
 import random
+import shlex
 import tempfile
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -51,6 +55,19 @@ def burst(count):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("traces", nargs="*", type=Path)
+    parser.add_argument("--against", type=shlex.split, help="another build's command, to time on the traces too")
+    args = parser.parse_args()
+    for trace in args.traces:
+        print(f"{trace.name}  {measure('simulate', trace)}")
+        if args.against:
+            print(f"{'the other build':{len(trace.name)}}  {measure('simulate', trace, command=args.against)}")
+    if not args.traces:
+        time_each_format()
+
+
+def time_each_format():
     with tempfile.TemporaryDirectory() as directory:
         trace = Path(directory, "trace")
         for write, small in ((swf, 5_000), (csv, 5_000), (sacct, 5_000), (burst, 100_000)):

@@ -14,6 +14,7 @@ from moorage.cli.replay_common import (
     progress_bar,
     read_policy,
     replay_options,
+    tune_process,
     until_option,
 )
 from moorage.simulator.output.comparison import changes
@@ -54,6 +55,7 @@ def compare(
     differ, a cell reads `A -> B`.
     """
     sides = (first, nodes_a), (second, nodes_b)
+    tune_process()
     check_outputs([workload, config, first, second, *nodes, *nodes_a, *nodes_b], report)
     if config and not (_is_cluster(first) or _is_cluster(second)):
         raise click.UsageError("--config would go unused, because A and B are both configurations.")

@@ -20,6 +20,7 @@ from moorage.cli.replay_common import (
     read_policy,
     replay_options,
     time_option,
+    tune_process,
 )
 from moorage.simulator.capacity.planner import Planner, Target
 from moorage.simulator.output.plan import Plan, conclusions, curve_table, proposal_sentence
@@ -60,6 +61,7 @@ def plan(
 
     With --nodes, it finds how many to add to those. It exits 1 if no number of nodes is enough.
     """
+    tune_process()
     check_outputs([trace, config, node, *nodes], report, guarantees)
     policy = read_policy(config) if config else None
     planner = Planner(Scenario(trace, columns, load, reschedules=True), node, nodes, policy, Target(wait, percent))

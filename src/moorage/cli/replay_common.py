@@ -85,10 +85,14 @@ def replay_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def check_outputs(inputs: Iterable[str | None], report: str | None, other: str | None = None) -> None:
-    """Refuse, before a long run, outputs that cannot be written or that would overwrite an input."""
+def tune_process() -> None:
     # A run makes millions of objects that live long and hold few cycles, so collecting often would only cost time.
     gc.set_threshold(2_000_000, 5, 5)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Placement uses small arrays, for which threads only spin.
+
+
+def check_outputs(inputs: Iterable[str | None], report: str | None, other: str | None = None) -> None:
+    """Refuse, before a long run, outputs that cannot be written or that would overwrite an input."""
     if report:
         from importlib.util import find_spec
 

@@ -19,6 +19,7 @@ from moorage.cli.replay_common import (
     progress_bar,
     read_policy,
     replay_options,
+    tune_process,
     until_option,
 )
 from moorage.model.text.wording import counted
@@ -64,6 +65,7 @@ def simulate(
     source = click.get_current_context().get_parameter_source("address")
     if not serve and source is click.core.ParameterSource.COMMANDLINE:
         raise click.UsageError("--listen needs --serve.")
+    tune_process()
     check_outputs([workload, config, *nodes], report, decisions)
     policy = read_policy(config) if config else None
     scenario = Scenario(workload, columns, load, reschedules=bool(policy))

@@ -7,7 +7,7 @@ CONFIG = """
 partitions:
   - queues:
       - name: Org
-        resources: {max: {vcore: 6}, guaranteed: {vcore: 1, memory: 1Gi}}
+        Resources: {MAX: {vcore: 6}, guaranteed: {cpu: 1, memory: 1Gi}}
         queues:
           - &team {name: a, submitacl: "*", properties: ~, resources: {guaranteed: {vcore: 1}}}
           - {<<: *team, name: "007"}

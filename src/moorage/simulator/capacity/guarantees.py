@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 
 from moorage.config.names import DEFAULT_PARTITION, ROOT
-from moorage.model.quantity import format_quantity, parse_quantity
+from moorage.model.quantity import format_quantity, parse_quantity, resource_name
 from moorage.simulator.input.demand import Demand
 
 Queue = dict[str, Any]
+_KEYS = ("checksum", "partitions", "name", "queues", "resources", "max", "guaranteed", "childtemplate")
 
 
 def divide(capacity: int, step: int, demands: Mapping[str, Demand]) -> dict[str, int]:
@@ -36,7 +37,7 @@ def divide(capacity: int, step: int, demands: Mapping[str, Demand]) -> dict[str,
 
 def with_guarantees(text: str, resource: str, step: int, amounts: Mapping[str, int]) -> tuple[str, dict[str, int]]:
     """The configuration with these as its only guarantees of `resource`, and the amounts as its maximums allow them."""
-    document = _without_nulls(yaml.load(text, yaml.CBaseLoader))
+    document = _normalised(yaml.load(text, yaml.CBaseLoader))
     document.pop("checksum", None)
     partitions = document["partitions"]
     partition = next(
@@ -71,16 +72,20 @@ class _Dumper(yaml.SafeDumper):
         return super().resolve(kind, value, implicit)
 
 
-def _without_nulls(value: Any) -> Any:
-    """A copy in which aliases and merges are spelled out, so that one queue can change alone."""
+def _normalised(value: Any) -> Any:
+    """A copy without nulls, with keys in lower case, and with aliases spelled out so that a queue can change alone."""
     if isinstance(value, list):
-        return list(map(_without_nulls, value))
+        return list(map(_normalised, value))
     if not isinstance(value, dict):
         return value
     merged = value.get("<<", [])
-    copy = {key: _without_nulls(item) for key, item in value.items() if key != "<<" and item not in ("", "~", "null")}
+    copy = {
+        key.lower() if key.lower() in _KEYS else resource_name(key): _normalised(item)
+        for key, item in value.items()
+        if key != "<<" and item not in ("", "~", "null", "Null", "NULL")
+    }
     for source in merged if isinstance(merged, list) else [merged]:
-        copy = copy | {key: item for key, item in _without_nulls(source).items() if key not in copy}
+        copy = copy | {key: item for key, item in _normalised(source).items() if key not in copy}
     return copy
 
 
