@@ -12,6 +12,8 @@ from moorage.model.topology import Claim, Container, Device, NumaNode, TopologyP
 MAX_TASKS_PER_EVENT = 2_000_000
 MAX_ALTERNATIVES = 256
 MAX_LEVELS = 16
+ANY_ROLE = "*"
+"""In an open gang, the role of holds that any task may draw its size from."""
 
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -86,6 +88,8 @@ class GangSpec(Value, frozen=True):
     """When the gang times out before it starts, `hard` fails the job and `soft` lets its tasks start singly."""
     evict_if_broken: bool = True
     """A gang that lacks a member for `timeout` is evicted. Otherwise it runs on, and missing members start singly."""
+    open: bool = False
+    """A later task that has a role and finds no placeholder joins the gang, like a task beyond `min`."""
 
     @property
     def levels(self) -> tuple[str, ...]:

@@ -1,10 +1,13 @@
 """Real tasks taking over the placeholders of declared gang members, and leaving placeholders behind."""
 
+from itertools import chain
+
 from msgspec.structs import replace
 
+from moorage.engine.gangs.pooled_holds import draw_from_pool
 from moorage.engine.partition.new_tasks import add_task, new_tasks
 from moorage.engine.partition.partition import Partition
-from moorage.engine.partition.transitions import COMPLETING_SECONDS, begin, end, notify, withdraw_nomination
+from moorage.engine.partition.transitions import COMPLETING_SECONDS, begin, dequeue, end, notify, withdraw_nomination
 from moorage.engine.pending.pending_queue import pending_units
 from moorage.engine.planning.claim_alternatives import choose_beside
 from moorage.engine.planning.planner import home_of
@@ -25,14 +28,25 @@ def match_replacements(partition: Partition) -> None:
         if placeholder is None and task.job in stopping:
             continue  # A member that is on its way out may yet leave a placeholder.
         del partition.replacements[task]
-        if placeholder is None or not _take_over(partition, task, placeholder):
+        if placeholder and _take_over(partition, task, placeholder):
+            continue
+        if not (gang := _open_gang(task.job)):
             partition.pending.enqueue((task,))
+        elif placeholder := draw_from_pool(partition, task):
+            _take_over_pooled(partition, task, placeholder)
+        else:
+            _join_as_elastic(partition, task, gang)
 
 
 def replace_placeholder(partition: Partition, task: Task) -> None:
     """A task that is reported as running makes one placeholder of its role needless."""
-    if not (task.gang or task.elastic_gang) and (placeholder := _free_placeholder(task)):
+    if task.gang or task.elastic_gang or not task.spec.role:
+        return
+    gang = _open_gang(task.job)
+    if placeholder := _free_placeholder(task) or (draw_from_pool(partition, task) if gang else None):
         _substitute(partition, placeholder, task)
+    elif gang:
+        _join_as_elastic(partition, task, gang)
 
 
 def update_waiting_placeholders(partition: Partition, member: Task) -> None:
@@ -55,9 +69,13 @@ def leave_placeholder(partition: Partition, member: Task) -> None:
         gang.since = partition.now
         gang.lost_member = True
     partition.changed_gangs[gang] = None
-    early = (unit for unit in pending_units(job) if isinstance(unit, Task) and unit.spec.role == spec.role)
+    waiting = chain(pending_units(job), (task for task in gang.elastic_tasks if task.state is WAITING))
+    early = (unit for unit in waiting if isinstance(unit, Task) and unit.spec.role == spec.role)
     if spec.role and (replacement := next(early, None)):
-        partition.pending.withdraw(replacement)
+        dequeue(partition, replacement)
+        if replacement.elastic_gang:
+            del replacement.elastic_gang.elastic_tasks[replacement]
+            replacement.elastic_gang = None
         partition.replacements[replacement] = None
 
 
@@ -77,6 +95,35 @@ def _free_placeholder(task: Task) -> Task | None:
         if placeholders
         else None
     )
+
+
+def _open_gang(job: Job) -> Gang | None:
+    return next((gang for gang in job.gangs if gang.rules.open), None)
+
+
+def _join_as_elastic(partition: Partition, task: Task, gang: Gang) -> None:
+    task.elastic_gang, gang.elastic_tasks[task] = gang, None
+    partition.changed_gangs[gang] = None
+
+
+def _take_over_pooled(partition: Partition, task: Task, placeholder: Task) -> None:
+    """If the task fits nowhere now, it waits as a missing member, ahead of the pending queue."""
+    gang = placeholder.gang
+    assert gang
+    if gang in partition.nominations:
+        withdraw_nomination(partition, gang)
+    if task.shape.alternatives:
+        choose_beside(partition, task, placeholder)
+    plan = _replan(partition, gang, {placeholder: task})
+    _substitute(partition, placeholder, task)
+    if plan:
+        _start(partition, plan)
+
+
+def _start(partition: Partition, plan: Plan) -> None:
+    for task, (node, grant) in plan.placements.items():
+        partition.allocate(task, node, grant)
+        begin(partition, task, partition.now)
 
 
 def _take_over(partition: Partition, task: Task, placeholder: Task) -> bool:
@@ -107,9 +154,7 @@ def _take_over(partition: Partition, task: Task, placeholder: Task) -> bool:
         notify(partition, job, f"Task {task.name} {sizes}. The holds have grown to match.")
     for old, new in successors.items():
         _substitute(partition, old, new)
-    for new, (node, grant) in plan.placements.items():
-        partition.allocate(new, node, grant)
-        begin(partition, new, partition.now)
+    _start(partition, plan)
     return True
 
 
