@@ -4,8 +4,6 @@ import contextlib
 import gzip
 import json
 import os
-import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -15,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support import PROJECT
+from tests.support.dockerfile import run_build_stage
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -25,15 +24,6 @@ def run(*command, **options):
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, **options)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
-
-
-def copy(names, target):
-    target.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        if (PROJECT / name).is_dir():
-            shutil.copytree(PROJECT / name, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
-        else:
-            shutil.copy(PROJECT / name, target)
 
 
 @pytest.fixture(scope="module")
@@ -98,17 +88,10 @@ def test_an_install_runs_a_command_and_replays_a_trace(origin, request, programs
 
 
 def test_the_install_steps_of_the_dockerfile_work(tmp_path):
-    """No image is built. The build stage's COPY and RUN lines are carried out in an empty folder."""
-    source, prefix = tmp_path / "source", tmp_path / "opt"
-    text = (PROJECT / "Dockerfile").read_text().replace("\\\n", "").replace("/opt/moorage", str(prefix))
-    for instruction, words in re.findall(r"^(COPY|RUN) (?!--from)(.+)", text, re.MULTILINE):
-        if instruction == "COPY":
-            *names, target = words.split()
-            copy(names, source / target)
-        else:
-            run("sh", "-c", words, cwd=source, env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"})
-    shutil.rmtree(source)
+    run_build_stage(tmp_path / "source", prefix := tmp_path / "opt")
+    assert sum(file.lstat().st_size for file in prefix.rglob("*")) < 190e6
 
-    modules = "kubernetes, ldap3, moorage.cli.serve_kubernetes, moorage.kubernetes.webhook.server"
-    run(prefix / "bin/python", "-c", f"import {modules}", cwd=tmp_path)
+    modules = "cli.serve_kubernetes", "kubernetes.webhook.server", "kubernetes.plugins.dra.cel"
+    imports = ", ".join(f"moorage.{name}" for name in (*modules, "engine.placement.fragmentation.order"))
+    run(prefix / "bin/python", "-c", f"import ldap3, uvloop, {imports}", cwd=tmp_path)
     assert "--kubernetes" in run(prefix / "bin/moorage", "serve", "--help", cwd=tmp_path)

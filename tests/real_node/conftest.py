@@ -4,6 +4,9 @@ from tests.kubernetes.support.helpers import ready
 from tests.kubernetes.support.webhook import Webhook
 from tests.real_node.node import NodeLab
 
+# It takes long, and has a cluster of its own.
+collect_ignore = ["chart"]
+
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):

@@ -10,7 +10,6 @@ import click
 from moorage.engine.engine import Engine
 from moorage.kubernetes.api.access_review import review_token
 from moorage.kubernetes.api.client import Client
-from moorage.kubernetes.api.credentials import NOT_INSTALLED
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.driver import Driver
 from moorage.model.errors import MoorageError
@@ -30,7 +29,7 @@ def serve_kubernetes(
     try:
         import uvloop  # Its TLS takes a tenth off the cost of a bind.
     except ImportError:
-        raise MoorageError(NOT_INSTALLED) from None
+        raise MoorageError("Kubernetes support needs an extra: pip install 'moorage[kubernetes]'") from None
     uvloop.run(_serve(listen, record, leader_elect, resize_address))
 
 

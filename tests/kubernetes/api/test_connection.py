@@ -58,11 +58,18 @@ def test_a_replaced_token_is_picked_up(lab, tmp_path, kind):
     assert connected(kubeconfig, work).key == "default"
 
 
+def test_a_kubeconfig_may_act_as_another_user(lab):
+    kubeconfig = lab.write_kubeconfig("acting", {"token": lab.api.token, "as": "user1", "as-groups": ["a", "b"]})
+    path = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+    user = json.loads(connected(kubeconfig, lambda client: client.request("POST", path, {})))["status"]["userInfo"]
+    assert (user["username"], user["groups"][:2]) == ("user1", ["a", "b"])
+
+
 def test_in_a_pod_the_service_account_is_used_and_its_token_may_rotate(lab, tmp_path, monkeypatch):
     token = tmp_path / "token"
     token.write_text("expired")
-    monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_TOKEN_FILENAME", str(token))
-    monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_CERT_FILENAME", str(lab.authority))
+    (tmp_path / "ca.crt").symlink_to(lab.authority)
+    monkeypatch.setattr("moorage.kubernetes.api.credentials.SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(lab.port))
     monkeypatch.delenv("KUBECONFIG", raising=False)
@@ -86,6 +93,15 @@ def test_a_client_certificate_and_a_compacted_watch(lab, api, tmp_path):
     fields = {"client-certificate-data": certificate, "client-key-data": private}
     kubeconfig = lab.write_kubeconfig("certified", {field: base64.b64encode(v).decode() for field, v in fields.items()})
     lab.restart_apiserver(f"--client-ca-file={tmp_path / 'authority'}", "--watch-cache=false")
+    (tmp_path / "key").write_bytes(private)
+    status = {"clientCertificateData": certificate.decode(), "clientKeyData": private.decode()}
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "echo",
+        "args": [json.dumps({"status": status})],
+    }
+    files = {"client-certificate": str(tmp_path / "authority"), "client-key": str(tmp_path / "key")}
+    others = lab.write_kubeconfig("files", files), lab.write_kubeconfig("plugin", {"exec": plugin})
     for name in "kept", "removed", "replaced":
         api.create("nodes", node(name))
     changes = []
@@ -104,6 +120,9 @@ def test_a_client_certificate_and_a_compacted_watch(lab, api, tmp_path):
 
     try:
         connected(kubeconfig, work)
+        assert [connected(other, lambda client: client.get(NAMESPACE, Object)).key for other in others] == [
+            "default"
+        ] * 2
     finally:
         lab.restart_apiserver()
     assert changes == [("removed", None), ("replaced", None), (None, "replaced")]

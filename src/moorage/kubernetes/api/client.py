@@ -116,7 +116,7 @@ class Client:
                     server.with_path(self._prefix + path, encoded=True),
                     params=params,
                     data=data,
-                    headers={"Content-Type": content_type, "Accept": accept, **self._authorization},
+                    headers=[("Content-Type", content_type), ("Accept", accept), *self._identity],
                     timeout=timeout,
                     ssl=used.tls,
                     server_hostname=used.tls_server_name,
@@ -152,7 +152,8 @@ class Client:
         self._credentials = credentials
         self._server = URL(credentials.server)
         self._prefix = self._server.raw_path.rstrip("/")
-        self._authorization = {"Authorization": credentials.authorization} if credentials.authorization else {}
+        authorization = [("Authorization", credentials.authorization)] if credentials.authorization else []
+        self._identity = [*authorization, *credentials.impersonation]
         self._token_due = time.monotonic() + TOKEN_REFRESH_SECONDS
 
     async def _refresh_token(self) -> None:
