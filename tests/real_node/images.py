@@ -11,7 +11,7 @@ def layer(directory):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as archive:
         for entry in sorted(directory.iterdir()):
-            archive.add(entry, entry.name, filter=lambda info: info.replace(uid=0, gid=0, uname="", gname=""))
+            archive.add(entry, entry.name, filter=lambda info: info.replace(uid=0, gid=0, deep=False))
     return content.getvalue()
 
 
