@@ -1,10 +1,11 @@
 """Binding speed beside kube-scheduler, failover time, and memory, on a real API server.
 
-    python -m benchmarks.kubernetes [plain anti-affinity spread gangs failover memory] [--nodes 1000] [--pods 3000]
+    python -m benchmarks.kubernetes [plain anti-affinity spread soft gangs failover memory] [--nodes N] [--pods N]
 
 It needs the servers that scripts/test.py installs. Each run has a fresh cluster whose nodes and pods exist before the
 scheduler starts. The rate runs from the first bind to the last, and CPU time includes start-up. kube-scheduler has
-its rate limit lifted; it knows no gangs, so it binds their pods singly.
+its rate limit lifted; it knows no gangs, so it binds their pods singly. In `soft`, each pod has a preferred
+anti-affinity by host and a ScheduleAnyway spread by zone.
 """
 
 import argparse
@@ -22,28 +23,38 @@ from tests.kubernetes.support.helpers import create_all, group, member, ready
 from tests.kubernetes.support.lab import Lab, eventually
 
 PODS_PER_JOB = 50
+MAX_WATCHES = 1000
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 
 
-def rules_of(scene, job):
+def rules_of(workload, job):
     peers = {"labelSelector": {"matchLabels": {"applicationId": job}}}
     apart = {"requiredDuringSchedulingIgnoredDuringExecution": [peers | {"topologyKey": HOST}]}
     even = peers | {"topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+    shy = {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {"weight": 100, "podAffinityTerm": peers | {"topologyKey": HOST}}
+        ]
+    }
     return {
+        "soft": {
+            "affinity": {"podAntiAffinity": shy},
+            "topologySpreadConstraints": [even | {"whenUnsatisfiable": "ScheduleAnyway"}],
+        },
         "anti-affinity": {"affinity": {"podAntiAffinity": apart}},
         "spread": {"topologySpreadConstraints": [even]},
         "gangs": {"annotations": member("worker", group("worker", PODS_PER_JOB))},
-    }.get(scene, {})
+    }.get(workload, {})
 
 
-def job_pod(number, scene="plain", **spec):
+def job_pod(number, workload="plain", **spec):
     job = f"job-{number // PODS_PER_JOB}"
-    return pod(f"{job}-{number}", labels={"applicationId": job}, **rules_of(scene, job), **spec)
+    return pod(f"{job}-{number}", labels={"applicationId": job}, **rules_of(workload, job), **spec)
 
 
 @contextmanager
 def cluster(nodes):
-    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
+    with tempfile.TemporaryDirectory() as directory, Lab(Path(directory)) as lab:
         create_all(lab.api, "nodes", [node(f"n{n}", 32, "256Gi", labels={ZONE: f"z{n % 3}"}) for n in range(nodes)])
         yield lab
 
@@ -51,38 +62,38 @@ def cluster(nodes):
 def bind_times(api, version, count):
     """The server drops a watch that falls behind, so this resumes it."""
     times = []
-    while len(times) < count:
+    for _ in range(MAX_WATCHES):
         query = {"watch": "true", "fieldSelector": "spec.nodeName!=", "resourceVersion": version}
         with api.open("GET", api.path("pods"), **query) as lines:
             for line in lines:
                 times += [time.monotonic()] * line.startswith(b'{"type":"ADDED"')
                 if len(times) == count:
-                    break
+                    return times
         version = json.loads(line)["object"]["metadata"]["resourceVersion"]
-    return times
+    raise TimeoutError(f"only {len(times)} of {count} pods were bound")
 
 
-def check(scene, placements):
+def check(workload, placements):
     by_job = {}
     for name, place in placements.items():
         by_job.setdefault(name.rpartition("-")[0], []).append(int(place[1:]))
     assert max(Counter(placements.values()).values()) <= 32
     for places in by_job.values():
         zones = [sum(place % 3 == zone for place in places) for zone in range(3)]
-        assert scene != "anti-affinity" or len(set(places)) == len(places)
-        assert scene != "spread" or max(zones) - min(zones) <= 1
+        assert workload not in ("anti-affinity", "soft") or len(set(places)) == len(places)
+        assert workload != "spread" or max(zones) - min(zones) <= 1
 
 
-def race(scene, scheduler_name, nodes, pods):
+def race(workload, scheduler_name, nodes, pods):
     """Pods a second, and CPU seconds."""
     with cluster(nodes) as lab:
-        create_all(lab.api, "pods", [job_pod(n, scene, schedulerName=scheduler_name) for n in range(pods)])
+        create_all(lab.api, "pods", [job_pod(n, workload, schedulerName=scheduler_name) for n in range(pods)])
         version = lab.api.call("GET", lab.api.path("pods"), limit=1)["metadata"]["resourceVersion"]
         scheduler = lab.start_scheduler() if scheduler_name == "moorage" else lab.start_kube_scheduler()
         times = bind_times(lab.api, version, pods)
         cpu = sum(psutil.Process(scheduler.popen.pid).cpu_times()[:2])
         scheduler.kill()
-        check(scene, lab.api.placements())
+        check(workload, lab.api.placements())
     return (pods - 1) / (times[-1] - times[0]), cpu
 
 
@@ -117,24 +128,24 @@ def full_cluster(nodes, pods):
 
 
 def main():
-    races = ["plain", "anti-affinity", "spread", "gangs"]
+    races = ["plain", "anti-affinity", "spread", "soft", "gangs"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("scenes", nargs="*", default=[*races, "failover", "memory"])
+    parser.add_argument("workloads", nargs="*", default=[*races, "failover", "memory"])
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=3000)
     options = parser.parse_args()
-    if unknown := set(options.scenes) - {*races, "failover", "memory"}:
-        parser.error(f"there is no scene {min(unknown)}")
-    for scene in options.scenes:
-        if scene == "memory":
+    if unknown := set(options.workloads) - {*races, "failover", "memory"}:
+        parser.error(f"there is no workload {min(unknown)}")
+    for workload in options.workloads:
+        if workload == "memory":
             full_cluster(5000, 50_000)
-        elif scene == "failover":
+        elif workload == "failover":
             full_cluster(options.nodes, options.pods)
         else:
-            rate, cpu = race(scene, "moorage", options.nodes, options.pods)
-            peer_rate, peer_cpu = race(scene, "default-scheduler", options.nodes, options.pods)
+            rate, cpu = race(workload, "moorage", options.nodes, options.pods)
+            peer_rate, peer_cpu = race(workload, "default-scheduler", options.nodes, options.pods)
             print(
-                f"{scene}: {rate:.0f} pods/s on {cpu:.1f} CPU s; kube-scheduler {peer_rate:.0f} on {peer_cpu:.1f};",
+                f"{workload}: {rate:.0f} pods/s on {cpu:.1f} CPU s; kube-scheduler {peer_rate:.0f} on {peer_cpu:.1f};",
                 f"{rate / peer_rate:.1f}x the speed on {cpu / peer_cpu:.2f} of the CPU",
                 flush=True,
             )

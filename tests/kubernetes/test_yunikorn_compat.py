@@ -203,7 +203,7 @@ def test_priority_sidecars_resizes_and_huge_quantities(lab, api, kubelet):
     api.create("pods", job_pod("huge", "huge", "a", cpu="1E", resources={"memory": "7Ei"}))
     api.create("pods", job_pod("low", "low", "a", cpu=3))
     api.create("pods", job_pod("high", "high", "a", initContainers=init, priorityClassName="high"))
-    scheduler = lab.start_scheduler()
+    scheduler = lab.start_scheduler(lab.resize_option())
     bound(api, "high")
     waits(api, "low", "Unschedulable")
     assert used(scheduler)["vcore"] == 6000
@@ -212,7 +212,7 @@ def test_priority_sidecars_resizes_and_huge_quantities(lab, api, kubelet):
     bound(api, "low")
     containers = api.get("pods", "low")["spec"]["containers"]
     containers[0]["resources"] = {"requests": {"cpu": "5"}, "limits": {"cpu": "5"}}
-    api.patch("pods", "low/resize", {"spec": {"containers": containers}})
+    eventually(lambda: api.patch("pods", "low/resize", {"spec": {"containers": containers}}))
     eventually(lambda: used(scheduler)["vcore"] == 5000)
     waits(api, "huge", "OverQuota")
 

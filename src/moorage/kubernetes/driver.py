@@ -18,6 +18,7 @@ from moorage.kubernetes.actions.dispatch import Dispatcher
 from moorage.kubernetes.actions.evictor import Evictor
 from moorage.kubernetes.actions.node_protector import NodeProtector
 from moorage.kubernetes.actions.status_writer import StatusWriter
+from moorage.kubernetes.actions.wait_survey import WaitSurvey
 from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.objects import Pod
 from moorage.kubernetes.api.retry import ApiError
@@ -84,7 +85,8 @@ class Driver:
         self._binder = binder = Binder(cluster, apply, writer, spawn, [*plugins, order], events, self._pause)
         self._reconciler = Reconciler(cluster, apply, translator, users, jobs, self._serves, binder)
         self._autoscaler_pods = AutoscalerPods(cluster, writer, jobs, events)
-        self._status = StatusWriter(writer, runtime.engine, self._reconciler, jobs, events, self._autoscaler_pods)
+        self._survey = WaitSurvey(runtime.engine, self._reconciler.unbound, jobs, self._autoscaler_pods, spawn)
+        self._status = StatusWriter(writer, self._reconciler.unbound, self._survey, events)
         self._dispatcher = Dispatcher(cluster, jobs, binder, Evictor(writer, spawn, events), events)
         self._node_protector = NodeProtector(cluster, writer, runtime.engine)
         self.resize_quota = ResizeQuota(runtime.engine, self._reconciler.records, self._serves)
@@ -190,7 +192,7 @@ class Driver:
                     await asyncio.sleep(0)
                     yield_at = time.monotonic() + MAX_STEP_SECONDS
             self._pause.release(self._reconciler)
-            self._status.is_stale = True
+            self._status.mark_stale()
 
     def _choose_names(self) -> None:
         names = frozenset(self._cluster.settings.scheduler_names) - (
@@ -208,7 +210,7 @@ class Driver:
         return self._runtime.apply(replace(event, at=self._runtime.now()))
 
     def _on_decisions(self, event: Event, decisions: Sequence[Decision]) -> None:
-        self._status.is_stale = True
+        self._survey.is_stale = True
         self._node_protector.changed.set()
         for decision in decisions:
             self._dispatcher.dispatch(decision)

@@ -182,6 +182,10 @@ class Lab:
         """Start `moorage serve --kubernetes` as the chart's ServiceAccount. It is not yet ready when this returns."""
         return self.track(Scheduler(options, self.log_path("moorage"), self.environment | environment))
 
+    def resize_option(self):
+        """The option with which a scheduler answers where the API server asks about resizes. One at a time can."""
+        return f"--resize-webhook={self.api.get('services', 'moorage-resize', NAMESPACE)['spec']['clusterIP']}:9090"
+
     def start_kube_scheduler(self, *flags):
         """Start Kubernetes' own scheduler, which takes the pods of `default-scheduler`."""
         command = [tool("kube-scheduler"), *self._component_flags(), *flags]

@@ -7,7 +7,7 @@ import pytest
 from tests.kubernetes.support.api import ApiError
 from tests.kubernetes.support.builders import node, pod, user_info
 from tests.kubernetes.support.helpers import bound, job_pod, queue, queues, used
-from tests.kubernetes.support.lab import NAMESPACE, eventually
+from tests.kubernetes.support.lab import eventually
 
 pytestmark = pytest.mark.without_webhook
 
@@ -34,8 +34,7 @@ def test_a_pod_grows_only_within_the_limits_of_its_queue_and_user(lab, api):
     assert "failed calling webhook" in resize(api, "p0", 2)
     assert resize(api, "foreign", 2) is None
 
-    address = api.get("services", "moorage-resize", NAMESPACE)["spec"]["clusterIP"]
-    scheduler = lab.start_scheduler(f"--resize-webhook={address}:9090")
+    scheduler = lab.start_scheduler(lab.resize_option())
     bound(api, "own", *names)
     scheduler.wait_for(lambda: resize(api, "p0", 4, dryRun="All") is None)
     assert "cannot grow to 32 vcore: queue root.a may use at most 8 vcore" in resize(api, "p0", 32)

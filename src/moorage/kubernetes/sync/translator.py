@@ -17,6 +17,8 @@ from moorage.kubernetes.context.plugin import Plugin, PodMustWait
 from moorage.kubernetes.sync.task_groups import Role
 from moorage.model.events import SetForeign, SetNode, TaskGroup
 
+CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
+
 log = logging.getLogger(__name__)
 
 
@@ -76,6 +78,8 @@ class Translator:
             required_node=_only_node(bytes(spec.affinity)) if spec.affinity and is_owned_by(pod, "DaemonSet") else None,
             preemptible=self._allows_preemption(pod),
             may_preempt=spec.preemption_policy != "Never",
+            critical=spec.priority_class_name in CRITICAL_CLASSES,
+            service=spec.restart_policy == "Always" and not deadline,
             node=node,
             leaving=pod.metadata.deletion_timestamp is not None,
         )
