@@ -34,6 +34,8 @@ class Embedded(Struct, frozen=True):
 
 def find_embedded(text: str) -> Embedded | None:
     """None if the text is no wrapper. Raises ConfigError if it holds no configuration, or several."""
+    if re.search("^partitions:", text, re.MULTILINE):
+        return None
     found = _find_all(text)
     if len({embedded.text for embedded in found}) > 1:
         lines = ", ".join(str(embedded.lines[0]) for embedded in found[:10])

@@ -24,7 +24,6 @@ __all__ = [
     "default_policy",
     "load_file",
     "load_policy",
-    "load_with_warnings",
     "read_config",
 ]
 
@@ -59,58 +58,53 @@ def read_config(path: str | PathLike[str]) -> str:
         raise ConfigError([Problem(line, None, "the file is not UTF-8 text; save it as UTF-8")], str(path)) from None
 
 
+def load_policy(text: str, source: str = "") -> Policy:
+    """Raises ConfigError, with every error in the text. `source` says where the text came from."""
+    return _usable(*_read_text(text), source)
+
+
 def load_file(path: str | PathLike[str]) -> tuple[Policy, list[Problem]]:
     """The policy and the warnings of a `queues.yaml`, or of a ConfigMap or Helm values that hold one."""
     policy, problems = _read_file(path)
-    errors = [problem for problem in problems if problem.severity == "error"]
-    if errors or policy is None:
-        raise ConfigError(errors, str(path))
-    return policy, problems
-
-
-def check_file(path: str | PathLike[str]) -> list[Problem]:
-    """Every error and warning of a file that `load_file` takes, in file order."""
-    return _read_file(path)[1]
-
-
-def _read_file(path: str | PathLike[str]) -> tuple[Policy | None, list[Problem]]:
-    report, embedded = Report(), None
-    try:
-        text = read_config(path)
-        if not re.search("^partitions:", text, re.MULTILINE):
-            from moorage.config.embedded import find_embedded
-
-            embedded = find_embedded(text)
-        policy, problems = _read_policy(embedded.text if embedded else text, report), report.problems()
-    except ConfigError as error:
-        policy, problems = None, error.problems
-    return policy, list(map(embedded.relocated, problems)) if embedded else problems
-
-
-def load_policy(text: str, source: str = "") -> Policy:
-    """Raises ConfigError, with every error in the text. `source` says where the text came from."""
-    return load_with_warnings(text, source)[0]
-
-
-def load_with_warnings(text: str, source: str = "") -> tuple[Policy, list[Problem]]:
-    report = Report()
-    try:
-        policy = _read_policy(text, report)
-    except ConfigError as error:
-        raise ConfigError(error.problems, source) from None
-    if errors := report.errors():
-        raise ConfigError(errors, source)
-    return policy, report.problems()
+    return _usable(policy, problems, str(path)), problems
 
 
 def check(text: str) -> list[Problem]:
     """Every error and warning, in file order."""
+    return _read_text(text)[1]
+
+
+def check_file(path: str | PathLike[str]) -> list[Problem]:
+    """Like `check`, for a file that `load_file` takes."""
+    return _read_file(path)[1]
+
+
+def _usable(policy: Policy | None, problems: list[Problem], source: str) -> Policy:
+    errors = [problem for problem in problems if problem.severity == "error"]
+    if errors or policy is None:
+        raise ConfigError(errors, source)
+    return policy
+
+
+def _read_text(text: str) -> tuple[Policy | None, list[Problem]]:
     report = Report()
     try:
-        _read_policy(text, report)
+        return _read_policy(text, report), report.problems()
     except ConfigError as error:
-        return error.problems
-    return report.problems()
+        return None, error.problems
+
+
+def _read_file(path: str | PathLike[str]) -> tuple[Policy | None, list[Problem]]:
+    from moorage.config.embedded import find_embedded
+
+    try:
+        embedded = find_embedded(text := read_config(path))
+    except ConfigError as error:
+        return None, error.problems
+    if embedded is None:
+        return _read_text(text)
+    policy, problems = _read_text(embedded.text)
+    return policy, list(map(embedded.relocated, problems))
 
 
 def default_policy() -> Policy:

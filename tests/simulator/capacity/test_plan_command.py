@@ -87,6 +87,7 @@ def test_when_no_size_is_enough_it_says_why(saved):
     ("words", "message"),
     [
         (["--node", "4xgpus=8"], "is 4 nodes; describe one"),
+        (["--node", "gpus=8", "--nodes", "gpus=8,cpus=4"], "--nodes state their cpus, so --node must too"),
         (["--node", "gpus=8", "--percent", "nan"], "not a number"),
         (["--node", "gpus=8", "--load", "0.01"], "leaves no job"),
         (["--node", "gpus=8", "--guarantees", "trace"], "would be overwritten"),

@@ -10,7 +10,7 @@ from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.policy import Policy
 from moorage.model.errors import MoorageError
 from moorage.model.events import SetNode, Submit, TaskGroup
-from moorage.model.quantity import UNIT, is_bytes
+from moorage.model.quantity import MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.text.wording import gpus_first
 from moorage.simulator.capacity.guarantees import divide, with_guarantees
@@ -65,6 +65,10 @@ class Planner:
         self._node_size = capacity_of(described[0])
         self._on_one_node = self._workload(1)
         scenario.check_columns()
+        self._existing_nodes = [event for event in self._on_one_node.events if type(event) is SetNode][:-1]
+        for name, field in (VCORE, "cpus"), (MEMORY, "memory"):
+            if name not in self._node_size and any(name in capacity_of(each) for each in self._existing_nodes):
+                raise MoorageError(f"--nodes state their {field}, so --node must too, or no job could use it")
         self._jobs = [event for event in self._on_one_node.events if type(event) is Submit and event.tasks]
         if not self._jobs:
             raise MoorageError(f"{self._on_one_node.source} has no jobs to plan for")
@@ -91,7 +95,7 @@ class Planner:
 
     def _search(self, late_jobs: Callable[[Collection[int]], dict[int, int]], exhaustive: bool) -> Search:
         tasks = sum(group.count for _, group in self._groups())
-        existing = [event for event in self._on_one_node.events if type(event) is SetNode][:-1]
+        existing = self._existing_nodes
         largest = max(1, min(tasks, MAX_NODES - len(existing)))
         search = Search(late_jobs, self._allowed_late, 0 if existing else 1, largest)
         holds = (
