@@ -4,9 +4,9 @@ from tests.config.support.builders import text_of
 from tests.support import moorage
 
 
-def run_check(folder, text, *options):
-    (folder / "queues.yaml").write_text(text)
-    return moorage("config", "check", "queues.yaml", *options, cwd=folder)
+def run_check(directory, text, *options):
+    (directory / "queues.yaml").write_text(text)
+    return moorage("config", "check", "queues.yaml", *options, cwd=directory)
 
 
 def test_warnings_leave_a_file_valid(tmp_path):
