@@ -1,6 +1,6 @@
 import pytest
 
-from moorage.model.decisions import Drop, Hold, Notice, Place, Reject
+from moorage.model.decisions import Drop, Hold, Notice, Place, Preempt, Reject
 from tests.engine.support import audit
 from tests.engine.support.builders import (
     config,
@@ -155,3 +155,11 @@ def test_gathering(style, free, starts, drops, state):
     assert [place.at for place in world.decided(Place) if place.job == "g"] == starts
     assert [drop.at for drop in world.decided(Drop)] == drops
     assert world.engine.explain("g").state == state
+
+
+def test_a_broken_gang_that_asks_not_to_be_evicted_runs_on():
+    submit = gang("g", count=2, role="worker", timeout=10, evict_if_broken=False)
+    world = World(config(), nodes(1, 1), submit, remove("n2", at=1), job("late", at=20))
+    assert world.running() == {"g": 1}
+    assert not world.decided(Preempt)
+    assert world.apply(node("n3", cpu=1, at=30)).running() == {"g": 2}

@@ -7,6 +7,7 @@ import base64
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import urllib3
 
@@ -25,6 +26,10 @@ CONNECTIONS = 8
 
 def encode(key):
     return base64.b64encode(key).decode()
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
 
 class Snapshot:
@@ -47,6 +52,14 @@ class Snapshot:
             self._delete(additions)
             time.sleep(passes * 0.05)  # The controllers' caches need time to see the deletions.
         raise RuntimeError(f"after {MAX_PASSES} passes, objects are still being made: {additions[:5]}")
+
+    def backdate(self, pod, seconds):
+        """Make a pod older, which the API does not allow. Its creation time comes first in its protobuf."""
+        metadata = pod["metadata"]
+        key = encode(f"/registry/pods/{metadata['namespace']}/{metadata['name']}".encode())
+        created = int(datetime.fromisoformat(metadata["creationTimestamp"]).timestamp())
+        stored = base64.b64decode(self._call("range", key=key)["kvs"][0]["value"])
+        self._call("put", key=key, value=encode(stored.replace(varint(created), varint(created - seconds), 1)))
 
     def compact(self):
         """Forget history, so that a watch from an old version gets 410 once the API server has restarted."""

@@ -25,4 +25,6 @@ webhooks:
     matchConditions:
       - name: not-of-kube-scheduler
         expression: object.spec.schedulerName != 'default-scheduler'
+      - name: changes-the-size
+        expression: object.spec != oldObject.spec
 {{- end }}
