@@ -4,6 +4,7 @@ Further arguments name other packages to install instead.
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -24,3 +25,4 @@ async def ensure_tools(prefix: Path, packages: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(ensure_tools(Path(sys.argv[1]), sys.argv[2:] or PACKAGES))
+    os._exit(0)  # Now and then, one of rattler's threads crashes an interpreter that is shutting down.

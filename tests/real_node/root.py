@@ -40,7 +40,7 @@ LINKS = {
 def run(*command):
     environment = os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert finished.returncode == 0, f"exit status {finished.returncode}: {finished.stdout}{finished.stderr}"
     return finished.stdout
 
 
