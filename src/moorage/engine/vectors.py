@@ -116,6 +116,16 @@ def amount_in(vector: Vector, shift: int) -> int:
     return ((((vector + (1 << shift >> 1)) >> shift) + GUARD) & LANE) - GUARD
 
 
+def copies_in(room: Vector, need: Vector, most: int) -> int:
+    """How many times `need` fits in `room`, up to `most`."""
+    shift = 0
+    while need >> shift:
+        if amount := need >> shift & LANE:
+            most = min(most, amount_in(room, shift) // amount)
+        shift += WIDTH
+    return max(most, 0)
+
+
 def at_least_zero(vector: Vector) -> Vector:
     guards = _guards(vector.bit_length() // WIDTH + 1)
     lifted = vector + guards

@@ -272,6 +272,7 @@ class Round:
         choices = sorted(self.domains(unit, label), key=copies) if label else []
         for nodes in choices if unit.same else [*choices, self.nodes]:
             if plan := self.plan_on(unit, nodes, room):
+                self.state.met_a_toss_up |= bool(label) and nodes is self.nodes  # Any fewest domains would do.
                 return plan
             self.state.met_a_toss_up |= len(unit.tasks) > 1 and self.could_be_packed(unit, nodes, room)
         return None

@@ -5,7 +5,13 @@ from math import inf
 
 from moorage.devices.usage import Usage
 from moorage.engine.partition.partition import Partition
-from moorage.engine.planning.planner import domains, first_without_room, is_possible, members_by_shape, plan_unit
+from moorage.engine.planning.planner import (
+    first_without_room,
+    is_possible,
+    members_by_shape,
+    plan_unit,
+    required_domains,
+)
 from moorage.engine.preemption.eligibility import GuaranteeVictimRules
 from moorage.engine.preemption.preempt import plan_eviction, victim_rules_for
 from moorage.engine.state.jobs import Gang, Unit
@@ -55,7 +61,7 @@ def capacity_cause(partition: Partition, unit: Unit) -> NoRoom | GangIncomplete 
         return None
     members = members_by_shape(node_set, unit)
     furthest: tuple[Plan, Shape] | None = None
-    for nodes in list(domains(unit, Plan(node_set))) or [[]]:
+    for nodes in required_domains(unit, node_set) or [[]]:
         plan = Plan(node_set)
         plan.candidate_nodes = nodes
         stuck = first_without_room(partition, members, plan)

@@ -1,70 +1,125 @@
-"""Fitting members onto nodes in any way at all, where the order of node choice would spread them too thin."""
+"""Packing a gang's members onto nodes in any way that fits, where the node order would spread them too thin."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import chain, islice, permutations
+from heapq import nsmallest
+from itertools import accumulate
+from operator import add, gt, sub
 
-from moorage.devices.usage import Usage
+from moorage.engine.placement.member_room import Allows, Counts, MemberRoom, Patterns, Room, room_after
+from moorage.engine.placement.member_room import allocatable as allocatable
 from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Vector
+from moorage.engine.vectors import Demand, at_least_zero
 
-MAX_BACKTRACKING = 2000
-"""How many more nodes are asked after the first dead end. That is exact for small gangs, and quick for all."""
-MAX_ORDERS = 6
-"""On one machine each member's devices are chosen without a look at the next, so another order may fit."""
+MAX_STEPS = 40_000
+"""For listing the combinations that fit on nodes, and again for choosing among them. About 0.1 s each."""
 
-Room = tuple[Vector, Usage]
-
-
-def allocatable(node: Node) -> Room:
-    return node.allocatable, node.foreign_device_usage
+Packing = list[tuple[Shape, Fit]]
+_Trail = tuple["_Trail", int, Counts] | None
+"""The choices so far as a linked list: those before, the position of a node, and the members that it takes."""
 
 
 def pack(
-    members: list[tuple[Shape, int]], nodes: list[Node], room_of: Callable[[Node], Room]
-) -> list[tuple[Shape, Fit]] | None:
-    """First fit with backtracking, the member with the fewest nodes first. Inter-task rules are ignored."""
-    if len(members) < 2:
-        return _first_fit(members, {shape: nodes for shape, _ in members}, room_of, patience=0)
-    options = {shape: [n for n in nodes if _fit(shape, n, room_of(n))] for shape, _ in members}
-    machines = [node for node in chain(*options.values()) if node.machine]
-    order_matters = all(options.values()) and len(set(machines)) < len(machines)
-    orders = permutations(sorted(members, key=lambda member: len(options[member[0]])))
-    tries = (_first_fit(order, options, room_of, MAX_BACKTRACKING) for order in orders)
-    return next(filter(None, islice(tries, MAX_ORDERS if order_matters else 1)), None)
-
-
-def _first_fit(
     members: Sequence[tuple[Shape, int]],
-    options: dict[Shape, list[Node]],
+    nodes: Sequence[Node],
     room_of: Callable[[Node], Room],
-    patience: int,
-) -> list[tuple[Shape, Fit]] | None:
-    queue = [shape for shape, count in members for _ in range(count)]
-    rooms: dict[Node, Room] = {}
-    placed: list[tuple[int, Room, Fit]] = []
-    index, has_failed = 0, False
-    while len(placed) < len(queue):
-        shape = queue[len(placed)]
-        if has_failed and (patience := patience - 1) < 0:
-            return None
-        if index < len(options[shape]):
-            node = options[shape][index]
-            free, device_usage = room = rooms.get(node) or room_of(node)
-            if fit := _fit(shape, node, room):
-                placed.append((index, room, fit))
-                rooms[node] = free - shape.need, device_usage + (fit[1].load if fit[1] else 0)
-                # Equal members take their nodes in order, or every dead end would be met in each permutation.
-                index = index if queue[len(placed) % len(queue)] is shape else 0
-            else:
-                index += 1
-        elif placed:
-            index, room, (node, _) = placed.pop()
-            rooms[node], index, has_failed = room, index + 1, True
-        else:
-            return None
-    return [(shape, fit) for shape, (_, _, fit) in zip(queue, placed, strict=True)]
+    allows: Allows | None = None,
+) -> Packing | None:
+    """A node for each member, by capacity, devices, node rules and what keeps two members off one node.
+
+    It is exact for one kind of member, and for several kinds as far as `MAX_STEPS` goes.
+    """
+    gang = MemberRoom(members, allows)
+    return _first_fit(gang, nodes, room_of) or (_by_patterns(gang, nodes, room_of) if len(members) > 1 else None)
 
 
-def _fit(shape: Shape, node: Node, room: Room) -> Fit | None:
-    return node.fit(shape, *room) if shape.fits(room[0]) and node.penalty(shape) is not None else None
+def _first_fit(gang: MemberRoom, nodes: Sequence[Node], room_of: Callable[[Node], Room]) -> Packing | None:
+    packing: Packing = []
+    taken: dict[Node, tuple[Room, set[int]]] = {}
+    for kind, (shape, missing) in enumerate(zip(gang.shapes, gang.counts, strict=True)):
+        for node in nodes:
+            room, kinds = taken.get(node) or (room_of(node), set())
+            if not (shape.fits(room[0]) and gang.may_use(kind, node)):
+                continue
+            while missing and not any(gang.conflict(kind, other, node) for other in kinds):
+                if (fit := node.fit(shape, *room)) is None:
+                    break
+                room, kinds, missing = room_after(room, shape, fit), kinds | {kind}, missing - 1
+                taken[node] = room, kinds
+                packing.append((shape, fit))
+            if not missing:
+                break
+        if missing:
+            return None
+    return packing
+
+
+def _by_patterns(gang: MemberRoom, nodes: Sequence[Node], room_of: Callable[[Node], Room]) -> Packing | None:
+    rooms = {node: room for node in nodes if (room := room_of(node)) and any(s.fits(room[0]) for s in gang.shapes)}
+    if not _may_hold(gang, rooms):
+        return None
+    options: list[tuple[Node, Patterns]] = []
+    alike, size = Counter[Patterns](), sum(gang.counts)
+    for node, room in rooms.items():
+        patterns = gang.patterns(node, room, MAX_STEPS)
+        if len(patterns.orders) > 1 and alike[patterns] < size:
+            alike[patterns] += 1
+            options.append((node, patterns))
+    choices = [patterns.maximal for _, patterns in options]
+    trail = _choose(gang.counts, choices, 1) or _choose(gang.counts, choices, MAX_STEPS // sum(map(len, choices), 1))
+    packing: Packing = []
+    while trail:
+        trail, position, counts = trail
+        node, patterns = options[position]
+        room = rooms[node]
+        for kind in patterns.orders.get(counts, ()):
+            fit = node.fit(gang.shapes[kind], *room)
+            assert fit
+            room = room_after(room, gang.shapes[kind], fit)
+            packing.append((gang.shapes[kind], fit))
+    return packing if len(packing) == size else None
+
+
+def _may_hold(gang: MemberRoom, rooms: dict[Node, Room]) -> bool:
+    """A quick test that most hopeless gangs fail: there is room for the total, and for each kind alone."""
+    total = Demand(sum(shape.need * count for shape, count in zip(gang.shapes, gang.counts, strict=True)))
+    return total.fits(sum(at_least_zero(free) for free, _ in rooms.values())) and all(
+        any(copies >= count for copies in accumulate(gang.copies(kind, *each) for each in rooms.items()))
+        for kind, count in enumerate(gang.counts)
+    )
+
+
+def _choose(counts: Counts, choices: list[list[Counts]], width: int) -> _Trail:
+    """One combination for each node, so that they add up to `counts`.
+
+    This is dynamic programming over the members that are left after each node. Of those states it keeps the `width`
+    that ask the least of the nodes still to come.
+    """
+    ahead = [(0,) * len(counts)]
+    for combinations in reversed(choices):
+        ahead.append(tuple(map(add, ahead[-1], map(max, zip(*combinations, strict=True)))))
+    ahead.pop()
+    # Among states that differ only in the most numerous kind, only the one with the fewest of it left matters.
+    main = counts.index(max(counts))
+    states: list[tuple[Counts, _Trail]] = [(counts, None)]
+    for position, combinations in enumerate(choices):
+        capacity = ahead.pop()
+        reached: dict[Counts, tuple[Counts, _Trail]] = {}
+        for before, trail in states:
+            for combination in combinations:
+                taken = tuple(map(min, before, combination))
+                left = tuple(map(sub, before, taken))
+                if not any(left):
+                    return trail, position, taken
+                others = left[:main] + left[main + 1 :]
+                if not any(map(gt, left, capacity)) and (others not in reached or left < reached[others][0]):
+                    reached[others] = left, (trail, position, taken)
+        states = list(reached.values())
+        if len(states) > width:
+            states = nsmallest(width, states, key=lambda state: _strain(state[0], capacity))
+    return None
+
+
+def _strain(left: Counts, capacity: Counts) -> float:
+    return sum([(count / most) ** 2 for count, most in zip(left, capacity, strict=True) if count])

@@ -6,12 +6,14 @@ from math import inf
 from moorage.engine.constraints.gang_affinity import turns
 from moorage.engine.partition.partition import Partition
 from moorage.engine.placement.first_fit import allocatable, pack
-from moorage.engine.state.jobs import NOMINATED, Gang, Task, Unit, tasks_of
+from moorage.engine.planning.gang_search import Members, needs_search, search
+from moorage.engine.planning.topology import home_of as home_of
+from moorage.engine.planning.topology import nodes_with_room, preferred_node_sets, tightest_domains
+from moorage.engine.state.jobs import Gang, Task, Unit, tasks_of
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Vector, amount_in, at_least_zero
 
 
 def largest_first(node_set: NodeSet, shape: Shape) -> list[tuple[Shape, int]]:
@@ -36,47 +38,47 @@ def largest_first(node_set: NodeSet, shape: Shape) -> list[tuple[Shape, int]]:
     return members
 
 
-def members_by_shape(node_set: NodeSet, unit: Unit) -> dict[Shape, list[Task]]:
-    members: dict[Shape, list[Task]] = {shape: [] for shape, _ in largest_first(node_set, unit.shape)}
+def members_by_shape(node_set: NodeSet, unit: Unit) -> Members:
+    members: Members = {shape: [] for shape, _ in largest_first(node_set, unit.shape)}
     for task in tasks_of(unit):
         members[task.shape].append(task)
     return members
 
 
 def plan_unit(partition: Partition, unit: Unit, base: Plan) -> Plan | None:
-    """A copy of `base` with the whole unit assigned."""
+    """A copy of `base` with the whole unit assigned, on `base.candidate_nodes` if those are set."""
     members = members_by_shape(partition.node_set, unit)
-    for nodes in domains(unit, base, with_room=True):
-        if (allowed := base.candidate_nodes) is not None:
-            nodes = allowed if nodes is None else sorted(set(nodes).intersection(allowed))
-        plan = base.copy()
-        plan.candidate_nodes = nodes
-        stuck = first_without_room(partition, members, plan)
-        if stuck is None:
-            plan.candidate_nodes = allowed
+    for nodes in _node_sets(unit, base):
+        if plan := _plan_on(partition, unit, members, nodes, base):
+            plan.candidate_nodes = base.candidate_nodes
             return plan
-        # Only members of another shape can have taken capacity that this one needed and they did not.
-        if stuck.shape is not next(iter(members)) and (packed := _packed(members, nodes, base)):
-            return packed
     return None
 
 
-def _packed(members: dict[Shape, list[Task]], nodes: list[Node] | None, base: Plan) -> Plan | None:
-    counts = [(shape, len(tasks)) for shape, tasks in members.items()]
-    shares = pack(
-        counts, base.node_set.by_name() if nodes is None else nodes, lambda n: (base.free(n), base.device_usage(n))
-    )
-    if shares is None:
+def _plan_on(partition: Partition, unit: Unit, members: Members, nodes: list[Node] | None, base: Plan) -> Plan | None:
+    plan = base.copy()
+    plan.candidate_nodes = nodes
+    if first_without_room(partition, members, plan) is None:
+        return plan
+    if isinstance(unit, Task) or not needs_search(partition.node_set, unit.shape):
         return None
-    plan, unplaced = base.copy(), {shape: iter(tasks) for shape, tasks in members.items()}
-    for shape, fit in shares:
-        if (excludes := plan.filter_for(shape)) and excludes(fit[0]):
-            return None
-        plan.assign(next(unplaced[shape]), fit)
-    return plan
+    return search(members, sorted(nodes_with_room(members, base)) if nodes is None else nodes, base)
 
 
-def first_without_room(partition: Partition, members: dict[Shape, list[Task]], plan: Plan) -> Task | None:
+def _node_sets(unit: Unit, base: Plan) -> Iterator[list[Node] | None]:
+    """The sets of nodes to try in turn, where None is all of them."""
+    if isinstance(unit, Gang):
+        if unit.rules.levels:
+            yield from preferred_node_sets(unit, base)
+            if not unit.shape.tied_by:
+                return
+        if label := unit.shape.same or unit.shape.tied_by:
+            yield from tightest_domains(unit, label, base)
+    if not unit.shape.same:
+        yield base.candidate_nodes
+
+
+def first_without_room(partition: Partition, members: Members, plan: Plan) -> Task | None:
     """Assign members until one has no place."""
     for shape, tasks in members.items():
         picks = partition.choice.picks(shape, plan)
@@ -88,46 +90,12 @@ def first_without_room(partition: Partition, members: dict[Shape, list[Task]], p
     return None
 
 
-def domains(unit: Unit, plan: Plan, with_room: bool = False) -> Iterator[list[Node] | None]:
-    """The sets of nodes to try in turn, tightest first, where None is all of them."""
-    shape = unit.shape
-    if isinstance(unit, Gang) and (label := shape.same or next(iter(unit.rules.levels), shape.tied_by)):
-        by_value = plan.node_set.domains(label)
-        if (home := home_of(unit)) is not None:
-            yield by_value.get(home, [])
-        else:
-            shifts = [(plan.node_set.lanes.shift(name), amount) for name, amount in shape.resources.items()]
-            rooms = _rooms(shape, label, plan)
-            if not with_room:
-                rooms = dict.fromkeys(by_value, 0) | rooms
-            copies = {
-                value: min((amount_in(room, shift) / amount for shift, amount in shifts), default=0)
-                for value, room in rooms.items()
-                if not with_room or shape.fits(room)
-            }
-            yield from (by_value[value] for value in sorted(copies, key=lambda value: (copies[value], value)))
-    if not shape.same:
-        yield None
-
-
-def home_of(gang: Gang) -> str | None:
-    """The label value of the nodes that its placed members are on."""
-    label = gang.rules.same or next(iter(gang.rules.levels), None)
-    placed = next((member.node for member in gang.members if member.node and member.state is not NOMINATED), None)
-    return placed.labels.get(label) if placed and label else None
-
-
-def _rooms(shape: Shape, label: str, plan: Plan) -> dict[str, Vector]:
-    """By label value, all that is free on the nodes where any member fits."""
-    altered, rooms = plan.altered(), dict[str, Vector]()
-    for node in set(altered).union(*[plan.node_set.with_room(member) for member in shape.members]):
-        free = plan.free(node) if node in altered else node.free
-        if node in altered and not (node.registered and any(member.fits(free) for member in shape.members)):
-            continue
-        if (value := node.labels.get(label)) is not None:
-            overdrawn = len(shape.members) > 1 and shape.overdrawn(free)
-            rooms[value] = rooms.get(value, 0) + (at_least_zero(free) if overdrawn else free)
-    return rooms
+def required_domains(unit: Unit, node_set: NodeSet) -> list[list[Node] | None]:
+    """The sets of nodes of which the unit must stay within one, where None is all of them."""
+    if isinstance(unit, Task) or not unit.shape.same:
+        return [None]
+    by_value, home = node_set.domains(unit.shape.same), home_of(unit)
+    return [by_value[value] for value in sorted(by_value)] if home is None else [by_value.get(home, [])]
 
 
 def is_possible(node_set: NodeSet, shape: Shape) -> bool:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import evict
 from moorage.engine.planning.commit import after_terminations, nominate
-from moorage.engine.planning.planner import domains, members_by_shape, plan_unit
+from moorage.engine.planning.planner import members_by_shape, plan_unit, required_domains
 from moorage.engine.preemption.eligibility import GuaranteeVictimRules, VictimRules
 from moorage.engine.preemption.victims import Eviction
 from moorage.engine.state.jobs import TERMINATING, Gang, Unit, VictimClass
@@ -88,7 +88,7 @@ def _plan_gang(
         return None
     members = [task for tasks in members_by_shape(partition.node_set, gang).values() for task in tasks]
     plans: list[Eviction] = []
-    for nodes in domains(gang, rules.plan):
+    for nodes in required_domains(gang, partition.node_set):
         if nodes is None and plans:
             break
         eviction = Eviction(partition, rules, victim_classes, rules.plan.copy())

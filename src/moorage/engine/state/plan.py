@@ -90,6 +90,9 @@ class Plan:
             device_usage + self.reserved[node].withheld(node, self.ends)[1] if node in self.reserved else device_usage
         )
 
+    def room(self, node: Node) -> tuple[Vector, Usage]:
+        return self.free(node), self.device_usage(node) if node.machine else 0
+
     def rank(self, node: Node) -> float:
         return node.size.rank(node.free + self.touched[node]) if node in self.touched else node.rank
 
