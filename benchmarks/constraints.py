@@ -11,7 +11,17 @@ from msgspec.structs import replace
 
 from moorage.config.load import load_policy
 from moorage.engine.engine import Engine
-from moorage.model.constraints import Constraints, HostPort, Identity, NodeRules, Peers, Requirement, Spread, Volume
+from moorage.model.constraints import (
+    Constraints,
+    HostPort,
+    Identity,
+    NodeRules,
+    Peers,
+    Requirement,
+    Spread,
+    Volume,
+    WeightedPeers,
+)
 from moorage.model.decisions import Place
 from moorage.model.events import SetForeign, SetNode, Submit, TaskGroup
 from moorage.model.resources import Resources
@@ -34,6 +44,12 @@ def group(app, apart=None, spread=None):
         anti_affinity=(peers(apart),) if apart else (),
         spread=(Spread(peers(spread)),) if spread else (),
     )
+
+
+def softly(constraints):
+    """The same rules as preferences."""
+    apart = tuple(WeightedPeers(peers, -100) for peers in constraints.anti_affinity)
+    return Constraints(constraints.identity, preferred_affinity=apart, preferred_spread=constraints.spread)
 
 
 def job(name, constraints, count, gang=False):
@@ -59,6 +75,10 @@ WORKLOADS = {
     "the same, a volume each": with_own_volumes,
     "host spread": lambda n: [job("web", group("web", spread="host"), n)],
     "zone spread, host anti-affinity": lambda n: [job("web", group("web", apart="host", spread="zone"), n)],
+    "the same, preferred": lambda n: [job("web", softly(group("web", apart="host", spread="zone")), n)],
+    "the same, preferred, jobs of 5": lambda n: [
+        job(f"j{i}", softly(group(f"j{i}", "host", "zone")), 5) for i in range(n // 5)
+    ],
 }
 
 

@@ -45,7 +45,7 @@ def queues_of_jobs(scheduler):
     return {job["applicationID"].partition("/")[2]: job["queueName"] for job in jobs}
 
 
-def stamped(name, user, **spec):
+def pod_of_user(name, user, **spec):
     return pod(name, labels={"applicationId": name}, annotations=user_info(user), **spec)
 
 
@@ -86,20 +86,20 @@ def test_the_charts_own_commands_take_a_plain_deployment_to_its_authors_queue(la
     assert (job["user"], job["queueName"]) == ("user1", "root.user1")
 
 
-def test_an_identity_counts_only_if_it_was_written_under_guard(lab, api):
+def test_an_identity_counts_only_if_it_was_validated_by_the_webhook(lab, api):
     lab.configure(QUEUE_PER_USER)
     api.create("nodes", node("node-1"))
     lab.install("embedAdmissionController=false")
     user = lab.user("user1")
-    eventually(lambda: user.create("pods", stamped("forged", "user2")))
+    eventually(lambda: user.create("pods", pod_of_user("forged", "user2")))
     scheduler = lab.start_scheduler()
     scheduler.wait_for(lambda: queues_of_jobs(scheduler) == {"forged": "root.nobody"})
 
     scheduler.stop()
     lab.install()
-    api.create("pods", stamped("guarded", "user2"))
+    api.create("pods", pod_of_user("validated", "user2"))
     scheduler = lab.start_scheduler()
-    scheduler.wait_for(lambda: queues_of_jobs(scheduler) == {"forged": "root.nobody", "guarded": "root.user2"})
+    scheduler.wait_for(lambda: queues_of_jobs(scheduler) == {"forged": "root.nobody", "validated": "root.user2"})
 
 
 def test_cut_over_from_yunikorn_and_back(lab, api):
@@ -107,8 +107,8 @@ def test_cut_over_from_yunikorn_and_back(lab, api):
     lab.configure(QUEUE_PER_USER)
     api.create("mutatingwebhookconfigurations", {"metadata": {"name": YUNIKORN_WEBHOOK}})
     api.create("nodes", node("node-1"))
-    running = api.create("pods", stamped("running", "user1", nodeName="node-1"))
-    api.create("pods", stamped("waiting", "user2"))
+    running = api.create("pods", pod_of_user("running", "user1", nodeName="node-1"))
+    api.create("pods", pod_of_user("waiting", "user2"))
 
     lab.install()
     api.delete("mutatingwebhookconfigurations", YUNIKORN_WEBHOOK)

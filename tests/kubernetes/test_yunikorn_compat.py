@@ -28,7 +28,7 @@ from tests.kubernetes.support.lab import NAMESPACE, eventually
 
 
 @pytest.mark.without_webhook
-def test_pods_of_both_names_are_bound_and_others_only_take_room(api, scheduler, kubelet):
+def test_pods_of_both_names_are_bound_and_others_only_use_capacity(api, scheduler, kubelet):
     api.create("nodes", node("n1", cpu=4))
     api.create("pods", pod("foreign", cpu=2, schedulerName="default-scheduler", nodeName="n1"))
     api.create("pods", pod("not-ours", schedulerName="default-scheduler"))
@@ -73,7 +73,7 @@ def test_one_id_in_two_namespaces_is_two_jobs_with_their_own_queues_and_users(la
     assert "root.missing" in status["message"]
 
 
-def test_without_the_guard_a_user_annotation_is_believed_only_on_request(lab, api):
+def test_without_the_webhook_a_user_annotation_is_trusted_only_on_request(lab, api):
     api.delete("validatingwebhookconfigurations", "moorage-identity")
     api.create("nodes", node("n1"))
     scheduler = lab.start_scheduler()

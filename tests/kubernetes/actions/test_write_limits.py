@@ -1,4 +1,4 @@
-"""How much is written to the API server at once, how often a write is tried, and how long a Lease is believed."""
+"""How much is written to the API server at once, how often a write is tried, and how long a Lease is trusted."""
 
 import asyncio
 import threading

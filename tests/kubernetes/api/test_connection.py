@@ -170,7 +170,7 @@ def test_an_unusable_kubeconfig_is_named(tmp_path, content):
     assert finished.stderr.startswith(f"Error: {path}: cannot read Kubernetes credentials")
 
 
-def test_a_missing_right_ends_the_server_with_the_cause(lab):
+def test_a_missing_permission_ends_the_server_with_the_cause(lab):
     kubeconfig = lab.write_kubeconfig("powerless", {"token": lab.token("default", "default")})
     scheduler = lab.start_scheduler(KUBECONFIG=str(kubeconfig))
     assert scheduler.popen.wait(60) == 1

@@ -65,7 +65,7 @@ def test_job_order_users_and_drivers_survive_a_restart(lab, api, kubelet):
         kubelet.finish(name)
 
 
-def test_a_quota_cut_keeps_its_deadline_and_a_deleted_queue_its_pods(lab, api):
+def test_a_quota_preemption_keeps_its_deadline_and_a_deleted_queue_its_pods(lab, api):
     def configuration(*leaves):
         return queues(*leaves, preemption={"quotapreemptionenabled": True})
 
@@ -95,7 +95,7 @@ def test_a_quota_cut_keeps_its_deadline_and_a_deleted_queue_its_pods(lab, api):
     eventually(lambda: sum("deletionTimestamp" in each["metadata"] for each in api.list("pods")) == 2)
 
 
-def test_a_slip_in_a_namespace_s_quota_lifts_it_not_even_after_a_restart(lab, api):
+def test_a_malformed_namespace_quota_keeps_its_last_value_even_after_a_restart(lab, api):
     api.create("nodes", node("n1"))
     api.add_namespace("team-a", annotations={Y + "namespace.quota": '{"cpu": "1"}'})
     scheduler = ready(lab.start_scheduler("--no-leader-elect"))
@@ -233,7 +233,7 @@ def test_a_leader_that_cannot_renew_stops_before_the_standby_starts(lab, api, re
     assert "lost the leader election" in leader.log()
 
 
-def test_a_standby_whose_watches_lag_does_not_give_room_away_twice(lab, api, relay):
+def test_a_standby_whose_watches_lag_does_not_allocate_capacity_twice(lab, api, relay):
     api.create("nodes", node("n1", cpu=2))
     leader = ready(lab.start_scheduler())
     api.create("pods", job_pod("large", "large", cpu=3))

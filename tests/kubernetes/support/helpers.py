@@ -1,4 +1,4 @@
-"""What the driver's tests set up and ask, again and again."""
+"""What the driver's tests set up and wait for."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

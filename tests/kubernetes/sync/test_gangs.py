@@ -58,7 +58,7 @@ def test_spark_drivers_do_not_fill_the_cluster(lab, api):
     eventually(lambda: not used(scheduler))
 
 
-def test_a_hold_grows_to_the_real_pod_if_quota_allows(lab, api):
+def test_a_placeholder_grows_to_the_real_pod_if_quota_allows(lab, api):
     lab.configure(queues(queue("a"), queue("tight", max={"memory": "12Gi"})))
     api.create("nodes", node("n1", cpu=8, memory="32Gi"))
     scheduler = lab.start_scheduler()
@@ -79,7 +79,7 @@ def test_a_hold_grows_to_the_real_pod_if_quota_allows(lab, api):
 
 
 @pytest.mark.without_webhook
-def test_holds_move_when_a_foreign_pod_takes_their_room_and_outlive_a_restart(lab, api):
+def test_placeholders_move_when_a_foreign_pod_takes_their_node_and_outlive_a_restart(lab, api):
     api.create("nodes", node("n1", cpu=3))
     api.create("pods", driver("app"))
     scheduler = lab.start_scheduler()
@@ -99,7 +99,7 @@ def test_holds_move_when_a_foreign_pod_takes_their_room_and_outlive_a_restart(la
     assert used(scheduler)["vcore"] == 3000
 
 
-def test_stand_ins_show_only_missing_members_that_quota_admits(lab, api):
+def test_autoscaler_pods_show_only_missing_members_that_quota_admits(lab, api):
     lab.configure(queues(queue("a", max={"vcore": 4})))
     api.create("nodes", node("n1", cpu=1))
     groups = group("spark-driver", 1), group("spark-executor", 2) | {"nodeSelector": {"pool": "big"}}
@@ -109,11 +109,11 @@ def test_stand_ins_show_only_missing_members_that_quota_admits(lab, api):
     waits(api, "within-driver", "Unschedulable")
     assert waits(api, "beyond-driver")["reason"] != "Unschedulable"
     eventually(lambda: len(autoscaler_pods(api)) == 2)
-    for stand_in in autoscaler_pods(api):
-        waits(api, stand_in["metadata"]["name"], "Unschedulable")
-        assert stand_in["metadata"]["ownerReferences"][0]["name"] == "within-driver"
-        assert stand_in["spec"]["nodeSelector"] == {"pool": "big"}
-        assert stand_in["spec"]["containers"][0]["resources"]["requests"] == {"cpu": "1"}
+    for shown in autoscaler_pods(api):
+        waits(api, shown["metadata"]["name"], "Unschedulable")
+        assert shown["metadata"]["ownerReferences"][0]["name"] == "within-driver"
+        assert shown["spec"]["nodeSelector"] == {"pool": "big"}
+        assert shown["spec"]["containers"][0]["resources"]["requests"] == {"cpu": "1"}
     assert not api.placements()
 
     api.create("nodes", node("n2", cpu=2, labels={"pool": "big"}))
@@ -164,7 +164,7 @@ def test_a_ray_cluster_starts_whole_and_a_drained_member_keeps_its_claim(lab, ap
     assert api.node_of("small") is None
 
 
-def test_a_new_leader_evicts_no_gang_whose_holds_ran_out_under_the_old_one(lab, api, kubelet):
+def test_a_new_leader_evicts_no_gang_whose_placeholders_expired_under_the_old_one(lab, api, kubelet):
     def worker(name):
         annotations = member("worker", group("worker", 3), parameters="placeholderTimeoutInSeconds=1")
         return job_pod(name, "gang", annotations=annotations)

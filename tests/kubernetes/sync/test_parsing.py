@@ -196,7 +196,7 @@ def test_a_list_of_scheduler_names_must_hold_one():
         settings_from(defaults={"service.schedulerNames": ","})
 
 
-def test_a_memory_too_large_for_a_lease_keeps_deadlines_and_the_oldest_jobs():
+def test_a_checkpoint_too_large_for_a_lease_keeps_deadlines_and_the_oldest_jobs():
     origins = [JobOrigin(f"ns/{n * 7919**5:x}", n, f"driver.{n**5:x}", None, "user1", ()) for n in range(40_000)]
     text = checkpoint.encode(checkpoint.Checkpoint(Restore(at=5, over_quota_since={"root.a": 1}), origins, {"a": "b"}))
     kept = checkpoint.decode(text)

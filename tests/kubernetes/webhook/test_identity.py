@@ -50,7 +50,7 @@ def test_nobody_creates_a_pod_or_workload_as_another_user(either_way, user):
 
 def test_no_update_changes_an_identity(either_way, lab, api, user):
     own = own_info("user1", "team-a")
-    # Even the right to write everything, which includes subresources, does not help.
+    # Even the permission to write everything, which includes subresources, does not help.
     owner = lab.user("user3", role="cluster-admin")
     user.create("pods", pod("web", labels={"app": "yunikorn"}, annotations=own))
     for annotations in (OTHER, {USER_INFO: None}, {USER_INFO: ""}, own_info("user3")):

@@ -86,7 +86,7 @@ def test_workloads_hand_their_author_down_to_pods(lab, api, webhook, user):
     pods = eventually(lambda: len(found := api.list("pods")) == len(RESOURCES) - 2 and found)
     assert all(json.loads(identity_of(one)) == USER1 and one["spec"]["schedulerName"] == "yunikorn" for one in pods)
 
-    # Replacing it from the manifest, which has no stamp, neither changes its owner nor rolls its pods.
+    # Replacing it from the manifest, which has no user.info, neither changes its owner nor rolls its pods.
     replaced = lab.user("user2").replace("deployments", workload("deployments", name="deployments"))
     assert json.loads(identity_of(replaced)) == USER1
 
