@@ -28,6 +28,13 @@ class Properties(Struct, frozen=True):
     preemption_delay: float = 30
     priority_preemption: bool = False
     quota_preemption_delay: float | None = None
+    limits_tasks: bool = False
+    """Whether any of the four below is set."""
+    default_time_limit: float | None = None
+    max_time_limit: float | None = None
+    cpus_per_gpu: int = 0
+    memory_per_gpu: int = 0
+    """These two are defaults, in thousandths."""
 
 
 class Allowance(Struct, frozen=True):

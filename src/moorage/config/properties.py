@@ -9,6 +9,8 @@ from moorage.config.policy import JobOrder, Properties
 from moorage.config.problems import closest, suggestion
 from moorage.config.section import Section
 from moorage.model.errors import quoted
+from moorage.model.quantity import MEMORY, UNIT, VCORE, parse_quantity
+from moorage.model.text.durations import read_duration
 
 SORT_POLICY = "application.sort.policy"
 QUOTA_DELAY = "quota.preemption.delay"
@@ -53,6 +55,26 @@ def _preemption_delay(text: str) -> Fields:
     return {"preemption_delay": seconds}
 
 
+def _time_limit(field: str) -> Callable[[str], Fields]:
+    """`0` lifts a limit that the queue would inherit."""
+
+    def read(text: str) -> Fields:
+        if (seconds := 0 if text == "0" else read_duration(text)) is None or seconds > _LONGEST_SECONDS:
+            raise ValueError("write a duration with its unit, such as 30m, 2d or 12:00:00")
+        return {field: seconds or None, "limits_tasks": True}
+
+    return read
+
+
+def _per_gpu(field: str, resource: str) -> Callable[[str], Fields]:
+    def read(text: str) -> Fields:
+        if 0 < (amount := parse_quantity(text, resource)) < 2**20 * UNIT and resource == MEMORY:
+            raise ValueError("give a unit, as in 32Gi")
+        return {field: amount, "limits_tasks": True}
+
+    return read
+
+
 _READERS: dict[str, Callable[[str], Fields]] = {
     SORT_POLICY: _one_of({order: {"job_order": order} for order in get_args(JobOrder)} | {"stateaware": {}}),
     "application.sort.priority": _one_of({"enabled": {}, "disabled": {"by_priority": False}}),
@@ -61,6 +83,10 @@ _READERS: dict[str, Callable[[str], Fields]] = {
     "preemption.policy": _one_of(
         {"default": {}, "fence": {"preemption_fence": True}, "disabled": {"preemption_disabled": True}}
     ),
+    "timelimit.default": _time_limit("default_time_limit"),
+    "timelimit.max": _time_limit("max_time_limit"),
+    "gpu.default.cpus": _per_gpu("cpus_per_gpu", VCORE),
+    "gpu.default.memory": _per_gpu("memory_per_gpu", MEMORY),
     "preemption.delay": _preemption_delay,
     "preemption.priority": _one_of({"enabled": {"priority_preemption": True}, "disabled": {}}),
     QUOTA_DELAY: lambda text: {"quota_preemption_delay": parse_duration(text) or None},

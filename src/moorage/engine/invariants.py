@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from math import inf
 
 from moorage.engine.partition.partition import Partition
-from moorage.engine.state.jobs import DONE, NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Job, Task
+from moorage.engine.state.jobs import DONE, GATED, NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Job, Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.queues import chosen_group
 from moorage.engine.state.quota import Quota
@@ -36,7 +36,7 @@ def _differs(what: str, kept: object, counted: object) -> Iterator[str]:
 def _tasks(partition: Partition, tasks: list[Task]) -> Iterator[str]:
     nominated = {task for members in partition.nominations.values() for task in members}
     for task in tasks:
-        allocated = task.state not in (WAITING, DONE)
+        allocated = task.state not in (GATED, WAITING, DONE)
         facts = {
             "is done but still listed": task.state is DONE,
             "is booked without a node, or waits with one": allocated != (task.node is not None),
@@ -45,6 +45,8 @@ def _tasks(partition: Partition, tasks: list[Task]) -> Iterator[str]:
             "is held although it exists, or runs although it does not": task.state
             is (RUNNING if task.spec.hold else PLACEHOLDER),
             "is in line although it is booked": allocated and task.job_entries is not None,
+            "is wrongly behind or past its gate": (task.state is GATED)
+            != (task.job.gate is not None and task.job.gate.tasks.get(task.number) is task),
             "waits, but nothing will ever start it": task.state is WAITING and not _has_a_way(partition, task),
         }
         yield from (f"task {task.name} {fault}" for fault, found in facts.items() if found)
@@ -63,7 +65,7 @@ def _tasks(partition: Partition, tasks: list[Task]) -> Iterator[str]:
 
 def _has_a_way(partition: Partition, task: Task) -> bool:
     if gang := task.gang:
-        in_flux = (member.state in (TERMINATING, NOMINATED) for member in gang.members)
+        in_flux = (member.state in (TERMINATING, NOMINATED, GATED) for member in gang.members)
         return task in gang.members and (
             gang.job_entries is not None or gang in partition.degraded_gangs or any(in_flux)
         )

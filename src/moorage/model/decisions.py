@@ -94,7 +94,7 @@ class Drop(BaseDecision, frozen=True, tag="drop"):
 
     job: str
     task: str
-    cause: Literal["patience", "gang-timeout"]
+    cause: Literal["patience", "gang-timeout", "dependency"]
 
 
 class Notice(BaseDecision, frozen=True, tag="notice"):

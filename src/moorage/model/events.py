@@ -20,6 +20,8 @@ Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 Outcome = Literal["completed", "failed", "timed-out", "cancelled", "lost", "preempted"]
 
+Condition = Literal["success", "failure", "any"]
+
 _count_of = attrgetter("count")
 
 
@@ -95,6 +97,16 @@ class GangSpec(Value, frozen=True):
     def levels(self) -> tuple[str, ...]:
         """`prefer_same` as a tuple."""
         return (self.prefer_same,) if isinstance(self.prefer_same, str) else self.prefer_same or ()
+
+
+class Dependency(Value, frozen=True):
+    """A job succeeds if each of its tasks runs, and none ends with an outcome other than `completed`."""
+
+    job: Name
+    on: Condition = "success"
+
+    def is_met(self, succeeded: bool) -> bool:
+        return self.on == "any" or succeeded == (self.on == "success")
 
 
 class BaseEvent(Value, frozen=True, tag_field="type", kw_only=True):
@@ -180,6 +192,12 @@ class Submit(BaseEvent, frozen=True, tag="job"):
     partition: Name | None = None
     submitted: Seconds | None = None
     """When the job really arrived, if that was before this event. Jobs rank in the order of their events."""
+    held: bool = False
+    after: tuple[Dependency, ...] = ()
+    """Its tasks are eligible once all these are met, and are dropped once one never can be."""
+    max_running: Annotated[int, Meta(ge=1)] | None = None
+    as_requested: bool = False
+    """The queue's default and maximum time limit, and its defaults for each GPU, do not apply."""
 
     def __post_init__(self) -> None:
         if len(self.tasks) > 1 and sum(map(_count_of, self.tasks)) > MAX_TASKS_PER_EVENT:
@@ -230,6 +248,36 @@ class Update(BaseEvent, frozen=True, tag="update"):
     task: TaskGroup
 
 
+class UpdateJob(BaseEvent, frozen=True, tag="update-job"):
+    """Change what is given, for all of a job's tasks. Only a job with no running task can change its queue."""
+
+    job: Name
+    held: bool | None = None
+    tasks: tuple[Name, ...] = ()
+    """If any are named, `held` is for these alone."""
+    max_running: Annotated[int, Meta(ge=1)] | None = None
+    time_limit: Seconds | None = None
+    priority: Priority | None = None
+    queue: Name | None = None
+    as_requested: bool = False
+
+
+class Drain(BaseEvent, frozen=True, tag="drain"):
+    """From `start`, or from now, no task starts on these devices of a known node, or without any on the node."""
+
+    node: Name
+    devices: tuple[Name, ...] = ()
+    start: Seconds | None = None
+    reason: str = ""
+
+
+class Resume(BaseEvent, frozen=True, tag="resume"):
+    """End the drains of these devices, or without any all drains of the node."""
+
+    node: Name
+    devices: tuple[Name, ...] = ()
+
+
 class Cancel(BaseEvent, frozen=True, tag="cancel"):
     """End a job's running tasks at once and drop the waiting ones."""
 
@@ -264,6 +312,9 @@ Event = (
     | End
     | Requeue
     | Update
+    | UpdateJob
+    | Drain
+    | Resume
     | Cancel
     | Restore
     | Slice

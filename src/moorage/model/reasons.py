@@ -6,14 +6,17 @@ from typing import Literal
 from msgspec import Struct
 
 from moorage.model.decisions import Preempt
+from moorage.model.events import Dependency
 from moorage.model.resources import Resources
 
 JobState = Literal["new", "accepted", "running", "completing", "completed", "failed", "rejected"]
 
 
 class TaskState(StrEnum):
-    """A task is allocated, on a node and in its quotas, in every state but the first and the last."""
+    """A task is allocated, on a node and in its quotas, in every state but the first two and the last."""
 
+    GATED = "gated"
+    """A hold, a dependency, a throttle or a drain keeps it out of the pending queue."""
     WAITING = "waiting"
     NOMINATED = "promised"
     """It starts when its victims have left."""
@@ -112,7 +115,46 @@ class AwaitingTurn(Reason, frozen=True, tag="turn"):
     """Nothing blocks the task; the scheduler has not reached it yet."""
 
 
-Cause = OverQuota | TooManyJobs | NoRoom | GangIncomplete | Reserved | AwaitingVictims | AwaitingGang | AwaitingTurn
+class Held(Reason, frozen=True, tag="held"):
+    pass
+
+
+class AwaitingJobs(Reason, frozen=True, tag="dependency"):
+    dependencies: tuple[Dependency, ...]
+
+
+class Throttled(Reason, frozen=True, tag="max-running"):
+    limit: int
+
+
+class DrainedPart(Struct, frozen=True, omit_defaults=True):
+    node: str
+    device: str | None = None
+    reason: str = ""
+
+
+class Drained(Reason, frozen=True, tag="drained"):
+    parts: tuple[DrainedPart, ...]
+    blocker: NoRoom | GangIncomplete | None = None
+    """Why what is not drained has no room now. None if that would never be enough."""
+    start: float | None = None
+    """The drain is still to come, but the task's time limit would take it past this time."""
+
+
+Cause = (
+    OverQuota
+    | TooManyJobs
+    | NoRoom
+    | GangIncomplete
+    | Reserved
+    | AwaitingVictims
+    | AwaitingGang
+    | AwaitingTurn
+    | Held
+    | AwaitingJobs
+    | Throttled
+    | Drained
+)
 
 
 class NoPreemption(Struct, frozen=True, omit_defaults=True):

@@ -16,6 +16,10 @@ _PROPERTIES = {
     "preemption": "preemption.policy",
     "delay": "preemption.delay",
     "grace": "quota.preemption.delay",
+    "default_time": "timelimit.default",
+    "max_time": "timelimit.max",
+    "gpu_cpus": "gpu.default.cpus",
+    "gpu_memory": "gpu.default.memory",
 }
 
 

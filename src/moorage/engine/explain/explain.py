@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from moorage.engine.backfill.reservations import Reservations, may_reserve
 from moorage.engine.explain.causes import capacity_cause, job_limit_cause, preemption_cause, quota_cause
 from moorage.engine.explain.expected_start import forecast
+from moorage.engine.explain.gated import gated_waits, with_drains
 from moorage.engine.gangs.lifecycle import degraded_in_order
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.heaps import Entry, JobEntries, PendingClass
 from moorage.engine.planning.planner import is_possible, plan_unit
-from moorage.engine.state.jobs import NOMINATED, RUNNING, TERMINATING, WAITING, Job, Task, Unit, tasks_of
+from moorage.engine.state.jobs import GATED, NOMINATED, RUNNING, TERMINATING, WAITING, Job, Task, Unit, tasks_of
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import Quota
 from moorage.engine.state.shapes import Shape
@@ -44,8 +45,9 @@ def explain(partition: Partition, job_id: str) -> Explanation | None:
             for job_entries in entries_by_class
         ),
     ]
+    waits = [*(with_drains(partition, wait) for wait in waits), *gated_waits(partition, job)]
     place, in_line = explainer.place_in_line(entries_by_class[0]) if entries_by_class else (None, 0)
-    running, waiting = states[RUNNING] + states[TERMINATING], states[WAITING] + states[NOMINATED]
+    running, waiting = states[RUNNING] + states[TERMINATING], states[GATED] + states[WAITING] + states[NOMINATED]
     path = job.queue.path
     return Explanation(
         job_id, now, job.state, path, running, waiting, place, in_line, tuple(waits), job.evictions, job.message
@@ -80,7 +82,9 @@ def survey(partition: Partition) -> Iterator[Wait]:
         key=lambda job_entries: (explainer.path_key(job_entries.pending_class), explainer.strand_key(job_entries)),
     ):
         for cause, units in groupby(job_entries.units, judge):
-            yield _wait(list(units), cause)
+            yield with_drains(partition, _wait(list(units), cause))
+    for job in partition.jobs.values():
+        yield from gated_waits(partition, job)
 
 
 def _wait(units: list[Unit], cause: Cause, tasks: Iterable[Task] | None = None) -> Wait:

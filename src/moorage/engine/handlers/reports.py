@@ -8,6 +8,7 @@ from moorage.engine.gangs.placeholders import (
     time_orphaned_placeholders,
     update_waiting_placeholders,
 )
+from moorage.engine.gates.drains import resume, update_drained_from
 from moorage.engine.partition.new_tasks import shape_of
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import (
@@ -27,7 +28,7 @@ from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, TERMINATI
 from moorage.engine.state.runs import amend_run
 from moorage.model.decisions import Lost, Notice, RejectNode
 from moorage.model.errors import MoorageError
-from moorage.model.events import SetForeign, SetNode, TaskGroup
+from moorage.model.events import Resume, SetForeign, SetNode, TaskGroup
 
 
 def force(partition: Partition, task: Task, node_id: str) -> None:
@@ -66,11 +67,15 @@ def set_node(partition: Partition, event: SetNode) -> None:
     else:
         if node.tasks:
             recheck(partition, node)
+        if partition.drains:
+            update_drained_from(partition)
 
 
 def remove_node(partition: Partition, node_id: str) -> None:
     node_set = partition.node_set
     node = node_set.nodes[node_id]
+    if partition.drains:
+        resume(partition, Resume(node_id, at=partition.now))
     for task in list(node.tasks):
         if task.state is NOMINATED:
             withdraw_nomination(partition, task.gang or task)
@@ -83,6 +88,8 @@ def remove_node(partition: Partition, node_id: str) -> None:
         node_set.remove_foreign(foreign_id, partition.now)
     if node.registered:
         node_set.remove_node(node)
+    if partition.drains:
+        update_drained_from(partition)
 
 
 def set_foreign(partition: Partition, event: SetForeign) -> None:
@@ -110,6 +117,7 @@ def end_task(partition: Partition, task: Task, vacate: bool) -> None:
 
 
 def cancel(partition: Partition, job: Job) -> None:
+    job.succeeded = False
     for task in list(job.tasks.values()):
         end(partition, task, "cancelled")
     mark_completing(partition, job)

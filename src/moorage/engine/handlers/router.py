@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+from moorage.engine.gates import drains
 from moorage.engine.handlers import reports, submit
 from moorage.engine.handlers.kubelet_reports import observe, regrant
+from moorage.engine.handlers.update_job import update_job
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Task
 from moorage.engine.state.runs import amend_run, current_run
 from moorage.model import events
 from moorage.model.decisions import Notice, RejectNode
 
-_AboutAJob = events.End | events.Requeue | events.Update | events.Finish | events.Cancel
+_AboutAJob = events.End | events.Requeue | events.Update | events.UpdateJob | events.Finish | events.Cancel
 
 
 class Router:
@@ -31,6 +33,9 @@ class Router:
             events.End: self._apply_to_job,
             events.Requeue: self._apply_to_job,
             events.Update: self._apply_to_job,
+            events.UpdateJob: self._apply_to_job,
+            events.Drain: self._drain_or_resume,
+            events.Resume: self._drain_or_resume,
             events.Finish: self._apply_to_job,
             events.Cancel: self._apply_to_job,
         }
@@ -45,6 +50,8 @@ class Router:
         if isinstance(event, events.End):
             if task := job.tasks.get(event.task):
                 _note_reported_end(task, event, partition.now)
+                if event.outcome and event.outcome != "completed":
+                    job.succeeded = False
                 reports.end_task(partition, task, event.vacate)
         elif isinstance(event, events.Requeue):
             if task := job.tasks.get(event.task):
@@ -55,6 +62,8 @@ class Router:
                 partition.decisions.append(Notice(partition.now, job.id, fault))
             elif task := job.tasks.get(event.task.name or ""):
                 reports.update(partition, task, event.task)
+        elif isinstance(event, events.UpdateJob):
+            update_job(partition, job, event)
         elif isinstance(event, events.Finish):
             reports.finish(partition, job, event.count)
         else:
@@ -108,6 +117,16 @@ class Router:
     def _remove_node(self, event: events.RemoveNode) -> Partition | None:
         if partition := self._with_node(event.id):
             reports.remove_node(partition, event.id)
+        return partition
+
+    def _drain_or_resume(self, event: events.Drain | events.Resume) -> Partition | None:
+        partition = self._with_node(event.node)
+        if partition is None or not partition.node_set.nodes[event.node].registered:
+            return None
+        if isinstance(event, events.Drain):
+            drains.drain(partition, event)
+        else:
+            drains.resume(partition, event)
         return partition
 
     def _set_foreign(self, event: events.SetForeign) -> Partition:

@@ -2,11 +2,15 @@
 
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from moorage.config.dynamic import with_namespace_tags
 from moorage.config.placement import RECOVERY_QUEUE, Refused, place
 from moorage.engine.gangs.lifecycle import form_gang
 from moorage.engine.gangs.placeholders import replace_placeholder
+from moorage.engine.gates.review import add_rules
 from moorage.engine.handlers import reports
+from moorage.engine.handlers.queue_limits import policy_at, with_queue_defaults
 from moorage.engine.partition.new_tasks import new_tasks, shape_of
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import enqueue, remember, retire, set_state
@@ -33,6 +37,9 @@ def submit(partition: Partition, event: Submit) -> None:
     try:
         shapes = [shape_of(partition, spec) for spec in event.tasks]
         path = job.queue.path if job else _queue_for(partition, event)
+        if not event.as_requested and (queue := policy_at(partition, path)).properties.limits_tasks:
+            specs = [with_queue_defaults(queue, *each) for each in zip(event.tasks, shapes, strict=True)]
+            event, shapes = replace(event, tasks=specs), [shape_of(partition, spec) for spec in specs]
         if event.gang:
             _check_gang(partition, event, path)
         elif any(map(_is_hold, event.tasks)):
@@ -45,6 +52,10 @@ def submit(partition: Partition, event: Submit) -> None:
     elif event.tags and event.tags != job.tags and event.tags.get("namespace") == job.tags.get("namespace"):
         job.tags = event.tags
         _apply_namespace_tags(partition, job.queue, event.tags)
+    if event.held or event.after or event.max_running or partition.drains:
+        add_rules(partition, job, event)
+    if not job.succeeded and (not job.tasks or any(spec.name for spec in event.tasks)):
+        job.succeeded = True  # Its tasks are being run again.
     groups = []
     for spec, shape in zip(event.tasks, shapes, strict=True):
         if tasks := new_tasks(partition, job, spec, shape):

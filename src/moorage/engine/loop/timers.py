@@ -3,6 +3,8 @@
 from typing import assert_never
 
 from moorage.engine.gangs.lifecycle import expire_placeholders, give_up_degraded, time_out
+from moorage.engine.gates.drains import begin_drain
+from moorage.engine.gates.review import review
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end
 from moorage.engine.planning.commit import retry_nomination
@@ -29,6 +31,10 @@ def fire(partition: Partition, timer: timers.Timer) -> None:
             for task in timer.unstarted():
                 partition.decisions.append(Drop(partition.now, task.job.id, task.name, "patience"))
                 end(partition, task)
+        case timers.GateReview():
+            review(partition, timer.job)
+        case timers.DrainStart():
+            begin_drain(partition, timer.drain)
         case _:
             assert_never(timer)
     partition.dirty = True

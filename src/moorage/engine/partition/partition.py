@@ -18,6 +18,7 @@ from moorage.engine.state.shapes import Shapes
 from moorage.engine.state.timers import Timers
 from moorage.engine.vectors import Lanes
 from moorage.model.decisions import Decision
+from moorage.model.events import Drain
 from moorage.model.resources import Resources
 from moorage.model.runs import EndCause
 
@@ -58,6 +59,12 @@ class Partition:
         """Tasks that have alternative shapes. Those that no longer do are dropped as a round begins."""
         self.over_quota: dict[Queue, float] = {}
         """Queues above their own maximum, and since when."""
+        self.dependents: dict[str, dict[Job, None]] = {}
+        """By the id of an unfinished job, the jobs that follow it."""
+        self.drains: dict[tuple[str, str | None], Drain] = {}
+        """By node and device."""
+        self.drained_from = inf
+        """From when every node is drained."""
 
         # What has happened since the scheduler last looked.
         self.dirty = False

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import (
     DONE,
+    GATED,
     NOMINATED,
     PLACEHOLDER,
     RUNNING,
@@ -25,6 +26,7 @@ from moorage.engine.state.jobs import (
     Unit,
 )
 from moorage.engine.state.runs import amend_run, current_run
+from moorage.engine.state.timers import GateReview
 from moorage.model.decisions import EvictionCause, Finished, Hold, Nominate, Notice, Place, Preempt
 from moorage.model.reasons import JobState
 from moorage.model.runs import EndCause
@@ -69,6 +71,24 @@ def resize_run(partition: Partition, task: Task) -> None:
 
 def enqueue(partition: Partition, tasks: Sequence[Task]) -> None:
     """Give waiting tasks, which differ only in their numbers, their way to a node."""
+    job = tasks[0].job
+    if job.gate is None:
+        return enqueue_eligible(partition, tasks)
+    for task in tasks:
+        task.move_to(GATED)
+        job.gate.add(task, task.number, task.spec.time_limit)
+        if task.gang:
+            partition.changed_gangs[task.gang] = None
+    return review_gate_at(partition, job, partition.now)
+
+
+def review_gate_at(partition: Partition, job: Job, at: float) -> None:
+    if job.gate and at < job.gate.review_at:
+        job.gate.review_at = at
+        partition.timers.add(at, GateReview(job, at))
+
+
+def enqueue_eligible(partition: Partition, tasks: Sequence[Task]) -> None:
     first = tasks[0]
     if gang := first.gang or first.elastic_gang:
         partition.changed_gangs[gang] = None
@@ -79,9 +99,12 @@ def enqueue(partition: Partition, tasks: Sequence[Task]) -> None:
 
 
 def dequeue(partition: Partition, task: Task) -> None:
-    """The inverse of `enqueue`, for a task that is waiting or nominated."""
+    """The inverse of `enqueue`, for a task that is gated, waiting or nominated."""
     if task.state is NOMINATED:
         withdraw_nomination(partition, task.gang or task)
+    if task.state is GATED and task.job.gate:
+        del task.job.gate.tasks[task.number]
+        task.move_to(WAITING)
     if task.job_entries:
         partition.pending.withdraw(task)
     elif task.gang:
@@ -159,7 +182,11 @@ def end(partition: Partition, task: Task, cause: EndCause = "ended") -> None:
         partition.decisions.append(Hold(partition.now, job.id, task.name, None))
     else:
         dequeue(partition, task)
+        job.succeeded = job.succeeded and task.spec.hold
     task.move_to(DONE)
+    if job.gate is not None:
+        job.gate.held_tasks.pop(task, None)
+        review_gate_at(partition, job, partition.now)
     if task.reservation is not None:
         task.reservation = None
     del job.tasks[task.name]
@@ -199,6 +226,11 @@ def mark_completing(partition: Partition, job: Job) -> None:
     if job.state != "completing":
         set_state(partition, job, "completing")
         partition.completing[job] = partition.now
+    job.gate = None
+    for follower in partition.dependents.pop(job.id, ()) if partition.dependents else ():
+        if follower.gate:
+            follower.gate.unchecked.append(job.id)
+            review_gate_at(partition, follower, partition.now)
 
 
 def retire_idle_jobs(partition: Partition) -> None:
@@ -214,19 +246,34 @@ def retire(partition: Partition, job: Job, at: float) -> None:
     """Forget a job that has no task, but for a note of it. Its id may then start a new one."""
     queue = job.queue
     partition.completing.pop(job, None)
-    del partition.jobs[job.id], queue.jobs[job.id]
+    del partition.jobs[job.id]
+    leave_queue(partition, job)
+    log: list[tuple[float, JobState]] = [*job.log, (at, "failed" if job.failed else "completed")]
+    remember(
+        partition,
+        PastJob(
+            job.id,
+            queue.path,
+            job.user,
+            job.groups,
+            job.submitted,
+            log,
+            job.next_number,
+            job.evictions,
+            job.message,
+            job.succeeded,
+        ),
+    )
+
+
+def leave_queue(partition: Partition, job: Job) -> None:
+    queue = job.queue
+    del queue.jobs[job.id]
     if len(job.quotas) > len(queue.path_to_root):
         partition.tree.close_quotas(job)
     if not queue.jobs:
         for gone in partition.tree.prune(queue):
             partition.pending.forget(gone)
-    log: list[tuple[float, JobState]] = [*job.log, (at, "failed" if job.failed else "completed")]
-    remember(
-        partition,
-        PastJob(
-            job.id, queue.path, job.user, job.groups, job.submitted, log, job.next_number, job.evictions, job.message
-        ),
-    )
 
 
 def remember(partition: Partition, job: PastJob) -> None:

@@ -6,6 +6,8 @@ from moorage.model.reasons import TaskState
 
 
 class GangState(StrEnum):
+    GATED = "gated"
+    """Members are behind their job's gate, so none may start."""
     PENDING = "pending"
     """No member is placed, and it is in the pending queue as one unit."""
     NOMINATED = "nominated"
@@ -24,6 +26,7 @@ _PLACED = {TaskState.RUNNING, TaskState.PLACEHOLDER}
 GANG_TRANSITIONS: tuple[tuple[tuple[set[TaskState], ...], GangState], ...] = (
     (({TaskState.TERMINATING},), GangState.TERMINATING),
     (({TaskState.NOMINATED},), GangState.NOMINATED),
+    (({TaskState.GATED},), GangState.GATED),
     (({TaskState.WAITING}, _PLACED), GangState.DEGRADED),
     (({TaskState.WAITING},), GangState.PENDING),
     ((), GangState.RUNNING),

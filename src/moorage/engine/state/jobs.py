@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Final
 from msgspec import Struct
 
 from moorage.engine.state.gang_states import GangState
+from moorage.engine.state.gates import Gate
 from moorage.engine.vectors import Vector
 from moorage.model.decisions import Preempt
 from moorage.model.events import GangSpec, Submit, TaskGroup
@@ -28,10 +29,11 @@ if TYPE_CHECKING:
     from moorage.engine.state.shapes import Shape
 
 # Reading a member of an enum from its class is slow in Python 3.11, and every start does it.
-WAITING, NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, DONE = TaskState
+GATED, WAITING, NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, DONE = TaskState
 
 TASK_TRANSITIONS: Final = {
-    WAITING: {NOMINATED, PLACEHOLDER, RUNNING, DONE},
+    GATED: {WAITING},
+    WAITING: {GATED, NOMINATED, PLACEHOLDER, RUNNING, DONE},
     NOMINATED: {WAITING, PLACEHOLDER, RUNNING},
     PLACEHOLDER: {WAITING, DONE},
     # A task that is on a node can be reported there again, or as running on another.
@@ -146,6 +148,7 @@ class Job:
         "evictions",
         "failed",
         "gangs",
+        "gate",
         "groups",
         "id",
         "is_capped",
@@ -160,6 +163,7 @@ class Job:
         "serial",
         "state",
         "submitted",
+        "succeeded",
         "tags",
         "tasks",
         "used",
@@ -184,6 +188,7 @@ class Job:
         self.placeholders: dict[str | None, dict[Task, None]] = {}
         """Its declared members that do not exist yet, by role."""
         self.gangs: dict[Gang, None] = {}
+        self.gate: Gate[Task] | None = None
 
         self.quotas: tuple[Quota, ...] = ()
         """Everything that it is charged to: the queues from its leaf up, then its user's and group's limits."""
@@ -202,6 +207,8 @@ class Job:
         self.evictions: tuple[Preempt, ...] = ()
         self.message: str | None = None
         self.failed = False
+        self.succeeded = True
+        """So far, as a `Dependency` counts it."""
 
     def __repr__(self) -> str:
         return f"<job {self.id} {self.state}>"
@@ -219,6 +226,7 @@ class PastJob(Struct, frozen=True):
     next_number: int = 0
     evictions: tuple[Preempt, ...] = ()
     message: str | None = None
+    succeeded: bool = False
 
     @property
     def state(self) -> JobState:

@@ -11,6 +11,7 @@ from math import inf
 from msgspec import Struct
 
 from moorage.engine.state.jobs import DONE, PLACEHOLDER, Gang, Job, Task, Unit
+from moorage.model.events import Drain
 
 _MIN_COMPACTED = 1024
 
@@ -92,12 +93,38 @@ class Patience(Struct):
         return any(map(_is_unstarted, reversed(self.tasks)))
 
 
+class GateReview(Struct):
+    """Tasks of a job may have become eligible, or may have ceased to be."""
+
+    job: Job
+    at: float
+
+    def is_current(self) -> bool:
+        return self.job.gate is not None and self.job.gate.review_at == self.at
+
+
+class DrainStart(Struct):
+    drain: Drain
+    drains: dict[tuple[str, str | None], Drain]
+
+    def is_current(self) -> bool:
+        return self.drains.get((self.drain.node, next(iter(self.drain.devices), None))) is self.drain
+
+
 def _is_unstarted(task: Task) -> bool:
     return task.started is None and task.state is not DONE and task.state is not PLACEHOLDER
 
 
 Timer = (
-    Eligibility | GangTimeout | DegradedTimeout | PlaceholderTimeout | OrphanedPlaceholders | NominationRetry | Patience
+    Eligibility
+    | GangTimeout
+    | DegradedTimeout
+    | PlaceholderTimeout
+    | OrphanedPlaceholders
+    | NominationRetry
+    | Patience
+    | GateReview
+    | DrainStart
 )
 
 

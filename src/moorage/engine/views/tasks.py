@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from moorage.engine.state.jobs import NOMINATED, RUNNING, TERMINATING, WAITING, Task
+from moorage.engine.state.jobs import GATED, NOMINATED, RUNNING, TERMINATING, WAITING, Task
 from moorage.model.events import TaskGroup
 from moorage.model.views import TaskState, TaskView
 
-UNSTARTED = (WAITING, NOMINATED)
+UNSTARTED = (GATED, WAITING, NOMINATED)
 STARTED = (RUNNING, TERMINATING)
 
 

@@ -202,6 +202,8 @@ class JobGrouper:
             groups=origin.groups,
             tags=tags,
             submitted=origin.submitted,
+            # A pod's requests and deadline are what the kubelet enforces, so a queue's defaults cannot replace them.
+            as_requested=True,
         )
         return JobRecord(header, origin.originator, first, self._roles_of(first))
 

@@ -6,7 +6,7 @@ from moorage.model import reasons
 from moorage.model.decisions import Preempt
 from moorage.model.quantity import UNIT, VCORE, round_quantity
 from moorage.model.text.durations import describe_duration
-from moorage.model.text.wording import abbreviate, counted, describe_amount
+from moorage.model.text.wording import abbreviate, counted, describe_amount, plural
 from moorage.model.topology import is_gpu
 
 Clock = Callable[[float], str]
@@ -14,6 +14,7 @@ Clock = Callable[[float], str]
 
 MAX_WAITS_SHOWN = 5
 MAX_NODES_NAMED = 3
+MAX_JOBS_NAMED = 10
 
 
 def describe(cause: reasons.Cause, clock: Clock | None = None) -> str:
@@ -43,6 +44,14 @@ def describe(cause: reasons.Cause, clock: Clock | None = None) -> str:
             return f"Room is promised to it on {_nodes(cause.nodes)}; it waits for {leaving} to stop."
         case reasons.AwaitingGang():
             return "It starts only while the rest of its gang runs."
+        case reasons.Held():
+            return "It is on hold until it is released."
+        case reasons.AwaitingJobs():
+            return _describe_dependencies(cause)
+        case reasons.Throttled():
+            return f"Its job may run at most {counted(cause.limit, 'task')} at once."
+        case reasons.Drained():
+            return _describe_drains(cause, clock)
         case reasons.AwaitingTurn():
             return "Nothing is in its way; it is about to start."
 
@@ -91,6 +100,26 @@ def narrate(explanation: reasons.Explanation, clock: Clock = str) -> list[str]:
         lines.append("Tasks of other kinds wait behind these.")
     lines += [f"{clock(eviction.at)}: {describe_eviction(eviction)}" for eviction in explanation.evictions]
     return [*lines, explanation.message] if explanation.message else lines
+
+
+def _describe_dependencies(cause: reasons.AwaitingJobs) -> str:
+    clauses = []
+    for condition, verb in ("success", "complete"), ("any", "end"), ("failure", "fail"):
+        if jobs := [each.job for each in cause.dependencies if each.on == condition]:
+            clauses.append(f"{plural('job', len(jobs))} {abbreviate(jobs, MAX_JOBS_NAMED)}, which must {verb} first")
+    return f"It follows {', and '.join(clauses)}."
+
+
+def _describe_drains(cause: reasons.Drained, clock: Clock | None) -> str:
+    parts = [
+        (f"{part.device} of " if part.device else "") + part.node + (f" ({part.reason})" if part.reason else "")
+        for part in cause.parts
+    ]
+    if cause.start is not None:
+        when = f" at {clock(cause.start)}" if clock else ""
+        return f"By its time limit it would still be running when the drain of {_nodes(tuple(parts))} begins{when}."
+    drained = f"It waits while {abbreviate(parts, MAX_NODES_NAMED)} {'is' if len(parts) == 1 else 'are'} drained."
+    return f"{drained} {describe(cause.blocker, clock)}" if cause.blocker else drained
 
 
 def _describe_no_room(cause: reasons.NoRoom) -> str:

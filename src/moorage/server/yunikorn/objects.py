@@ -152,7 +152,7 @@ class Objects:
     def _requests(self, tasks: list[TaskReader]) -> Iterator[Fields]:
         """The log holds only what is quick to find for every task of a long list. `/api/v1` has the explanation."""
         for task in tasks:
-            if task.state in ("waiting", "promised"):
+            if task.state in ("gated", "waiting", "promised"):
                 cause = self._partition.limit_cause(task)
                 message = describe(cause) if cause else "It waits for free capacity on a node."
                 log = [{"message": message, "lastOccurrence": nanoseconds(self._service.engine.now), "count": 1}]

@@ -12,7 +12,11 @@ from moorage.model.text.sentences import describe_eviction, describe_wait
 from moorage.simulator.output.text import format_time
 from moorage.simulator.simulation import Simulation
 
-_DROP_CAUSES = {"patience": "patience ran out", "gang-timeout": "the gang timed out"}
+_DROP_CAUSES = {
+    "patience": "patience ran out",
+    "gang-timeout": "the gang timed out",
+    "dependency": "a dependency failed",
+}
 _MAX_NODES_LISTED = 3
 
 

@@ -1,0 +1,1 @@
+"""Holds, dependencies, throttles and drains: the rules that keep a task from waiting for its turn at all."""
