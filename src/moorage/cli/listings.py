@@ -1,25 +1,20 @@
 """`moorage jobs`, `moorage queues` and `moorage why`, for this machine or for a server elsewhere."""
 
-import functools
-import shlex
-import time
 from typing import TYPE_CHECKING, get_args
 
 import click
-import msgspec
+from msgspec.structs import asdict, replace
 
-from moorage.cli.control import JOB, print_notice
+from moorage.cli.clients import TARGET, Target, print_notice
+from moorage.cli.job_text import HEADINGS, clock, describe_amounts, describe_use, job_json, job_row, print_details
 from moorage.cli.listen import server_option
 from moorage.cli.output import json_option, plain, print_json, print_table
-from moorage.host.api.jobs import Details, Job, Request, State
+from moorage.host.api.jobs import Details, State, task_name
 from moorage.host.api.protocol import JobStatus
 from moorage.host.client.client import Client
 from moorage.host.client.options import queue_path
 from moorage.model.errors import MoorageError
-from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, round_quantity
 from moorage.model.reasons import AwaitingTurn, Explanation
-from moorage.model.resources import Amounts
-from moorage.model.text.wording import plural
 
 if TYPE_CHECKING:
     from moorage.server.api.client import Remote
@@ -34,7 +29,7 @@ def _remote(server: str) -> "Remote":
 
 
 @click.command()
-@click.argument("job", type=JOB, required=False)
+@click.argument("job", type=TARGET, required=False)
 @click.option("--user", help="Only this user's jobs.")
 @click.option("--queue", help="Only jobs in this queue or below it.")
 @click.option("--state", type=click.Choice(get_args(State)), help="Only jobs in this state.")
@@ -43,7 +38,7 @@ def _remote(server: str) -> "Remote":
 @json_option
 @server_option
 def jobs(
-    job: int | None,
+    job: Target | None,
     user: str | None,
     queue: str | None,
     state: State | None,
@@ -56,10 +51,10 @@ def jobs(
     if job is not None:
         if server:
             raise MoorageError("a job's command and tasks are shown only on its own machine; try `moorage why`")
-        return _show(Client().job(job), as_json)
+        return print_details(_details(Client(), job), as_json)
     limit = 2**31 if everything else limit if limit is not None else JSON_ROWS if as_json else ROWS
     if server:
-        by_state = {"outcome" if state in ("cancelled", "timed-out", "lost") else "state": state}
+        by_state = {"outcome" if state in ("cancelled", "timed-out", "preempted", "lost") else "state": state}
         page = _remote(server).jobs(limit, user=user, queue=queue and queue_path(queue), **by_state)
         found: object = page.items
         left_out, headings = (
@@ -67,14 +62,13 @@ def jobs(
             ["JOB", "USER", "QUEUE", "STATE", ">RUNNING", ">WAITING", "USES"],
         )
         rows = (
-            [j.id, j.user, j.queue or "", j.outcome or j.state, j.running, j.waiting, _amounts(j.used)]
+            [j.id, j.user, j.queue or "", j.outcome or j.state, j.running, j.waiting, describe_amounts(j.used)]
             for j in page.items
         )
     else:
         listing = Client().jobs(limit=limit, user=user, queue=queue, state=state)
-        found = listing.jobs
-        left_out, headings = listing.left_out, [">JOB", "NAME", "USER", "QUEUE", "STATE", ">TIME", "ASKS FOR"]
-        rows = ([j.id, j.name[:40], j.user, j.queue, _state(j), _age(j), _asks(j.request)] for j in listing.jobs)
+        found = list(map(job_json, listing.jobs)) if as_json else listing.jobs
+        left_out, headings, rows = listing.left_out, HEADINGS, (job_row(each) for each in listing.jobs)
     if as_json:
         print_json(found)
     elif found:
@@ -101,7 +95,7 @@ def queues(as_json: bool, server: str | None) -> None:
             (
                 [
                     (f"{view.partition}: " if several else "") + view.path + (" (draining)" if view.draining else ""),
-                    *map(_amounts, (view.used, view.guaranteed, view.max)),
+                    *map(describe_amounts, (view.used, view.guaranteed, view.max)),
                     view.running_jobs,
                     view.waiting_tasks,
                 ]
@@ -113,134 +107,80 @@ def queues(as_json: bool, server: str | None) -> None:
 
 
 @click.command()
-@click.argument("job", shell_complete=JOB.shell_complete)
+@click.argument("job", shell_complete=TARGET.shell_complete)
 @json_option
 @server_option
 def why(job: str, as_json: bool, server: str | None) -> None:
     """Say why JOB waits and when it should start, or how it ended."""
-    answer: Explanation | JobStatus
+    answer: object
     if server:
         answer = explanation = _remote(server).explanation(job)
         lines = _narrate(explanation)
     else:
-        client = Client()
-        answer = account = client.why(JOB.convert(job, None, None))
-        lines = _account(account) + ([] if account.job.ended else client.server_info().remarks)
+        client, target = Client(), TARGET.convert(job, None, None)
+        status = client.why(target.job)
+        answer = asdict(status) | {"job": job_json(status.job)}
+        lines = (
+            _describe_status(status)
+            if target.task is None
+            else _describe_task(_details(client, target), status, target.task)
+        )
+        lines += [] if status.job.ended else client.server_info().remarks
     if as_json:
         print_json(answer)
     else:
         click.echo("\n".join(map(plain, lines)))
 
 
-def cause_of_wait(account: JobStatus) -> str | None:
+def cause_of_wait(status: JobStatus) -> str | None:
     from moorage.model.text.sentences import describe
 
-    if account.awaits:
-        return f"It follows {plural('job', len(account.awaits))} {', '.join(map(str, account.awaits))}."
-    waits = account.explanation.waits if account.explanation else ()
-    return describe(waits[0].cause) if waits and not isinstance(waits[0].cause, AwaitingTurn) else None
+    waits = status.explanation.waits if status.explanation else ()
+    return describe(waits[0].cause, clock) if waits and not isinstance(waits[0].cause, AwaitingTurn) else None
 
 
-def _account(account: JobStatus) -> list[str]:
-    job = account.job
+def _details(client: Client, target: Target) -> Details:
+    details = client.job(target.job)
+    if target.task is None:
+        return details
+    if not details.job.request.has_task(target.task):
+        raise MoorageError(f"job {target.job} has no task {target.task}")
+    return replace(details, tasks=[task for task in details.tasks if task.index == target.task])
+
+
+def _describe_status(status: JobStatus) -> list[str]:
+    job = status.job
     if job.ended:
-        status = f" with status {job.exit_status}" if job.state == "failed" else ""
-        return [
-            f"Job {job.id} ended at {_clock(job.ended)} as {job.state}{status}"
-            + (f": {job.reason}" if job.reason else ".")
-        ]
-    if not account.explanation:
-        return [f"Job {job.id} has not joined {job.queue} yet. {cause_of_wait(account)}"]
-    lines = _narrate(account.explanation)
-    return [*lines, f"Note: {job.reason}"] if job.reason and job.reason not in "".join(lines) else lines
+        lines = [f"Job {job.id} ended at {clock(job.ended)} {_ending(job.state, job.exit_status, job.reason)}"]
+    else:
+        lines = _narrate(status.explanation) if status.explanation else []
+        lines += [f"Note: {job.reason}"] if job.reason and job.reason not in "".join(lines) else []
+    use = " ".join(f"{label}: {text}." for label, text in describe_use(job).items() if text)
+    return [*lines, use] if use else lines
+
+
+def _describe_task(details: Details, status: JobStatus, index: int) -> list[str]:
+    from moorage.model.text.sentences import describe_wait
+
+    name = task_name(status.job.id, index)
+    for task in details.tasks:
+        if task.exit_status is not None:
+            return [f"Task {name} ended at {clock(task.since)} {_ending(task.state, task.exit_status, task.reason)}"]
+        if task.state == "running":
+            return [f"Task {name} has been running since {clock(task.since)}."]
+    for wait in status.explanation.waits if status.explanation else ():
+        if name in wait.tasks:
+            return [f"Task {name} waits. {describe_wait(wait, clock)}"]
+    return _describe_status(status)
+
+
+def _ending(state: State, exit_status: int | None, reason: str | None) -> str:
+    return f"as {state}{f' with status {exit_status}' if state == 'failed' else ''}" + (
+        f": {reason}" if reason else "."
+    )
 
 
 def _narrate(explanation: Explanation) -> list[str]:
     from moorage.model.text.sentences import narrate
 
-    return narrate(explanation, clock=_clock)
-
-
-def _show(details: Details, as_json: bool) -> None:
-    job, command = details.job, details.command
-    secrets = command and {
-        "command": [_text(word) for word in command.words],
-        "folder": _text(command.folder),
-        "environment": {_text(name): _text(value) for name, value in command.environment.items()},
-    }
-    if as_json:
-        return print_json(msgspec.to_builtins(job) | {"tasks": details.tasks} | (secrets or {}))
-    facts = {
-        "Job": f"{job.id} ({job.name})",
-        "User": job.user,
-        "Queue": job.queue,
-        "State": _state(job) + (f": {job.reason}" if job.reason else ""),
-        "Asks for": _asks(job.request),
-        "Submitted": _clock(job.submitted),
-        "Started": job.started and _clock(job.started),
-        "Ended": job.ended and _clock(job.ended),
-        "Command": command and shlex.join(map(_text, command.words)),
-        "Folder": command and _text(command.folder),
-    }
-    click.echo("\n".join(f"{label:10} {plain(str(metadata))}" for label, metadata in facts.items() if metadata))
-    if details.tasks:
-        click.echo()
-        print_table(
-            [">TASK", "STATE", ">STATUS", ">STARTS", "CPUS", "GPUS"],
-            (
-                [
-                    t.index,
-                    t.state,
-                    "" if t.exit_status is None else t.exit_status,
-                    t.starts,
-                    _list(t.cpus),
-                    _list(t.devices),
-                ]
-                for t in details.tasks
-            ),
-        )
-    return None
-
-
-def _state(job: Job) -> str:
-    state = f"failed ({job.exit_status})" if job.state == "failed" else job.state
-    if job.request.count == 1 or job.state == "completed":
-        return state
-    counts = {"now": job.running, "done": job.completed, "failed": job.failed}
-    tasks = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    return f"{state} [{tasks}]" if tasks else state
-
-
-def _age(job: Job) -> str:
-    """How long it has waited, or else how long it has run."""
-    since = job.submitted if job.state == "waiting" else job.started
-    if since is None:
-        return ""
-    minutes, seconds = divmod(max(0, round((job.ended or time.time()) - since)), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-
-
-@functools.cache
-def _asks(request: Request) -> str:
-    amounts = {VCORE: request.cpus, MEMORY: request.memory, GPU: request.gpus, "GPU memory": request.gpu_memory}
-    each = _amounts(Amounts({name: round(amount * UNIT) for name, amount in amounts.items() if amount}))
-    return each if request.count == 1 else f"{'gang of ' if request.gang else ''}{request.count} x {each}"
-
-
-def _amounts(amounts: Amounts) -> str:
-    words = {VCORE: "CPU", GPU: "GPU"}
-    ordered = sorted(amounts.items(), key=lambda item: (item[0] != VCORE, item[0] != MEMORY))
-    return ", ".join(f"{round_quantity(amount, name)} {words.get(name, name)}" for name, amount in ordered) or "-"
-
-
-def _clock(moment: float) -> str:
-    today = time.localtime(moment)[:3] == time.localtime()[:3]
-    return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(moment))
-
-
-def _list(values: tuple[object, ...]) -> str:
-    return ",".join(map(str, values))
-
-
-def _text(word: bytes) -> str:
-    return word.decode(errors="backslashreplace")
+    return narrate(explanation, clock=clock)

@@ -9,13 +9,13 @@ from click.core import ParameterSource
 from moorage.cli.listen import host_and_port, listen_options
 from moorage.cli.output import plain
 from moorage.host.api.protocol import ServerInfo
-from moorage.host.api.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, Settings
+from moorage.host.api.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, MAX_GRACE_SECONDS, Settings
 from moorage.host.client.options import read_bytes
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
 from moorage.server.http.settings import Listen
 
 _FILE = click.Path(exists=True, dir_okay=False)
-_HOST_ONLY = ("config", "topology", "grace", "keep_days", "log_limit")
+_HOST_ONLY = ("config", "topology", "grace", "max_grace", "keep_days", "log_limit")
 
 
 def _log_limit(text: str) -> int:
@@ -36,6 +36,14 @@ def _log_limit(text: str) -> int:
     show_default=True,
     metavar="SECONDS",
     help="From SIGTERM to SIGKILL when a job is stopped.",
+)
+@click.option(
+    "--max-grace",
+    type=click.FloatRange(0, 86_400),
+    default=MAX_GRACE_SECONDS,
+    show_default=True,
+    metavar="SECONDS",
+    help="The longest that a job's own --grace and --signal may delay its stop.",
 )
 @click.option(
     "--keep-days",
@@ -72,6 +80,7 @@ def serve(
     config: str | None,
     topology: str | None,
     grace: float,
+    max_grace: float,
     keep_days: float,
     log_limit: int,
     record: Path | None,
@@ -98,7 +107,7 @@ def serve(
     else:
         # Links are left as they are, so that pointing one at another file counts as an edit.
         config, topology = (file and str(Path(file).absolute()) for file in (config, topology))
-        _serve_host(Settings(config, topology, grace, keep_days, log_limit), listen, record)
+        _serve_host(Settings(config, topology, grace, keep_days, log_limit, max_grace), listen, record)
 
 
 def _serve_host(settings: Settings, listen: Listen, record: Path | None) -> None:

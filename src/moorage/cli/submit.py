@@ -11,19 +11,30 @@ from typing import Any, Unpack
 import click
 from msgspec.structs import replace
 
-from moorage.cli.control import JOB, exit_like, print_notice
+from moorage.cli.clients import TARGET, Target, client, exit_like, print_notice, whole_job
 from moorage.host.api.jobs import MAX_TASKS, Job
 from moorage.host.api.protocol import Enqueue
-from moorage.host.client.client import Client, enqueue_call
-from moorage.host.client.connection import Connection
-from moorage.host.client.options import SubmitOptions, queue_path
+from moorage.host.client.client import SubmitOptions, enqueue_call
+from moorage.host.client.command import STANDARD_INPUT, reads_program_from_input
+from moorage.host.client.options import is_in_queue
 from moorage.host.client.terminal import Terminal, in_foreground
+from moorage.model.errors import MoorageError
 
 INTERRUPTED = 128 + signal.SIGINT
 QUIET_SECONDS = 1
 
+
+def _after_option(name: str, when: str) -> Callable[..., Any]:
+    def job_ids(_: click.Context, __: click.Parameter, targets: tuple[Target, ...]) -> list[int]:
+        return list(map(whole_job, targets))
+
+    return click.option(name, type=TARGET, multiple=True, callback=job_ids, help=f"Start only {when}. May be repeated.")
+
+
 _PARAMETERS = (
-    click.option("--cpus", metavar="N", help="CPUs for each task; a fraction shares one.  [default: 1]"),
+    click.option(
+        "--cpus", metavar="N", help="CPUs for each task; a fraction shares one.  [default: 1, or more with GPUs]"
+    ),
     click.option("--memory", metavar="SIZE", help="Set aside this much, such as 4Gi, and stop a task that uses more."),
     click.option("--gpus", metavar="N", help="Whole GPUs, or a share of one such as 0.25."),
     click.option("--gpu-memory", metavar="SIZE", help="A share of one GPU with this much free memory, such as 20Gi."),
@@ -37,26 +48,52 @@ _PARAMETERS = (
         "--count", type=click.IntRange(1, MAX_TASKS), help="Run so many tasks, told apart by $MOORAGE_TASK_INDEX."
     ),
     click.option("--gang", is_flag=True, help="Start all the tasks together, and stop them all if one fails."),
-    click.option("--after", type=JOB, multiple=True, help="Start only once that job has completed. May be repeated."),
+    click.option("--each", metavar="FILE", help="Run a task for each line, with the line in place of {}."),
+    click.option("--max-running", type=int, metavar="N", help="Run at most so many tasks at once."),
+    click.option("--retries", type=int, metavar="N", help="Start a task that fails again, up to so many times."),
+    click.option("--hold", is_flag=True, help="Start nothing until `moorage release`."),
+    _after_option("--after", "once that job has completed"),
+    _after_option("--after-any", "once that job has ended"),
+    _after_option("--after-failure", "if that job ends without completing"),
+    click.option(
+        "--script", metavar="FILE", help="Keep a copy of this script, or of - for standard input, and run it."
+    ),
+    click.option("--ignore-sbatch", is_flag=True, help="Run a script although its #SBATCH lines have no effect."),
+    click.option(
+        "--output", metavar="FILE", help="Write the output there; %j is the job's id and %a the task's index."
+    ),
+    click.option("--error", metavar="FILE", help="Write standard error there."),
+    click.option("--append", is_flag=True, help="Add to those files, and do not empty them first."),
+    click.option("--on-end", metavar="LINE", help="A line of shell to run when the job has ended, however it ends."),
+    click.option(
+        "--signal", metavar="SIG@TIME", help="Such as USR1@90s: sent that long before a time limit or preemption."
+    ),
+    click.option("--grace", metavar="TIME", help="From SIGTERM to SIGKILL.  [default: the server's]"),
+    click.option("--requeue/--no-requeue", default=True, help="Whether a preempted task starts again."),
+    click.option("--comment", help="Any text, for `moorage jobs JOB`."),
     click.option("--aligned", is_flag=True, help="Wait for GPUs and CPUs on as few NUMA nodes as the machine allows."),
     click.option("--chdir", "folder", metavar="DIR", help="Run there, and not in the current directory."),
     click.option("--dry-run", is_flag=True, help="Only say where and when the job would start."),
-    click.argument("command", nargs=-1, required=True),
+    click.argument("command", nargs=-1),
 )
 
 
 def _job_command(act: Callable[[Enqueue], None]) -> click.Command:
     @functools.wraps(act)
-    def command(command: tuple[str, ...], folder: str | None, dry_run: bool, **options: Unpack[SubmitOptions]) -> None:
-        call = enqueue_call(command, folder, None, options)
+    def command(command: tuple[str, ...], dry_run: bool, **options: Unpack[SubmitOptions]) -> None:
+        if not (command or options["script"]):
+            raise click.UsageError("Give a COMMAND, or a script with --script.")
+        if act.__name__ == "submit" and not options["script"] and reads_program_from_input(command):
+            if sys.stdin is None or os.isatty(0):
+                raise MoorageError(f"{command[0]} would have nothing to run; give it a script, or use `moorage run`")
+            options["script"], options["interpreter"] = STANDARD_INPUT, [w for w in command if w not in ("-", "-s")]
+            command = ()
+        call = enqueue_call(command, options)
         if not dry_run:
             return act(call)
         from moorage.cli.preview import describe_dry_run
 
-        click.echo("\n".join(describe_dry_run(Client().dry_run(**options))))
-        if call.request.after:
-            click.echo("That is if the jobs it follows had already completed.")
-        return None
+        return click.echo("\n".join(describe_dry_run(client().dry_run_request(call.request))))
 
     decorated: Callable[..., Any] = command
     for parameter in reversed(_PARAMETERS):
@@ -71,7 +108,7 @@ def submit(call: Enqueue) -> None:
 
     It runs in this directory with this environment. `moorage logs` shows its output.
     """
-    job = Client().enqueue(call)
+    job = client().enqueue(call)
     _warn_if_other_queue(job)
     click.echo(job.id)
 
@@ -89,7 +126,7 @@ class _Foreground:
     _job: Job
 
     def __init__(self, call: Enqueue) -> None:
-        self._client = Client()
+        self._client = client()
         self._cancelled = self._explained = False
         # Input is for one reader, and a terminal's only while we are in its foreground.
         reads = call.request.count == 1 and sys.stdin is not None and (not os.isatty(0) or in_foreground())
@@ -118,9 +155,12 @@ class _Foreground:
         if self._cancelled:
             raise KeyboardInterrupt
         self._cancelled = True
-        self._client.cancel(self._job.id)
+        try:
+            self._client.cancel(self._job.id)
+        except MoorageError:
+            raise KeyboardInterrupt from None  # Hanging up also cancels the job, even on a full disk.
 
-    def _idle(self, connection: Connection) -> None:
+    def _idle(self, connection: int) -> None:
         if self._job.state == "running":
             if self._terminal:
                 self._terminal.relay(connection)
@@ -140,5 +180,5 @@ def _on_interrupt(handler: Callable[..., object]) -> None:
 def _warn_if_other_queue(job: Job) -> None:
     """Placement rules skip a misspelt queue silently."""
     asked = job.request.queue
-    if asked and job.queue != queue_path(asked) and not job.queue.endswith(f".{asked.lower()}"):
+    if asked and not is_in_queue(job.queue, asked):
         print_notice(f"the placement rules put job {job.id} in {job.queue}, not in {asked}; see `moorage queues`")

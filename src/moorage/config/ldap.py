@@ -45,7 +45,7 @@ class Directory(Struct, frozen=True, kw_only=True, rename="pascal"):
         return tuple(dict.fromkeys([user, *map(_common_name, listed)]))
 
     def _search(self, query: str) -> list[str]:
-        tls = ldap3.Tls(validate=ssl.CERT_NONE if self.insecure else ssl.CERT_REQUIRED)
+        tls = ldap3.Tls(validate=ssl.CERT_NONE if self.insecure else ssl.CERT_REQUIRED, sni=self.host)
         server = ldap3.Server(
             self.host, self.port, self.use_tls, get_info=ldap3.NONE, tls=tls, connect_timeout=TIMEOUT_SECONDS
         )

@@ -37,6 +37,17 @@ def discover(nvml: Nvml | None = None, root: Path = Path("/")) -> Hardware:
     return Hardware(Resources(capacity), numa, tuple(_locate(pci, device, homes) for device in named(devices)))
 
 
+def rocm_order(root: Path = Path("/")) -> list[str]:
+    """The PCI addresses of AMD's GPUs, in the order in which ROCm numbers them: that of the kernel's KFD nodes."""
+    addresses = []
+    for node in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
+        properties = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _read(node / "properties"))}
+        if properties.get("simd_count"):
+            domain, location = properties.get("domain", 0), properties.get("location_id", 0)
+            addresses.append(f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 31:02x}.{location & 7}")
+    return addresses
+
+
 def _read(path: Path) -> str:
     """Kernels, containers and firmware each leave out some files."""
     try:

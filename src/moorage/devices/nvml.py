@@ -1,8 +1,8 @@
 """NVIDIA's GPUs, as their driver reports them. Calls block, and a machine without the driver has no GPUs."""
 
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pynvml
@@ -53,7 +53,9 @@ def _is_healthy(handle: object) -> bool:
 
 def _state(handle: object) -> GpuState:
     try:
-        processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle, otherwise=())
+        # Under MPS the first list has only the MPS server, and the second has its clients.
+        lists = pynvml.nvmlDeviceGetComputeRunningProcesses_v3, pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3
+        processes = [process for listed in lists for process in _if_supported(listed, handle, otherwise=())]
         return GpuState(_is_healthy(handle), {process.pid: process.usedGpuMemory or 0 for process in processes})
     except pynvml.NVMLError:
         return GpuState(healthy=False)
@@ -76,39 +78,37 @@ def _link_ends(handle: object) -> tuple[Counter[str], int]:
     return ends, switched
 
 
+@contextmanager
+def _session() -> Iterator[None]:
+    """NVML holds each GPU that it has been asked about open until it is shut down, and an open GPU cannot be reset."""
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
 class Nvml:
     def __init__(self) -> None:
-        self._handles: dict[str, object] = {}
         self.fault: str | None = None
         """Why there are no GPUs although NVIDIA's library is installed, as after an upgrade without a reboot."""
+        self.warnings: list[str] = []
+        """The GPUs that are left out, or whose links are unknown, each with the cause."""
+        self._indices: dict[str, int] = {}
+        self._by_address: dict[str, Device] = {}
+        self._link_ends: dict[str, Counter[str]] = {}
         try:
-            pynvml.nvmlInit()
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                with suppress(pynvml.NVMLError):  # This GPU is lost, or the process's cgroup denies it.
-                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    self._handles[pynvml.nvmlDeviceGetUUID(handle)] = handle
+            with _session():
+                for index in range(pynvml.nvmlDeviceGetCount()):
+                    self._add_gpu(index)
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
                 self.fault = f"NVIDIA's GPUs cannot be used: {error}"
 
     def gpus(self) -> tuple[Device, ...]:
         """In PCI order, with their UUIDs as ids. Their NUMA nodes are for sysfs to tell."""
-        gpus: dict[str, Device] = {}
-        ends: dict[str, Counter[str]] = {}
-        for uuid, handle in self._handles.items():
-            with suppress(pynvml.NVMLError):
-                address = _address(pynvml.nvmlDeviceGetPciInfo(handle))
-                ends[address], switched = _link_ends(handle)
-                memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
-                gpus[address] = Device(
-                    uuid,
-                    GPU,
-                    healthy=_state(handle).healthy,
-                    memory=memory.total if memory else 0,
-                    model=pynvml.nvmlDeviceGetName(handle),
-                    address=address,
-                    switch_links=switched,
-                )
+        gpus, ends = self._by_address, self._link_ends
 
         def links(address: str) -> tuple[tuple[str, int], ...]:
             # A link that is down at either end carries nothing.
@@ -117,6 +117,39 @@ class Nvml:
 
         return tuple(replace(gpus[address], links=links(address)) for address in sorted(gpus))
 
-    def poll(self) -> dict[str, GpuState]:
-        """By UUID. A GPU is healthy again once a reset has cleared what the driver held against it."""
-        return {uuid: _state(handle) for uuid, handle in self._handles.items()}
+    def poll(self, skip: Collection[str] = ()) -> dict[str, GpuState]:
+        """By UUID. The GPUs in `skip` are not touched. A GPU is healthy again once a reset has cleared its errors."""
+        states = {uuid: GpuState(healthy=False) for uuid in self._indices if uuid not in skip}
+        if states:
+            with suppress(pynvml.NVMLError), _session():
+                for uuid in states:
+                    with suppress(pynvml.NVMLError):
+                        handle = pynvml.nvmlDeviceGetHandleByIndex(self._indices[uuid])
+                        if pynvml.nvmlDeviceGetUUID(handle) == uuid:
+                            states[uuid] = _state(handle)
+        return states
+
+    def _add_gpu(self, index: int) -> None:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid, address = pynvml.nvmlDeviceGetUUID(handle), _address(pynvml.nvmlDeviceGetPciInfo(handle))
+            memory, model = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle), pynvml.nvmlDeviceGetName(handle)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:  # A cgroup denies it, so it is not ours to give out.
+                self.warnings.append(f"NVIDIA's GPU {index} is left out, because it does not answer: {error}")
+            return
+        try:
+            ends, switched = _link_ends(handle)
+        except pynvml.NVMLError as error:
+            ends, switched = Counter(), 0
+            self.warnings.append(f"{uuid} is given out as if it had no NVLinks, because they cannot be read: {error}")
+        self._indices[uuid], self._link_ends[address] = index, ends
+        self._by_address[address] = Device(
+            uuid,
+            GPU,
+            healthy=_state(handle).healthy,
+            memory=memory.total if memory else 0,
+            model=model,
+            address=address,
+            switch_links=switched,
+        )

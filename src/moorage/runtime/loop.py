@@ -2,12 +2,12 @@
 
 import asyncio
 import signal
-import time
 from collections.abc import Callable, Sequence
 
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
 from moorage.model.events import Event, Slice
+from moorage.runtime.clock import SteadyClock
 from moorage.runtime.outcomes import Outcomes
 
 # Steps of scheduling between two looks at the event loop: a few milliseconds, which is all that a burst can delay
@@ -32,11 +32,11 @@ class Runtime:
     a decision only later (`loop.call_soon`), so that all of them see events in the same order.
     """
 
-    def __init__(self, engine: Engine, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, engine: Engine, clock: Callable[[], float] | None = None) -> None:
         self.engine = engine
         self.listeners: list[Listener] = []
         self.outcomes = Outcomes()
-        self._clock = clock
+        self._clock = clock or SteadyClock()
         self._paused = False
         self._wake = asyncio.Event()
 

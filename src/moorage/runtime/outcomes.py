@@ -36,6 +36,10 @@ class Outcomes:
         if len(self._by_job) > RESULTS_KEPT:
             self._by_job.popitem(last=False)
 
+    def forget(self, job: str) -> None:
+        """The job has been requeued."""
+        self._by_job.pop(job, None)
+
     def of(self, job: str) -> JobResult | None:
         return self._by_job.get(job)
 

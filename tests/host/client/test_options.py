@@ -1,7 +1,8 @@
 import pytest
 
 from moorage.host.api.jobs import MAX_DEPENDENCIES, MAX_TASKS, Request
-from moorage.host.client.options import command_for, request_for
+from moorage.host.client.command import command_for
+from moorage.host.client.options import request_for
 from moorage.model.errors import MoorageError
 
 
@@ -61,8 +62,8 @@ def test_a_bad_option_is_named(options, error_text):
 def test_a_program_that_cannot_run_is_refused_with_a_hint(tmp_path, program, error_text):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(MoorageError, match=error_text):
-        command_for([program], tmp_path, None, Request())
+        command_for([program], {"folder": tmp_path}, Request())
 
 
 def test_an_earlier_job_may_still_build_the_program(tmp_path):
-    assert command_for(["./built"], tmp_path, None, Request(after=(1,))).words == [b"./built"]
+    assert command_for(["./built"], {"folder": tmp_path}, Request(after=(1,))).words == [b"./built"]

@@ -88,8 +88,8 @@ def test_a_job_follows_another_only_if_that_completes(box):
     assert [box.job(job).state for job in (follower, doomed, also_doomed)] == ["waiting", "cancelled", "cancelled"]
     box.open("good")
     assert box.client.wait(follower).state == "completed"
-    with pytest.raises(MoorageError, match=f"job {bad} has ended as failed"):
-        box.submit("true", after=[bad])
+    late = box.job(box.submit("true", after=[bad]))
+    assert (late.state, late.reason) == ("cancelled", f"it was to follow job {bad}, which ended as failed")
 
 
 def test_cancel_drops_what_waits_and_stops_what_runs(box):

@@ -23,20 +23,6 @@ partitions:
             resources: {{guaranteed: {{vcore: 2}}}}
 """
 
-# It answers from a file, in which a test says which process is on which GPU and which GPUs have errors.
-FAKE_NVML = """
-import json, pathlib, types
-class NVMLError(Exception): pass
-def _facts(): return json.loads(pathlib.Path(__file__).with_name("gpus.json").read_text())
-def nvmlDeviceGetCount(): return 8
-def nvmlDeviceGetHandleByIndex(index): return index
-def nvmlDeviceGetUUID(gpu): return f"GPU-0000000{gpu}"
-def nvmlDeviceGetTotalEccErrors(gpu, *kind): return gpu in _facts()["broken"]
-def nvmlDeviceGetComputeRunningProcesses(gpu):
-    return [types.SimpleNamespace(pid=pid, usedGpuMemory=1) for pid, on in _facts()["users"] if on == gpu]
-def __getattr__(name): return lambda *_: (0, 0)
-"""
-
 
 def maximum_of_a(server):
     return next(queue.max["vcore"] for queue in server.client.queues() if queue.path == "root.a")
@@ -108,16 +94,9 @@ def stored_memory(server):
     return json.loads(server.in_database("SELECT value FROM facts WHERE name = 'memory'")[0][0])
 
 
-def report_gpus(server, users=(), broken=()):
-    (server.folder / "next.json").write_text(json.dumps({"users": users, "broken": broken}))
-    (server.folder / "next.json").replace(server.folder / "gpus.json")
-
-
 def test_declared_gpu_memory_is_what_counts_and_a_foreign_process_keeps_its_gpu(server):
     """Eight 80 GB GPUs, an outside process on one, and forty jobs that declare 20 GB and have allocated nothing yet."""
-    (server.folder / "pynvml.py").write_text(FAKE_NVML)
-    server.env["PYTHONPATH"] = str(server.folder)
-    report_gpus(server, users=[(1, 4)])
+    server.report_gpus(users=[(1, 4)])
     server.start(cpus=48, gpus=8)
     jobs = [server.submit("echo $$; exec sleep 600", gpu_memory="20G") for _ in range(40)]
 
@@ -129,18 +108,16 @@ def test_declared_gpu_memory_is_what_counts_and_a_foreign_process_keeps_its_gpu(
     assert f"{gpu_uuid(4)} is used outside the queue, by process 1" in server.cli("queues").stderr
 
     ours = int(eventually(lambda: server.log(jobs[0])))
-    report_gpus(server, users=[(ours, 0)], broken=[7])
+    server.report_gpus(users=[(ours, 0)], broken=[7])
     eventually(lambda: gpus_in_use().count(gpu_uuid(4)) == 4)
     assert server.client.server_info().remarks == [f"{gpu_uuid(7)} is unhealthy"]
 
 
 def test_in_a_container_the_hosts_process_ids_of_our_jobs_are_not_taken_for_foreign(server):
     require(can_unshare("--pid", "--fork", "--mount-proc"), "root with PID namespaces")
-    (server.folder / "pynvml.py").write_text(FAKE_NVML)
     (server.folder / "libcuda.so.1").write_text("a fake")
-    server.env["PYTHONPATH"] = str(server.folder)
     server.prefix = ["unshare", "--pid", "--kill-child", "--mount-proc"]
-    report_gpus(server)
+    server.report_gpus()
     server.start(cpus=8, gpus=2)
     computes = (
         "import mmap, time; f = open('libcuda.so.1', 'r+'); m = mmap.mmap(f.fileno(), 0); print(); time.sleep(600)"
@@ -154,12 +131,12 @@ def test_in_a_container_the_hosts_process_ids_of_our_jobs_are_not_taken_for_fore
         expected = [f"{name} is used outside the queue, by {who}" for name, who in by_gpu.items()]
         eventually(lambda: server.client.server_info().remarks == expected)
 
-    report_gpus(server, users=[(90_001, used), (90_002, other)])
+    server.report_gpus(users=[(90_001, used), (90_002, other)])
     until_foreign(**{gpu_uuid(other): "process 90002"})
-    assert server.output(server.submit("echo $CUDA_VISIBLE_DEVICES", gpus=0.5)) == f"{gpu}\n"
-    report_gpus(server, users=[(90_001, used), (90_003, used)])
+    assert server.output(server.submit("echo $CUDA_VISIBLE_DEVICES", gpus=0.5)) == f"{used}\n"
+    server.report_gpus(users=[(90_001, used), (90_003, used)])
     until_foreign(**{gpu: "processes 90001, 90003"})
-    report_gpus(server, users=[(90_001, used)])
+    server.report_gpus(users=[(90_001, used)])
     until_foreign()
     server.hold("gate")  # An idle server looks only now and then.
     server.client.cancel(ours)

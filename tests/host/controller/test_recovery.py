@@ -17,7 +17,7 @@ from tests.support import eventually, require
 
 
 def test_a_job_is_stored_once_before_submit_returns(host):
-    call = enqueue_call(["true"], None, None, {})
+    call = enqueue_call(["true"], {})
     job = host.client.enqueue(call).id
     assert host.in_database("SELECT max(id) FROM jobs") == [(job,)]
     assert host.client.enqueue(call).id == job
@@ -25,7 +25,7 @@ def test_a_job_is_stored_once_before_submit_returns(host):
 
 def test_a_run_whose_job_is_forgotten_does_not_start_it_again(host):
     with pytest.raises(MoorageError, match="no longer knows this job"):
-        host.client.enqueue(replace(enqueue_call(["true"], None, None, {}), accepted=True))
+        host.client.enqueue(replace(enqueue_call(["true"], {}), accepted=True))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -34,7 +34,7 @@ def test_jobs_outlive_the_server_with_their_status_their_gpus_and_their_order(se
     ends_meanwhile, goes_on = server.hold("first", status=3, gpus=1), server.hold("second", status=4, gpus=1)
     waiting = [server.submit(f"echo {n} $CUDA_VISIBLE_DEVICES >> order", gpus=1) for n in range(3)]
     follower = server.submit("true", after=waiting)
-    (freed,) = server.client.job(ends_meanwhile).tasks[0].devices
+    (freed,) = server.client.job(ends_meanwhile).tasks[0].gpus
     eventually(lambda: len(list(server.state.glob("runs/*.json"))) == 2)
     server.stop(number)
     server.open("first")
@@ -66,7 +66,7 @@ def test_killing_the_server_at_random_moments_loses_nothing_and_starts_nothing_t
     def submit_all():
         for number, (seconds, status) in enumerate(plans):
             line = f"echo {number} >> started; sleep {seconds}; exit {status}"
-            call = enqueue_call(shell(line), server.folder, None, {})
+            call = enqueue_call(shell(line), {"folder": server.folder})
             while len(statuses) == number:
                 with suppress(NoServer):
                     statuses[server.client.enqueue(call).id] = status

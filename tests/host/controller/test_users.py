@@ -90,7 +90,7 @@ def test_a_job_has_its_owners_rights_and_no_more(shared):
     # The client's own checks are made with root's rights here, so only the server stands in the way.
     (closed := shared.folder / "closed").mkdir(mode=0o700)
     shutil.copy("/bin/true", closed)
-    for call in (enqueue_call(["true"], closed, None, {}), enqueue_call([closed / "true"], "/", None, {})):
+    for call in (enqueue_call(["true"], {"folder": closed}), enqueue_call([closed / "true"], {"folder": "/"})):
         job = as_user(U, lambda call=call: shared.client.enqueue(call).id)
         assert "Permission denied" in shared.client.wait(job).reason
     for secret in ("jobs.sqlite", "jobs.sqlite-wal", f"logs/{job}-0.log"):
@@ -107,7 +107,9 @@ def test_only_the_owner_root_and_administrators_control_a_job(shared):
     assert as_user(V, lambda: client.job(jobs[0])).command is None
     for uid, job in zip((U, ADMIN, 0), jobs, strict=True):
         assert as_user(uid, lambda job=job: eventually(lambda: shared.log(job))) == "private\n"
-        assert as_user(uid, lambda job=job: client.job(job)).command.environment[b"KEY"] == b"secret"
+        assert as_user(uid, lambda job=job: client.job(job)).command.environment == (
+            {} if uid == ADMIN else {b"KEY": b"secret", b"PWD": bytes(shared.folder)}
+        )
         as_user(uid, lambda job=job: client.cancel(job))
         assert client.wait(job).state == "cancelled"
 

@@ -6,7 +6,6 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from tests.host.support.server import gpu_uuid
 from tests.support import moorage, require
 
 HERE = Path(__file__).parents[1] / "support"
@@ -28,7 +27,7 @@ def test_its_state_opens_whole_and_its_unfinished_jobs_go_on(server):
     assert (first.job.name, first.job.request.memory, first.job.request.time) == ("first", 2**30, 60)
     assert (first.command.words, first.command.environment[b"PATH"]) == ([b"sh", b"-c", b"exit 3"], b"/bin:/usr/bin")
     assert [(task.exit_status, task.starts) for task in array.tasks] == [(0, 1), (5, 1), (0, 1)]
-    assert array.tasks[1].devices == (gpu_uuid(0),)
+    assert array.tasks[1].devices == ("GPU-00000000",)
     assert (server.log(2), server.log(3)) == ("0\n2\n", "later\n")
     assert server.submit("true") == 5
 
@@ -49,7 +48,7 @@ def test_its_recording_replays(tmp_path):
     decided = [json.loads(line) for line in (tmp_path / "decided").read_text().splitlines()]
     assert [(each["task"], each.get("devices")) for each in decided if each["type"] == "place"] == [
         ("1-0", None),
-        ("2-0", [gpu_uuid(0)]),
-        ("2-1", [gpu_uuid(0)]),
+        ("2-0", ["GPU-00000000"]),
+        ("2-1", ["GPU-00000000"]),
     ]
     assert [each["job"] for each in decided if each["type"] == "accept"] == ["1", "2", "3"]

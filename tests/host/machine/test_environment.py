@@ -16,6 +16,8 @@ from moorage.host.machine import node_monitor
 from moorage.host.machine.runs import Runs
 from moorage.host.supervisor import fd_passing, linux
 from moorage.model.errors import MoorageError
+from moorage.model.quantity import GPU
+from moorage.model.topology import Device
 from moorage.runtime.loop import Runtime
 from tests.support import eventually
 
@@ -36,7 +38,7 @@ def test_machines_that_share_a_home_keep_their_states_apart(tmp_path, monkeypatc
 def test_memory_is_limited_on_a_kernel_that_does_not_split_shares_by_kind(monkeypatch):
     tables = {"status": {b"RssAnon:": 100 * MIB}, "smaps_rollup": {b"Pss:": 60 * MIB}}
     monkeypatch.setattr(linux, "_sizes_in", lambda table: tables[table.rpartition("/")[2]])
-    assert [linux.use_more_memory_than([1, 2], limit * MIB) for limit in (110, 130)] == [True, False]
+    assert [linux.memory_above([1, 2], limit * MIB) for limit in (110, 130)] == [120 * MIB, 0]
 
 
 def test_a_kernel_that_cannot_list_children_is_refused(tmp_path, monkeypatch):
@@ -73,11 +75,12 @@ def test_a_signal_in_the_middle_of_a_launch_loses_none_of_it():
 
 def test_a_gpu_that_hangs_holds_up_no_submission_for_long(monkeypatch):
     released, polls = threading.Event(), []
-    monkeypatch.setattr(Nvml, "poll", lambda _: polls.append(released.wait()) or {})
+    monkeypatch.setattr(Nvml, "gpus", lambda _: (Device("GPU-hangs", GPU, address="0000:01:00.0"),))
+    monkeypatch.setattr(Nvml, "poll", lambda *_: polls.append(released.wait()) or {})
     monkeypatch.setattr(node_monitor, "REFRESH_TIMEOUT_SECONDS", 0.05)
 
     async def submit_twice():
-        node = node_monitor.NodeMonitor(None, Runtime(Engine()), dict)
+        node = node_monitor.NodeMonitor(None, Runtime(Engine()), dict, set)
         await node.refresh_with_timeout()
         await node.refresh_with_timeout()
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from moorage.host.supervisor.cgroups import SERVER_GROUP, TaskCgroup, claim_subtree, own_cgroup
-from tests.host.support.server import gpu_uuid, is_alive, pid_in, shell
+from tests.host.support.server import is_alive, pid_in, shell
 from tests.support import eventually, require
 
 ESCAPE = "(setsid sh -c 'trap \"\" TERM; echo $$ > {0}; exec sleep 600' &); until [ -s {0} ]; do sleep 0.01; done"
@@ -41,7 +41,7 @@ def test_a_task_sees_only_its_gpus_and_gets_threads_to_match(box):
     line = 'echo "[${CUDA_VISIBLE_DEVICES-unset}] $OMP_NUM_THREADS $MKL_NUM_THREADS"'
     inherited = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "OMP_NUM_THREADS": "64", "MKL_NUM_THREADS": "1"}
     assert box.output(box.submit(line, env=inherited, cpus=3)) == "[] 3 1\n"
-    one_socket = {f"[{gpu_uuid(first)},{gpu_uuid(first + 1)}] 2 2\n" for first in (0, 2)}
+    one_socket = {f"[{first},{first + 1}] 2 2\n" for first in (0, 2)}
     assert box.output(box.submit(line, env={}, gpus=2, cpus=2, aligned=True)) in one_socket
 
 

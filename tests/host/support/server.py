@@ -1,6 +1,8 @@
 """A real server on a state folder of its own, and the means to watch it."""
 
+import json
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -30,7 +32,8 @@ def pid_in(file):
 
 
 def gpu_uuid(number):
-    return f"GPU-0000000{number}"
+    """Servers lock GPUs by UUID across the machine, so test processes that run side by side each have their own."""
+    return f"GPU-{os.getpid()}-{number}"
 
 
 def describe_machine(file, cpus, gpus=0):
@@ -84,6 +87,16 @@ class Server:
         self.url = line.split()[1]
         self.process.stdout.readline()
         return self
+
+    def report_gpus(self, users=(), *, count=8, **facts):
+        """Have a fake NVML answer. A user is a process id, a GPU and perhaps its bytes there."""
+        if not (self.folder / "pynvml.py").exists():
+            shutil.copy(Path(__file__).with_name("fake_nvml.py"), self.folder / "pynvml.py")
+        self.env["PYTHONPATH"] = str(self.folder)
+        defaults = {"prefix": gpu_uuid(""), "buses": list(range(1, 9)), "broken": [], "bad_links": [], "mps_users": []}
+        facts = defaults | {"count": count, "users": [(*user, 2**32)[:3] for user in users]} | facts
+        (self.folder / "next.json").write_text(json.dumps(facts))
+        (self.folder / "next.json").replace(self.folder / "gpus.json")
 
     def stop(self, number=signal.SIGTERM):
         """Only the server. Its fork server is remembered, so that `close` can end what is left."""

@@ -40,20 +40,20 @@ def socket_dir() -> Path:
 
 
 @contextmanager
-def socket_address(folder: Path) -> Iterator[str]:
+def socket_address(directory: Path) -> Iterator[str]:
     """An address for the directory's socket that fits the kernel's 108 bytes, however deep the directory lies."""
-    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    handle = os.open(directory, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{handle}/{SOCKET}"
     finally:
         os.close(handle)
 
 
-def try_lock(folder: Path) -> int | None:
+def try_lock(directory: Path) -> int | None:
     """A descriptor that makes its holder the directory's only server, or None if there already is one."""
-    folder.mkdir(mode=0o755, parents=True, exist_ok=True)
-    _make_safe(folder)
-    lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    directory.mkdir(mode=0o755, parents=True, exist_ok=True)
+    _make_safe(directory)
+    lock = os.open(directory / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -62,10 +62,10 @@ def try_lock(folder: Path) -> int | None:
     return lock
 
 
-def _make_safe(folder: Path) -> None:
+def _make_safe(directory: Path) -> None:
     """Whoever can change the state can run commands as the server's user."""
-    status = folder.stat()
+    status = directory.stat()
     if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
-        raise MoorageError(f"{folder} is not a directory of your own, so it cannot hold your server's state")
+        raise MoorageError(f"{directory} is not a directory of your own, so it cannot hold your server's state")
     if status.st_mode & 0o022:
-        folder.chmod(stat.S_IMODE(status.st_mode) & ~0o022)
+        directory.chmod(stat.S_IMODE(status.st_mode) & ~0o022)

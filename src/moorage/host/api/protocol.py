@@ -10,17 +10,33 @@ from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
-from moorage.host.api.jobs import Command, Job, JobId, Request, State
-from moorage.model.events import Seconds
+from moorage.host.api.jobs import (
+    MAX_TASKS,
+    Command,
+    Job,
+    JobId,
+    JobIds,
+    Request,
+    SignalNumber,
+    SignalTarget,
+    State,
+    TaskCount,
+    TaskIndex,
+    Text,
+    TimeLimit,
+)
+from moorage.model.events import Name, Priority, Seconds
 from moorage.model.reasons import Explanation
 
 T = TypeVar("T")
 
 MAX_CALL_BYTES = 16 * 2**20
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+TaskIndices = Annotated[tuple[TaskIndex, ...], Meta(max_length=MAX_TASKS)]
+GpuNumbers = Annotated[tuple[Count, ...], Meta(max_length=1024)]
 
 
-class BaseCall(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+class BaseCall(Struct, frozen=True, tag=True, omit_defaults=True, forbid_unknown_fields=True):
     pass
 
 
@@ -42,6 +58,12 @@ class Enqueue(BaseCall, frozen=True):
     terminal: bool = False
     accepted: bool = False
     """A server has accepted it before, so one that does not know the token must not run it a second time."""
+    items: list[bytes] = []
+    """The lines of `--each`, one for each task."""
+
+    def __post_init__(self) -> None:
+        if self.items and (len(self.items) != self.request.count or self.request.index_ranges):
+            raise ValueError("a job needs one item for each of its tasks, which count from 0")
 
 
 class DryRunJob(BaseCall, frozen=True, tag="Rehearse"):
@@ -53,6 +75,12 @@ class ListJobs(BaseCall, frozen=True):
     user: str | None = None
     queue: str | None = None
     state: State | None = None
+    ids: JobIds | None = None
+    name: str | None = None
+    unfinished: bool = False
+    since: Seconds | None = None
+    """Leave out the jobs that ended before this time."""
+    tasks: bool = False
 
 
 class Show(BaseCall, frozen=True):
@@ -75,8 +103,66 @@ class OpenLog(BaseCall, frozen=True):
     task: Count
 
 
-class CancelJob(BaseCall, frozen=True):
+class JobCall(BaseCall, frozen=True):
+    """Acts on some tasks of a job, or without `tasks` on the job. The reply is the job, once the change is stored."""
+
     job: JobId
+    tasks: TaskIndices = ()
+
+
+class CancelJob(JobCall, frozen=True):
+    pass
+
+
+class HoldJob(JobCall, frozen=True):
+    pass
+
+
+class ReleaseJob(JobCall, frozen=True):
+    pass
+
+
+class RequeueJob(JobCall, frozen=True):
+    failed: bool = False
+    """Only the tasks that have ended without completing."""
+
+
+class SignalJob(JobCall, frozen=True):
+    signal: SignalNumber = 15
+    target: SignalTarget | None = None
+    """None is `handlers` if any process has one, and otherwise `all`."""
+
+
+class UpdateJob(BaseCall, frozen=True):
+    """Only the fields that are given change."""
+
+    job: JobId
+    time: TimeLimit | None = None
+    priority: Priority | None = None
+    queue: Name | None = None
+    max_running: TaskCount | None = None
+
+
+class CancelAll(BaseCall, frozen=True):
+    """Cancel the caller's unfinished jobs. The reply is their ids."""
+
+
+class ListMine(BaseCall, frozen=True):
+    """The reply is the ids of the caller's unfinished jobs."""
+
+
+class DrainMachine(BaseCall, frozen=True):
+    """Start no task on these GPUs, or without any on the machine. The reply is the `ServerInfo`."""
+
+    gpus: GpuNumbers = ()
+    start: Seconds | None = None
+    reason: Text = ""
+
+
+class ResumeMachine(BaseCall, frozen=True):
+    """End the drains of these GPUs, or without any all drains. The reply is the `ServerInfo`."""
+
+    gpus: GpuNumbers = ()
 
 
 class ListQueues(BaseCall, frozen=True):
@@ -99,6 +185,15 @@ Call = (
     | AwaitEnd
     | OpenLog
     | CancelJob
+    | HoldJob
+    | ReleaseJob
+    | RequeueJob
+    | SignalJob
+    | UpdateJob
+    | CancelAll
+    | ListMine
+    | DrainMachine
+    | ResumeMachine
     | ListQueues
     | PreviewConfig
 )
@@ -116,14 +211,20 @@ class ServerInfo(Struct, frozen=True):
     confinement: str
     remarks: list[str]
     """Current problems, such as a refused edit of the configuration or a GPU that is used outside the queue."""
+    node: str = ""
+    """The machine's name."""
+    max_grace: float = 0
+    drained: bool = False
+    """The whole machine is drained now."""
 
 
 class JobStatus(Struct, frozen=True):
-    """A job's status. The engine has no explanation of one that has ended, or that `awaits` other jobs."""
+    """A job's status. The engine has no explanation of one that has ended."""
 
     job: Job
     explanation: Explanation | None = None
     awaits: list[int] = []
+    """The unfinished jobs that it follows."""
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:

@@ -6,181 +6,187 @@ print(client.wait(job.id).exit_status, b"".join(client.logs(job.id)))
 """
 
 import os
-import select
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, Unpack
-
-from msgspec.structs import replace
+from typing import TYPE_CHECKING, Unpack
 
 from moorage.host.api import protocol
-from moorage.host.api.jobs import Details, Job, Listing, State
+from moorage.host.api.jobs import Details, Job, Listing, Request, SignalTarget, State
 from moorage.host.api.paths import socket_dir
-from moorage.host.client.connection import Connection, NoServer
-from moorage.host.client.options import SubmitOptions, Word, command_for, queue_path, request_for
+from moorage.host.client.backend import Backend, Idle
+from moorage.host.client.command import CommandOptions, Word, command_for, items_for
+from moorage.host.client.local import LocalBackend
+from moorage.host.client.options import RequestOptions, convert_options, queue_path, read_signal, request_for
 
 if TYPE_CHECKING:
     from moorage.model.views import ConfigPreview, DryRun, QueueView
 
-T = TypeVar("T")
 
-FOLLOW_SECONDS = 0.1
-MAX_REPEATS = 10
-# After losing a server, leave whoever is restarting it some time before starting a private one.
-RECONNECT_SECONDS = 0.5
-
-Idle = Callable[[Connection], None]
-"""Does something useful until the connection has a reply to read."""
+class SubmitOptions(RequestOptions, CommandOptions, total=False):
+    """The options of `moorage submit`."""
 
 
 class Client:
-    """Talks to this machine's server. Calls carry on across a restart of the server, and errors are `MoorageError`."""
+    """Submits and controls jobs, by default on this machine. Errors are `MoorageError`.
 
-    def __init__(self, state_dir: Word | None = None, *, start_server: bool = True) -> None:
-        self._folder = Path(state_dir).absolute() if state_dir else socket_dir()
-        self._start_server = start_server
+    A method that takes `tasks` acts on the tasks with those indices, and without any on the whole job. A change is
+    stored when its method returns.
+    """
 
-    def submit(
-        self,
-        command: Sequence[Word],
-        *,
-        folder: Word | None = None,
-        env: Mapping[str, str] | None = None,
-        **options: Unpack[SubmitOptions],
-    ) -> Job:
-        """Queue a command. The job is stored when this returns."""
-        return self.enqueue(enqueue_call(command, folder, env, options))
+    def __init__(
+        self, state_dir: Word | None = None, *, start_server: bool = True, backend: Backend | None = None
+    ) -> None:
+        self._backend = backend or LocalBackend(
+            Path(state_dir).absolute() if state_dir else socket_dir(), start_server=start_server
+        )
 
-    def run(
-        self,
-        command: Sequence[Word],
-        *,
-        folder: Word | None = None,
-        env: Mapping[str, str] | None = None,
-        **options: Unpack[SubmitOptions],
-    ) -> Job:
+    def submit(self, command: Sequence[Word] = (), **options: Unpack[SubmitOptions]) -> Job:
+        """Queue a command, or with `script` a script and its arguments."""
+        return self.enqueue(enqueue_call(command, options))
+
+    def run(self, command: Sequence[Word] = (), **options: Unpack[SubmitOptions]) -> Job:
         """Run a command on this process's own standard streams, and return the job once it has ended."""
-        *_, job = self.attach(enqueue_call(command, folder, env, options), (0, 1, 2))
+        *_, job = self.attach(enqueue_call(command, options), (0, 1, 2))
         return job
 
     def enqueue(self, call: protocol.Enqueue) -> Job:
-        return self._call(call, Job)
+        return self._backend.call(call, Job)
 
     def attach(self, call: protocol.Enqueue, streams: Sequence[int], idle: Idle | None = None) -> Iterator[Job]:
         """Run a job on three open files, and yield it whenever its state changes. Leaving early cancels it."""
-        while True:
-            try:
-                with self._connect() as connection:
-                    connection.send(call, streams)
-                    while True:
-                        if idle and call.accepted and not connection.has_reply():
-                            idle(connection)
-                        job, call = connection.receive(Job), replace(call, accepted=True)
-                        yield job
-                        if job.ended:
-                            return
-            except (ConnectionError, NoServer) as error:
-                if isinstance(error, NoServer) and not call.accepted:
-                    raise
-                time.sleep(RECONNECT_SECONDS)
+        return self._backend.attach(call, streams, idle)
 
-    def dry_run(self, **options: Unpack[SubmitOptions]) -> "DryRun":
+    def dry_run(self, **options: Unpack[RequestOptions]) -> "DryRun":
         """Where and when such a job would start. Nothing is queued."""
+        return self.dry_run_request(request_for(**options))
+
+    def dry_run_request(self, request: Request) -> "DryRun":
         from moorage.model.views import DryRun
 
-        return self._call(protocol.DryRunJob(request_for(**options)), DryRun)
+        return self._backend.call(protocol.DryRunJob(request), DryRun)
 
     def jobs(
-        self, *, limit: int | None = None, user: str | None = None, queue: str | None = None, state: State | None = None
+        self,
+        *,
+        limit: int | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        state: State | None = None,
+        ids: Iterable[int] | None = None,
+        name: str | None = None,
+        unfinished: bool = False,
+        since: float | None = None,
+        tasks: bool = False,
     ) -> Listing:
-        """Jobs in the order of their ids. A limit keeps those that run, then those that wait, then the latest."""
-        return self._call(protocol.ListJobs(limit, user, queue and queue_path(queue), state), Listing)
+        """Jobs in the order of their ids. A limit keeps those that run, then those that wait, then the latest.
+
+        `since` leaves out the jobs that ended before that time. `tasks` adds the task records of arrays and gangs.
+        """
+        queue, wanted = queue and queue_path(queue), None if ids is None else tuple(ids)
+        call = protocol.ListJobs(limit, user, queue, state, wanted, name, unfinished, since, tasks)
+        return self._backend.call(call, Listing)
 
     def job(self, job: int) -> Details:
-        return self._call(protocol.Show(job), Details)
+        return self._backend.call(protocol.Show(job), Details)
 
     def why(self, job: int) -> protocol.JobStatus:
-        return self._call(protocol.Why(job), protocol.JobStatus)
+        return self._backend.call(protocol.Why(job), protocol.JobStatus)
 
-    def cancel(self, job: int) -> Job:
+    def cancel(self, job: int, tasks: Iterable[int] = ()) -> Job:
         """Running tasks get SIGTERM, and may still be shutting down when this returns."""
-        return self._call(protocol.CancelJob(job), Job)
+        return self._backend.call(protocol.CancelJob(job, tuple(tasks)), Job)
 
-    def wait(self, job: int) -> Job:
-        self.server_info()  # A server that goes away is waited for, but one that was never there is an error.
-        while True:
-            with suppress(NoServer):
-                return self._call(protocol.AwaitEnd(job), Job)
-            time.sleep(RECONNECT_SECONDS)
+    def cancel_all(self) -> list[int]:
+        """Cancel the caller's unfinished jobs, and return their ids."""
+        return self._backend.call(protocol.CancelAll(), list[int])
 
-    def logs(self, job: int, *, task: int | None = None, follow: bool = False) -> Iterator[bytes]:
-        """The output of one task, or of each in turn. With `follow` it goes on until they have ended."""
+    def hold(self, job: int, tasks: Iterable[int] = ()) -> Job:
+        """Start nothing more until `release`. Running tasks continue."""
+        return self._backend.call(protocol.HoldJob(job, tuple(tasks)), Job)
+
+    def release(self, job: int, tasks: Iterable[int] = ()) -> Job:
+        return self._backend.call(protocol.ReleaseJob(job, tuple(tasks)), Job)
+
+    def requeue(self, job: int, tasks: Iterable[int] = (), *, failed: bool = False) -> Job:
+        """Run tasks again under the same id, stopping those that run. With `failed`, only those that ended badly."""
+        return self._backend.call(protocol.RequeueJob(job, tuple(tasks), failed), Job)
+
+    def signal(
+        self, job: int, signal: int | str, tasks: Iterable[int] = (), *, target: SignalTarget | None = None
+    ) -> Job:
+        """By default it goes to a task's processes that have a handler for it, or if none has one to all of them."""
+        return self._backend.call(protocol.SignalJob(job, tuple(tasks), read_signal(signal), target), Job)
+
+    def update(
+        self,
+        job: int,
+        *,
+        time: float | str | None = None,
+        priority: int | None = None,
+        queue: str | None = None,
+        max_running: int | None = None,
+    ) -> Job:
+        """Change what is given. A job can change its queue only while none of its tasks runs."""
+        options = {"job": job, "time": time, "priority": priority, "queue": queue, "max_running": max_running}
+        return self._backend.call(convert_options(options, protocol.UpdateJob), Job)
+
+    def wait(self, job: int, task: int | None = None) -> Job:
+        """Until the job has ended, or that one task."""
+        return self._backend.call(protocol.AwaitEnd(job, task), Job)
+
+    def wait_all(self) -> list[Job]:
+        """Until the caller has no unfinished job. It returns those that it waited for."""
+        ended: list[Job] = []
+        while unfinished := self._backend.call(protocol.ListMine(), list[int]):
+            ended += map(self.wait, unfinished)
+        return ended
+
+    def logs(
+        self, job: int, *, task: int | None = None, follow: bool = False, tail: int | None = None
+    ) -> Iterator[bytes]:
+        """The output of one task, or of each in turn, or its last `tail` lines. `follow` goes on until they end."""
         for index in self._tasks_with_output(job, follow=follow) if task is None else [task]:
-            yield from self._task_log(job, index, follow=follow)
+            yield from self._backend.log(job, index, follow=follow, tail=tail)
 
     def queues(self) -> "list[QueueView]":
         from moorage.model.views import QueueView
 
-        return self._call(protocol.ListQueues(), list[QueueView])
+        return self._backend.call(protocol.ListQueues(), list[QueueView])
 
     def preview(self, yaml: str, horizon: float) -> "ConfigPreview":
         """What would change within `horizon` seconds under another `queues.yaml`. Nothing is touched."""
         from moorage.model.views import ConfigPreview
 
-        return self._call(protocol.PreviewConfig(yaml, horizon), ConfigPreview)
+        return self._backend.call(protocol.PreviewConfig(yaml, horizon), ConfigPreview)
+
+    def drain(self, gpus: Iterable[int] = (), *, start: float | None = None, reason: str = "") -> protocol.ServerInfo:
+        """Start no task on these GPUs, or without any on the machine: from now, or from the Unix time `start`."""
+        return self._backend.call(protocol.DrainMachine(tuple(gpus), start, reason), protocol.ServerInfo)
+
+    def resume(self, gpus: Iterable[int] = ()) -> protocol.ServerInfo:
+        """End the drains of these GPUs, or without any all drains."""
+        return self._backend.call(protocol.ResumeMachine(tuple(gpus)), protocol.ServerInfo)
 
     def server_info(self) -> protocol.ServerInfo:
-        return self._call(protocol.GetServerInfo(), protocol.ServerInfo)
+        return self._backend.call(protocol.GetServerInfo(), protocol.ServerInfo)
 
     def _tasks_with_output(self, job: int, *, follow: bool) -> Iterator[int]:
-        yield 0  # Even if it has none, so that the server can say when the caller may not ask.
-        index = 1
-        while follow and not (known := self.why(job).job).ended and index < known.request.count:
-            yield index
-            index += 1
-        yield from (task.index for task in self.job(job).tasks if task.index >= index)
-
-    def _task_log(self, job: int, task: int, *, follow: bool) -> Iterator[bytes]:
-        with ExitStack() as stack:
-            log = None
-            for _ in self._ticks_until_end(job, task) if follow else [None]:
-                if log is None:
-                    files: list[int] = []
-                    self._call(protocol.OpenLog(job, task), Job, files)
-                    log = stack.enter_context(os.fdopen(files[0], "rb", buffering=0)) if files else None
-                while log and (chunk := log.read(2**16)):
-                    yield chunk
-
-    def _ticks_until_end(self, job: int, task: int) -> Iterator[None]:
-        """Yields at once, then periodically, and a last time after the task has ended."""
-        while True:
-            yield
-            with suppress(ConnectionError, NoServer), self._connect() as connection:
-                connection.send(protocol.AwaitEnd(job, task))
-                while not select.select([connection], [], [], FOLLOW_SECONDS)[0]:
-                    yield
-                connection.receive(Job)
+        details = self.job(job)
+        indices = details.job.request.indices()
+        last = next(indices)
+        yield last  # Even if it has no output, so that the server can say when the caller may not ask.
+        for index in indices if follow else ():
+            if self.jobs(ids=[job], unfinished=True).jobs:
+                yield (last := index)
+            else:
+                details = self.job(job)
                 break
-            time.sleep(RECONNECT_SECONDS)
-        yield
-
-    def _connect(self) -> Connection:
-        return Connection(self._folder, start_server=self._start_server)
-
-    def _call(self, call: protocol.Call, kind: type[T], files: list[int] | None = None) -> T:
-        for _ in range(MAX_REPEATS):
-            with suppress(ConnectionError), self._connect() as connection:
-                connection.files = [] if files is None else files
-                connection.send(call)
-                return connection.receive(kind)
-            time.sleep(RECONNECT_SECONDS)
-        raise NoServer(f"the server in {self._folder} keeps hanging up; see its log")
+        yield from (task.index for task in details.tasks if task.index > last)
 
 
-def enqueue_call(
-    command: Sequence[Word], folder: Word | None, env: Mapping[str, str] | None, options: SubmitOptions
-) -> protocol.Enqueue:
-    request = request_for(**options)
-    return protocol.Enqueue(os.urandom(16).hex(), request, command_for(command, folder, env, request))
+def enqueue_call(command: Sequence[Word], options: SubmitOptions) -> protocol.Enqueue:
+    """Checks the options, and reads the files that they name."""
+    items = items_for(options)
+    of_request = {name: value for name, value in options.items() if name not in CommandOptions.__annotations__}
+    request = request_for(**of_request | ({"count": len(items)} if items else {}))  # type: ignore[arg-type]
+    return protocol.Enqueue(os.urandom(16).hex(), request, command_for(command, options, request), items=items)

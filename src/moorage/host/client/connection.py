@@ -27,8 +27,8 @@ class NoServer(MoorageError):
 class Connection:
     """One call and its replies. ConnectionError means that the server went away, and that the call may be repeated."""
 
-    def __init__(self, folder: Path, *, start_server: bool) -> None:
-        self._socket = _connect_or_start(folder) if start_server else _connect(folder)
+    def __init__(self, directory: Path, *, start_server: bool) -> None:
+        self._socket = _connect_or_start(directory) if start_server else _connect(directory)
         self._received = bytearray()
         self.files: list[int] = []
 
@@ -70,49 +70,49 @@ class Connection:
         return reply.value
 
 
-def _connect(folder: Path) -> socket.socket:
+def _connect(directory: Path) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        with socket_address(folder) as address:
+        with socket_address(directory) as address:
             connection.connect(address)
     except OSError as error:
         connection.close()
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-            raise NoServer(f"no server is running in {folder}") from None
+            raise NoServer(f"no server is running in {directory}") from None
         if isinstance(error, PermissionError):
-            raise MoorageError(f"the server in {folder} serves only the user who runs it") from None
-        raise MoorageError(f"cannot reach a server in {folder}: {error.strerror}") from None
+            raise MoorageError(f"the server in {directory} serves only the user who runs it") from None
+        raise MoorageError(f"cannot reach a server in {directory}: {error.strerror}") from None
     if peer_of(connection)[0] not in (0, os.geteuid()):
         connection.close()
-        raise MoorageError(f"the server in {folder} is another user's, and serves only that user")
+        raise MoorageError(f"the server in {directory} is another user's, and serves only that user")
     return connection
 
 
-def _connect_or_start(folder: Path) -> socket.socket:
-    began, error_text = time.monotonic(), None
+def _connect_or_start(directory: Path) -> socket.socket:
+    began, failure = time.monotonic(), None
     while True:
         try:
-            return _connect(folder)
+            return _connect(directory)
         except NoServer:
-            ours = folder != SYSTEM_DIR and (not folder.exists() or folder.stat().st_uid == os.geteuid())
-            if error_text:
-                raise MoorageError(f"the server could not start: {error_text}") from None
+            ours = directory != SYSTEM_DIR and (not directory.exists() or directory.stat().st_uid == os.geteuid())
+            if failure:
+                raise MoorageError(f"the server could not start: {failure}") from None
             if time.monotonic() - began > (START_SECONDS if ours else RESTART_SECONDS):
-                retired = f", or remove {folder} if it is retired" if folder == SYSTEM_DIR else ""
-                raise NoServer(f"the server in {folder} does not answer; its owner must start it{retired}") from None
-            if ours and (lock := try_lock(folder)) is not None:
-                error_text = _start_private_server(folder, lock)
+                retired = f", or remove {directory} if it is retired" if directory == SYSTEM_DIR else ""
+                raise NoServer(f"the server in {directory} does not answer; its owner must start it{retired}") from None
+            if ours and (lock := try_lock(directory)) is not None:
+                failure = _start_private_server(directory, lock)
             else:
                 time.sleep(0.05)
 
 
-def _start_private_server(folder: Path, lock: int) -> str:
+def _start_private_server(directory: Path, lock: int) -> str:
     """Returns once it listens or has failed, with its error output. The lock decides races between clients."""
     import subprocess
 
     try:
         started = subprocess.run(
-            [sys.executable, "-P", "-m", "moorage.host.controller.autostart", str(folder)],
+            [sys.executable, "-P", "-m", "moorage.host.controller.autostart", str(directory)],
             stdin=lock,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -1,25 +1,27 @@
-"""A job as people write it, checked and turned into a `Request` and a `Command`. This runs with the caller's rights."""
+"""What a job asks for as people write it, checked and turned into a `Request`."""
 
 import os
-import shutil
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TypedDict, Unpack
+import signal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypedDict, TypeVar, Unpack
 
 import msgspec
 
-from moorage.host.api.jobs import Command, Request
+from moorage.host.api import output_paths
+from moorage.host.api.jobs import MAX_TASKS, EarlySignal, Request
 from moorage.model.errors import MoorageError, quoted
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, parse_quantity
 from moorage.model.text.durations import read_duration
 
-Word = str | os.PathLike[str]
+T = TypeVar("T")
 
 _SMALLEST_MEMORY = 2**20
+_SMALLEST_CPUS = 0.01
 
 
-class SubmitOptions(TypedDict, total=False):
-    """The options of `moorage submit`. Quantities are numbers, or text such as `4Gi` and `1h30m`."""
+class RequestOptions(TypedDict, total=False):
+    """Quantities are numbers, or text such as `4Gi` and `1h30m`. None is the same as leaving an option out."""
 
     cpus: float | str | None
     memory: int | str | None
@@ -27,54 +29,56 @@ class SubmitOptions(TypedDict, total=False):
     gpu_memory: int | str | None
     time: float | str | None
     queue: str | None
-    priority: int
+    priority: int | None
     name: str | None
-    count: int
+    count: int | None
+    indices: Iterable[int] | None
+    """In place of `count`: the tasks' indices."""
     gang: bool
     aligned: bool
     after: Sequence[int]
+    after_any: Sequence[int]
+    after_failure: Sequence[int]
+    max_running: int | None
+    retries: int | None
+    hold: bool
+    requeue: bool
+    signal: str | EarlySignal | None
+    grace: float | str | None
+    output: str | os.PathLike[str] | None
+    error: str | os.PathLike[str] | None
+    append: bool
+    comment: str | None
+    tags: dict[str, str]
 
 
-def request_for(**options: Unpack[SubmitOptions]) -> Request:
+def request_for(**options: Unpack[RequestOptions]) -> Request:
+    fields: dict[str, object] = dict(options)
+    if (indices := options.get("indices")) is not None:
+        if options.get("count"):
+            raise MoorageError("give a job's `indices` or its `count`, not both")
+        fields |= _index_ranges(indices)
+    fields.pop("indices", None)
+    request = convert_options(fields, Request)
+    if request.gpus and request.gpu_memory:
+        raise MoorageError("--gpu-memory asks for a part of one GPU, so it cannot go with --gpus; keep one of them")
+    return request
+
+
+def convert_options(options: Mapping[str, object], kind: type[T]) -> T:
+    """An error names the option as the command line spells it."""
     fields: dict[str, object] = {}
     for name, value in options.items():
         try:
             if value is not None:
                 fields[name] = _READERS[name](value) if name in _READERS else value
-        except ValueError as error:
+        except (ValueError, MoorageError) as error:
             raise MoorageError(f"--{name.replace('_', '-')}: {error}") from None
-    if fields.get("gpus") and fields.get("gpu_memory"):
-        raise MoorageError("--gpu-memory asks for a part of one GPU, so it cannot go with --gpus; keep one of them")
     try:
-        return msgspec.convert(fields, Request)
+        return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         cause, _, place = str(error).replace("Expected `float`", "give a number").partition(" - at `$.")
         raise MoorageError(f"--{place.rstrip('`').replace('_', '-')}: {cause}" if place else cause) from None
-
-
-def command_for(words: Sequence[Word], folder: Word | None, env: Mapping[str, str] | None, request: Request) -> Command:
-    """What `env` and `folder` leave open is taken from the caller."""
-    if isinstance(words, str) or not words:
-        raise MoorageError("a command is a list of words, such as ['python', 'train.py']")
-    try:
-        where = Path(folder or ".").absolute()
-    except FileNotFoundError:
-        raise MoorageError("the current directory no longer exists") from None
-    if not where.is_dir():
-        raise MoorageError(f"{where}: there is no such directory")
-    environment = dict(os.environ if env is None else env)
-    if folder is not None:
-        environment["PWD"] = str(where)
-    program = os.fspath(words[0])
-    # An earlier job may be about to build it.
-    if not (request.after and "/" in program):
-        _check_program(program, where, environment)
-    return Command(
-        words=[os.fsencode(word) for word in words],
-        folder=os.fsencode(where),
-        environment={os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
-        umask=_umask(),
-    )
 
 
 def queue_path(name: str) -> str:
@@ -83,32 +87,9 @@ def queue_path(name: str) -> str:
     return path if path.partition(".")[0] == "root" else f"root.{path}"
 
 
-def _check_program(program: str, folder: Path, environment: Mapping[str, str]) -> None:
-    if "/" in program:
-        if not shutil.which(folder / program):
-            exists = (folder / program).exists()
-            raise MoorageError(
-                f"{program}: {'this is not an executable file' if exists else 'there is no such program'}"
-            )
-    elif not shutil.which(program, path=":".join(str(folder / step) for step in os.get_exec_path(environment))):
-        hint = ""
-        if " " in program:
-            hint = "; to run a line of shell, write sh -c 'LINE'"
-        elif (folder / program).is_file():
-            hint = f"; did you mean ./{program}?"
-        raise MoorageError(f"{program}: there is no such program on PATH{hint}")
-
-
-def _umask() -> int:
-    """`os.umask` can only be read by setting it, which would race with the caller's other threads."""
-    return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)
-
-
-def _read_gpus(value: object) -> float:
-    amount = parse_quantity(value, GPU)
-    if amount > UNIT and amount % UNIT:
-        raise ValueError("ask for whole GPUs, or for a share of one such as 0.25")
-    return amount / UNIT
+def is_in_queue(path: str, asked: str) -> bool:
+    """Whether placement rules that gave `path` have heeded the name. They may put a parent before it."""
+    return path == queue_path(asked) or path.endswith(f".{asked.lower()}")
 
 
 def read_bytes(value: object) -> int:
@@ -116,6 +97,41 @@ def read_bytes(value: object) -> int:
     if 0 < size < _SMALLEST_MEMORY:
         raise ValueError(f"`{value}` is only {size} bytes; give a unit, as in 512Mi or 4Gi")
     return size
+
+
+def read_signal(value: int | str) -> int:
+    """From `USR1`, `sigusr1` or `10`."""
+    text = str(int(value) if isinstance(value, int) else value).strip().upper()
+    numbers = {name.removeprefix("SIG"): int(number) for name, number in signal.Signals.__members__.items()}
+    numbers |= {str(int(number)): int(number) for number in signal.valid_signals()}
+    if number := numbers.get(text.removeprefix("SIG")):
+        return number
+    raise MoorageError(f"{quoted(str(value))} is not a signal; write one such as USR1, SIGINT or 10")
+
+
+def _index_ranges(indices: Iterable[int]) -> dict[str, object]:
+    """The request's fields for these indices. Each run with an even step becomes one range."""
+    ascending = sorted(set(islice(indices, MAX_TASKS + 1)))
+    ranges: list[list[int]] = []
+    for index in ascending:
+        if ranges and (ranges[-1][0] == ranges[-1][1] or index - ranges[-1][1] == ranges[-1][2]):
+            ranges[-1][1:] = index, index - ranges[-1][1]
+        else:
+            ranges.append([index, index, 1])
+    return {"count": len(ascending), "index_ranges": ranges}
+
+
+def _read_cpus(value: object) -> float:
+    if (cpus := parse_quantity(value, VCORE) / UNIT) < _SMALLEST_CPUS:
+        raise ValueError(f"ask for at least {_SMALLEST_CPUS}")
+    return cpus
+
+
+def _read_gpus(value: object) -> float:
+    amount = parse_quantity(value, GPU)
+    if amount > UNIT and amount % UNIT:
+        raise ValueError("ask for whole GPUs, or for a share of one such as 0.25")
+    return amount / UNIT
 
 
 def _read_seconds(value: object) -> float:
@@ -126,10 +142,27 @@ def _read_seconds(value: object) -> float:
     return seconds
 
 
-_READERS = {
-    "cpus": lambda value: parse_quantity(value, VCORE) / UNIT,
+def _read_early_signal(value: str | EarlySignal) -> object:
+    """From `USR1@90s`, where a `B:` before it means the main process alone, as in Slurm."""
+    if isinstance(value, str):
+        main_only = value[:2].upper() == "B:"
+        name, at, lead = value[2 * main_only :].partition("@")
+        value = EarlySignal(read_signal(name), _read_seconds(lead) if at else 60, "main" if main_only else "handlers")
+    return msgspec.to_builtins(value)
+
+
+def _read_pattern(value: str | os.PathLike[str]) -> str:
+    return output_paths.checked(os.fspath(value))
+
+
+_READERS: dict[str, Callable[[Any], object]] = {
+    "cpus": _read_cpus,
     "gpus": _read_gpus,
     "memory": read_bytes,
     "gpu_memory": read_bytes,
     "time": _read_seconds,
+    "grace": _read_seconds,
+    "signal": _read_early_signal,
+    "output": _read_pattern,
+    "error": _read_pattern,
 }

@@ -9,8 +9,6 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from moorage.host.client.connection import Connection
-
 _LOCAL_FLAGS, _CONTROL_CHARACTERS = 3, 6
 
 
@@ -40,13 +38,13 @@ class Terminal:
         self._typed = b""
         self._owns_keys = False
 
-    def relay(self, until: Connection) -> None:
+    def relay(self, until: int) -> None:
         with self._raw():
             while True:
-                inputs = [until.fileno(), self._master, *([] if self._typed else [0])]
+                inputs = [until, self._master, *([] if self._typed else [0])]
                 readable, writable, _ = select.select(inputs, [self._master] if self._typed else [], [])
                 self._observe_program()
-                if until.fileno() in readable:
+                if until in readable:
                     return self.drain()
                 if self._master in readable:
                     self._show()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moorage.config.load import default_policy, load_file, load_policy
 from moorage.config.policy import Policy
-from moorage.host.controller.admission import resolver_of
+from moorage.host.controller.identities import resolver_of
 from moorage.model.decisions import RejectConfig
 from moorage.model.errors import MoorageError
 from moorage.model.events import Configure
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 class ConfigWatcher:
     def __init__(self, file: str | None) -> None:
-        self.error_text: str | None = None
+        self.error: str | None = None
         self._file = file
         self._loaded_version = self._version()
 
@@ -67,10 +67,10 @@ class ConfigWatcher:
                 if isinstance(decision, RejectConfig):
                     raise MoorageError(decision.reason)
         except (MoorageError, OSError) as error:
-            self.error_text = f"the last edit of {self._file} is ignored: {error}"
-            log.error("%s", self.error_text)
+            self.error = f"the last edit of {self._file} is ignored: {error}"
+            log.error("%s", self.error)
         else:
-            self.error_text = None
+            self.error = None
             log.info("Reloaded %s", self._file)
 
     def _version(self) -> tuple[int, ...]:

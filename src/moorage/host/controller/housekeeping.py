@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from moorage.host.controller.driver import Driver
-from moorage.host.controller.store import Store, StoreError
+from moorage.host.controller.schema import StoreError
+from moorage.host.controller.store import Store
 from moorage.model.decisions import Decision
 from moorage.model.events import Event, Slice
 from moorage.runtime.loop import SLICE_BUDGET, Runtime
@@ -20,13 +20,13 @@ MEMORY_REFRESH_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
-async def expire_old_jobs(store: Store, driver: Driver, keep_seconds: float) -> None:
+async def expire_old_jobs(runtime: Runtime, store: Store, driver: Driver, keep_seconds: float) -> None:
     while True:
         try:
-            while jobs := store.ended_before(time.time() - keep_seconds, EXPIRY_BATCH):
+            while jobs := store.ended_before(runtime.now() - keep_seconds, EXPIRY_BATCH):
                 # Logs first: on a full disk that frees space for the database.
                 for job in jobs:
-                    for index in store.tasks(job):
+                    for index in store.tasks_with_logs(job):
                         driver.dispatcher.log_path(job, index).unlink(missing_ok=True)
                     await asyncio.sleep(0)
                 store.remove(jobs)
@@ -50,7 +50,7 @@ async def save_engine_state(runtime: Runtime, store: Store, driver: Driver) -> N
             changed.clear()
             await asyncio.sleep(MEMORY_PAUSE_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(MEMORY_REFRESH_SECONDS if driver.live else None):
+                async with asyncio.timeout(MEMORY_REFRESH_SECONDS if driver.live_jobs else None):
                     await changed.wait()
             if not changed.is_set():
                 # The engine knows of no time beyond its last event.

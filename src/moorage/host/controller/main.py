@@ -16,10 +16,16 @@ from moorage.host.api.settings import Settings
 from moorage.host.client.connection import START_SECONDS, Connection, NoServer
 from moorage.host.controller import housekeeping
 from moorage.host.controller.config_watch import ConfigWatcher
+from moorage.host.controller.drains import Drains
 from moorage.host.controller.driver import Driver
 from moorage.host.controller.handlers import RequestHandlers
+from moorage.host.controller.identities import Identities
+from moorage.host.controller.parts import Parts
+from moorage.host.controller.recovery import recover
+from moorage.host.controller.schema import StoreError
 from moorage.host.controller.socket_server import SocketServer
-from moorage.host.controller.store import Store, StoreError
+from moorage.host.controller.store import Store
+from moorage.host.controller.unknown_runs import UnknownRuns
 from moorage.host.machine.node_monitor import NodeMonitor
 from moorage.host.machine.runs import Runs
 from moorage.host.supervisor.cgroups import claim_subtree, describe_confinement, own_cgroup
@@ -67,7 +73,6 @@ async def serve(
     and leaves once it has been idle for a while.
     """
     private, stop = settings is None, stop_signal()
-    _allow_many_files()
     async with AsyncExitStack() as stack:
         shared = not private and os.geteuid() == 0
         listener = stack.enter_context(closing(SocketServer(state, shared=shared)))
@@ -84,32 +89,41 @@ async def serve(
 
         subtree = claim_subtree(own_cgroup())
         runs = stack.enter_context(closing(Runs(state, subtree)))
-        machine = NodeMonitor(settings.topology, runtime, lambda: driver.dispatcher.process_gpus())
+        _allow_many_files()
+        machine = NodeMonitor(
+            settings.topology, runtime, lambda: driver.dispatcher.process_gpus(), lambda: drains.drained_gpus()
+        )
         store.stage_metadata("settings", settings)
-        driver: Driver = Driver(runtime, machine.name, state, store, runs, settings)
+        driver: Driver = Driver(runtime, machine, state, store, runs, settings)
         stack.callback(driver.dispatcher.close)
+        drains: Drains = Drains(runtime, store, machine)
+        unknown_runs = UnknownRuns(runtime, runs, machine)
         machine.report_node()
-        driver.recover()
+        drains.recover()
+        recover(runtime, store, runs, driver, unknown_runs, machine.gpus)
         await machine.refresh()
         confinement = describe_confinement(subtree)
 
         def server_info() -> ServerInfo:
-            errors = filter(None, (config_watcher.error_text, driver.dispatcher.error_text))
-            return ServerInfo(os.getpid(), url, confinement, [*errors, *machine.remarks()])
+            errors = filter(None, (config_watcher.error, driver.dispatcher.error))
+            remarks = [*errors, *unknown_runs.remarks.values(), *drains.remarks(), *machine.remarks()]
+            cap, drained = settings.grace_cap(), drains.is_machine_drained()
+            return ServerInfo(os.getpid(), url, confinement, remarks, machine.name, cap, drained)
 
-        handlers = RequestHandlers(runtime, machine, store, driver, server_info, stop.set if private else None)
+        parts = Parts(settings, runtime, store, runs, machine, driver, drains, Identities(runtime.engine))
+        handlers = RequestHandlers(parts, server_info, stop.set if private else None)
         loops = [
             runtime.run(),
             *(each.serve(handlers.answer) for each in listeners),
             config_watcher.watch(runtime),
-            machine.watch(lambda: bool(driver.live)),
+            machine.watch(driver.is_busy),
             housekeeping.save_engine_state(runtime, store, driver),
-            housekeeping.expire_old_jobs(store, driver, settings.keep_days * 86_400),
+            housekeeping.expire_old_jobs(runtime, store, driver, settings.keep_days * 86_400),
         ]
         if private:
             loops.append(_stop_when_idle(state, listener, driver, idle_seconds, stop))
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each_loop) for each_loop in loops]
+            tasks = [group.create_task(each) for each in loops]
             ready(server_info())
             await stop.wait()
             for task in tasks:
@@ -122,7 +136,7 @@ async def _stop_when_idle(
     calls, since = listener.calls, time.monotonic()
     while time.monotonic() - since < seconds and (state / "lock").exists():
         await asyncio.sleep(seconds / 20)
-        if driver.live or listener.connections.total() or calls != listener.calls:
+        if driver.is_busy() or listener.connections.total() or calls != listener.calls:
             calls, since = listener.calls, time.monotonic()
     stop.set()
 

@@ -126,8 +126,8 @@ class SocketServer:
         self.connections[caller.uid] += 1
         try:
             with connection, suppress(ConnectionError, TimeoutError):
-                if error_text := await self._handle_call(caller, answer):
-                    await caller.send(Reply(error=error_text))
+                if message := await self._handle_call(caller, answer):
+                    await caller.send(Reply(error=message))
         finally:
             self.connections[caller.uid] -= 1
             caller.close_files()

@@ -1,63 +1,60 @@
 """The SQLite record of jobs.
 
-Changes are gathered and written in one transaction, so a burst pays for one sync. If the disk refuses them they
-stay gathered, and reads still see them.
+Changes are staged and written in one transaction, so a burst pays for one sync. If the disk refuses them they
+stay staged, and reads still see them. A damaged row costs only its own job or task.
 """
 
-import os
+import logging
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Struct, field
 
-from moorage.host.api.jobs import Command, Job, Listing, Owner, Task
+from moorage.host.api.jobs import LOST, Command, Job, Listing, Owner, Request, Task
 from moorage.host.api.protocol import ListJobs
+from moorage.host.controller.schema import open_database, store_error
 from moorage.model.codec import decoder, encoder
-from moorage.model.errors import MoorageError
 from moorage.runtime.outcomes import JobResult
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
-_SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE jobs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, token TEXT NOT NULL UNIQUE, user TEXT NOT NULL,
-        queue TEXT NOT NULL, state TEXT NOT NULL, ended REAL, entry BLOB NOT NULL
-    );
-    CREATE INDEX jobs_by_state ON jobs (state, id, user, queue);
-    CREATE INDEX jobs_by_end ON jobs (ended, user, queue, state);
-    CREATE TABLE commands (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, command BLOB NOT NULL);
-    CREATE TABLE tasks (
-        job INTEGER REFERENCES jobs ON DELETE CASCADE, number INTEGER, task BLOB NOT NULL, PRIMARY KEY (job, number)
-    ) WITHOUT ROWID;
-    CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
-    PRAGMA user_version = {FORMAT_VERSION};
-    COMMIT;
-"""
+DAMAGED = "its row in the database is damaged"
+_JOB_COLUMNS = "id, entry, user, queue, ended"
+
+log = logging.getLogger(__name__)
 
 
-class StoredJob(Struct, gc=False):
+class StoredJob(Struct, omit_defaults=True, gc=False):
     """A job, with what only the server needs to know of it."""
 
     job: Job
     owner: Owner
     queued: float | None = None
-    """When it joined its queue; None while it waits for other jobs."""
+    """When it was submitted, or requeued after its end."""
     result: JobResult | None = field(default=None, name="verdict")
-    """How it will end, once a task has failed or lost output, or it has been cancelled."""
+    """How it will end, if it is `stopping`."""
     stopping: bool = False
     """None of its tasks will start again."""
+    restarting: bool = False
+    """It is a gang whose tasks will all start again, once the last has stopped."""
+    port: int | None = None
+    """On which the tasks of its gang meet."""
+    has_items: bool = False
+    has_on_end: bool = False
 
 
-class StoreError(MoorageError):
-    pass
+class _JobOnly(Struct, gc=False):
+    """A listing skips the rest of a `StoredJob`."""
+
+    job: Job
 
 
-_stored_jobs, _tasks, _commands = decoder(StoredJob), decoder(Task), decoder(Command)
+_stored_jobs, _jobs_only, _tasks, _commands = decoder(StoredJob), decoder(_JobOnly), decoder(Task), decoder(Command)
 
 
 class Store:
@@ -66,36 +63,26 @@ class Store:
         self._changed_jobs: dict[int, StoredJob] = {}
         self._changed_tasks: dict[tuple[int, int], Task] = {}
         self._changed_metadata: dict[str, object] = {}
-        # It holds environments. SQLite gives its side files the same mode.
-        os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
-        with self._as_store_error():
-            self._db = sqlite3.connect(self._path)
-            for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-                self._db.execute(f"PRAGMA {setting}")
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version == 0:
-                self._db.executescript(_SCHEMA)
-            elif version != FORMAT_VERSION:
-                raise StoreError(f"{self._path} has format {version}, which needs a newer Moorage")
+        self._db = open_database(self._path, was_used=(state / "logs").exists())
 
     def last_id(self) -> int:
         """Of all jobs that were ever stored, so that an expired job's id is not given out again."""
-        last: int = self._db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence").fetchone()[0]
-        return last
+        return int(self._value("SELECT coalesce(max(seq), 0) FROM sqlite_sequence"))
 
-    def add(self, stored: StoredJob, token: str, command: Command) -> None:
+    def add(self, stored: StoredJob, token: str, command: Command, items: Sequence[bytes]) -> None:
         """Store a new job at once, or not at all."""
         job = stored.job
-        with self._as_store_error(), self._db:
+        with self._transaction():
             self._db.execute(
                 "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, NULL, ?)",
                 (job.id, token, job.user, job.queue, job.state, encoder.encode(stored)),
             )
             self._db.execute("INSERT INTO commands VALUES (?, ?)", (job.id, encoder.encode(command)))
+            self._db.executemany("INSERT INTO items VALUES (?, ?, ?)", ((job.id, *each) for each in enumerate(items)))
 
-    def stage(self, stored: StoredJob, task: Task | None = None) -> None:
+    def stage(self, stored: StoredJob, *tasks: Task) -> None:
         self._changed_jobs[stored.job.id] = stored
-        if task:
+        for task in tasks:
             self._changed_tasks[stored.job.id, task.index] = task
 
     def stage_metadata(self, name: str, value: object) -> None:
@@ -104,7 +91,7 @@ class Store:
     def commit(self) -> None:
         if not (self._changed_jobs or self._changed_metadata):
             return
-        with self._as_store_error(), self._db:
+        with self._transaction():
             self._db.executemany(
                 "UPDATE jobs SET queue = ?, state = ?, ended = ?, entry = ? WHERE id = ?",
                 (
@@ -123,63 +110,127 @@ class Store:
         self._changed_jobs, self._changed_tasks, self._changed_metadata = {}, {}, {}
 
     def metadata(self, name: str, kind: type[T]) -> T | None:
-        row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
-        return decoder(kind).decode(row[0]) if row else None
+        row = self._value("SELECT value FROM facts WHERE name = ?", name)
+        value = None if row is None else _decode(decoder(kind), row)
+        if row is not None and value is None:
+            log.warning("%s: the stored `%s` is damaged, and is ignored", self._path, name)
+        return value
 
-    def stored(self, job: int) -> StoredJob | None:
+    def stored_job(self, job: int) -> StoredJob | None:
         return next(self._select("id = ?", job), None)
 
     def id_for(self, token: str) -> int | None:
-        row = self._db.execute("SELECT id FROM jobs WHERE token = ?", (token,)).fetchone()
-        return row[0] if row else None
+        job: int | None = self._value("SELECT id FROM jobs WHERE token = ?", token)
+        return job
 
     def unfinished(self) -> list[StoredJob]:
-        return list(self._select("ended IS NULL ORDER BY id"))
+        """A damaged one is marked as lost, in its other columns, so that what is left of its row stays."""
+        found = list(self._select("ended IS NULL ORDER BY id"))
+        for job in (stored.job for stored in found if stored.job.reason is DAMAGED):
+            log.error("%s: job %s is lost, because %s", self._path, job.id, DAMAGED)
+            with self._transaction():
+                self._db.execute("UPDATE jobs SET state = 'lost', ended = ? WHERE id = ?", (job.ended, job.id))
+        return [stored for stored in found if not stored.job.ended]
 
-    def command(self, job: int) -> Command:
-        return _commands.decode(self._db.execute("SELECT command FROM commands WHERE job = ?", (job,)).fetchone()[0])
+    def encoded_command(self, job: int) -> bytes:
+        return self._value("SELECT CAST(command AS BLOB) FROM commands WHERE job = ?", job) or b""
+
+    def command(self, job: int) -> Command | None:
+        return _decode(_commands, self.encoded_command(job))
+
+    def item(self, job: int, index: int) -> bytes | None:
+        item: bytes | None = self._value(
+            "SELECT CAST(item AS BLOB) FROM items WHERE job = ? AND number = ?", job, index
+        )
+        return item
 
     def tasks(self, job: int) -> dict[int, Task]:
-        rows = self._db.execute("SELECT number, task FROM tasks WHERE job = ?", (job,))
-        stored = {index: _tasks.decode(task) for index, task in rows}
+        rows = self._rows("SELECT number, task FROM tasks WHERE job = ?", job)
+        stored = {
+            index: _decode(_tasks, task) or Task(index, "lost", 0, exit_status=LOST, reason=DAMAGED)
+            for index, task in rows
+        }
         return stored | {index: task for (of, index), task in self._changed_tasks.items() if of == job}
 
+    def tasks_with_logs(self, job: int) -> set[int]:
+        """The first task's log also takes the output of `--on-end`, even if that task never ran."""
+        stored = self.stored_job(job)
+        return {*self.tasks(job), next(stored.job.request.indices()) if stored else 0}
+
     def listing(self, wanted: ListJobs) -> Listing:
-        conditions, values = ["TRUE"], []
-        for column, value in (("user", wanted.user), ("state", wanted.state)):
-            if value is not None:
-                conditions.append(f"{column} = ?")
-                values.append(value)
-        if wanted.queue is not None:
-            conditions.append("instr(queue || '.', ?) = 1")
-            values.append(f"{wanted.queue}.")
-        matching = " AND ".join(conditions)
-        (total,) = self._db.execute(f"SELECT count(*) FROM jobs WHERE {matching}", values).fetchone()
-        limit = total if wanted.limit is None else wanted.limit
-        jobs: list[Job] = []
-        for part in ("state = 'running' ORDER BY id", "state = 'waiting' ORDER BY id", "ended > 0 ORDER BY ended DESC"):
-            jobs += [
-                stored.job for stored in self._select(f"{matching} AND {part} LIMIT ?", *values, limit - len(jobs))
-            ]
-        return Listing(sorted(jobs, key=lambda job: job.id), total - len(jobs))
+        filters = {
+            "user = ?": wanted.user,
+            "state = ?": wanted.state,
+            "instr(queue || '.', ?) = 1": wanted.queue and f"{wanted.queue}.",
+            "id IN (SELECT value FROM json_each(?))": None if wanted.ids is None else str(list(wanted.ids)),
+            "ended IS NULL AND ?": wanted.unfinished or None,
+            "(ended IS NULL OR ended >= ?)": wanted.since,
+            "CASE WHEN json_valid(CAST(entry AS TEXT)) THEN json_extract(CAST(entry AS TEXT), '$.job.name') = ? END": (
+                wanted.name
+            ),
+        }
+        given = {condition: value for condition, value in filters.items() if value is not None}
+        matching, values = " AND ".join(["TRUE", *given]), list(given.values())
+        if wanted.limit is None:
+            rows, left_out = self._rows(f"SELECT {_JOB_COLUMNS} FROM jobs WHERE {matching}", *values), 0
+        else:
+            rows = []
+            for part in (
+                "state = 'running' ORDER BY id",
+                "state = 'waiting' ORDER BY id",
+                "ended > 0 ORDER BY ended DESC",
+            ):
+                query = f"SELECT {_JOB_COLUMNS} FROM jobs WHERE {matching} AND {part} LIMIT ?"
+                rows += self._rows(query, *values, wanted.limit - len(rows))
+            left_out = self._value(f"SELECT count(*) FROM jobs WHERE {matching}", *values) - len(rows)
+        rows.sort()
+        jobs = [(self._changed_jobs.get(row[0]) or _decode(_jobs_only, row[1]) or _damaged(*row)).job for row in rows]
+        several = [job.id for job in jobs if job.request.count > 1 or job.request.index_ranges] if wanted.tasks else ()
+        return Listing(jobs, left_out, {job: list(self.tasks(job).values()) for job in several})
 
     def ended_before(self, moment: float, limit: int) -> list[int]:
-        return [job for (job,) in self._db.execute("SELECT id FROM jobs WHERE ended < ? LIMIT ?", (moment, limit))]
+        return [job for (job,) in self._rows("SELECT id FROM jobs WHERE ended < ? LIMIT ?", moment, limit)]
 
     def remove(self, jobs: list[int]) -> None:
-        with self._as_store_error(), self._db:
-            self._db.executemany("DELETE FROM jobs WHERE id = ?", ((job,) for job in jobs))
+        """A job that has been requeued since it was chosen stays."""
+        with self._transaction():
+            self._db.executemany("DELETE FROM jobs WHERE id = ? AND ended IS NOT NULL", ((job,) for job in jobs))
 
     def close(self) -> None:
         self._db.close()
 
     def _select(self, clause: str, *values: object) -> Iterator[StoredJob]:
-        for job, stored in self._db.execute(f"SELECT id, entry FROM jobs WHERE {clause}", values).fetchall():
-            yield self._changed_jobs.get(job) or _stored_jobs.decode(stored)
+        for row in self._rows(f"SELECT {_JOB_COLUMNS} FROM jobs WHERE {clause}", *values):
+            yield self._changed_jobs.get(row[0]) or _decode(_stored_jobs, row[1]) or _damaged(*row)
+
+    def _value(self, query: str, *values: object) -> Any:
+        rows = self._rows(query, *values)
+        return rows[0][0] if rows else None
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        try:
+            return self._db.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise store_error(self._path, error) from None
 
     @contextmanager
-    def _as_store_error(self) -> Iterator[None]:
+    def _transaction(self) -> Iterator[None]:
         try:
-            yield
+            with self._db:
+                yield
         except sqlite3.Error as error:
-            raise StoreError(f"{self._path}: {error}") from None
+            raise store_error(self._path, error) from None
+
+
+def _decode(kind: "msgspec.json.Decoder[T]", row: bytes) -> T | None:
+    try:
+        return kind.decode(row)
+    except (msgspec.DecodeError, UnicodeError, TypeError):
+        return None
+
+
+def _damaged(id: int, _: object, user: str, queue: str, ended: float | None) -> StoredJob:
+    """What the other columns say of a job. It has no owner, so that nothing can be run in anybody's name."""
+    ended = ended or time.time()
+    job = Job(id, "?", user, queue, Request(), ended, state="lost", ended=ended, exit_status=LOST, reason=DAMAGED)
+    return StoredJob(job, Owner(user, -1, -1, (), ()))

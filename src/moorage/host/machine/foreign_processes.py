@@ -7,15 +7,17 @@ unknown id counts as ours while the GPU's tasks have as many processes that may 
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+# A desktop and the MPS server stay below this for as long as they run. A framework that loads a model goes above it.
+SMALL_PROCESS_BYTES = 512 * 2**20
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC  # The kernel's PROC_PID_INIT_INO.
 
 TaskProcesses = Mapping[int, Collection[str]]
 """Each process of a running task, with the task's GPUs."""
 
 
-def foreign_pids_on(gpu: str, listed: Collection[int], ours: TaskProcesses) -> list[int]:
-    """It may block."""
-    foreign = set(listed) - ours.keys()
+def foreign_pids_on(gpu: str, listed: Mapping[int, int], ours: TaskProcesses) -> list[int]:
+    """`listed` has each process's bytes on the GPU, or 0 if they are unknown. It may block."""
+    foreign = {pid for pid, used in listed.items() if not 0 < used < SMALL_PROCESS_BYTES} - ours.keys()
     if foreign and Path("/proc/self/ns/pid").stat().st_ino != _INITIAL_PID_NAMESPACE:
         unknown = {pid for pid in foreign if not _has_cuda(pid, if_unseen=False)}
         unlisted = [pid for pid, gpus in ours.items() if gpu in gpus and pid not in listed]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 LENGTH_BYTES = 4
+MAX_DESCRIPTORS = 5
 
 LaunchMessage = tuple[bytes, list[int]]
-"""An encoded launch; its run's pipe, and its three streams if it has any."""
+"""An encoded launch; its run's pipe, a file with its command, and its three streams if it has any."""
 
 
 def send(channel: socket.socket, launch: bytes, descriptors: Sequence[int]) -> bool:
@@ -23,7 +24,7 @@ def send(channel: socket.socket, launch: bytes, descriptors: Sequence[int]) -> b
 
 def receive(channel: socket.socket) -> LaunchMessage | None:
     """None if the channel ends before a whole launch has come."""
-    header, descriptors, _, _ = socket.recv_fds(channel, LENGTH_BYTES, 4)
+    header, descriptors, _, _ = socket.recv_fds(channel, LENGTH_BYTES, MAX_DESCRIPTORS)
     length = int.from_bytes(header)
     body = b""
     # Even with MSG_WAITALL, a read ends early when a supervisor's end sends us a signal.

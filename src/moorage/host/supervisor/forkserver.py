@@ -35,7 +35,7 @@ def main() -> None:
             else:
                 inputs.remove(server.fileno())
         ended, any_left = linux.reap()
-        if any(status or pid not in supervisors for pid, status in ended.items()):
+        if any(status or pid not in supervisors for pid, (status, _) in ended.items()):
             orphans = set(linux.children(os.getpid())) - supervisors
             linux.signal_all(linux.with_descendants(orphans), signal.SIGKILL)
         supervisors -= ended.keys()

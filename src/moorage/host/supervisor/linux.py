@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from resource import struct_rusage
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MPOL_DEFAULT, _MPOL_PREFERRED, _MPOL_PREFERRED_MANY = 0, 1, 5
@@ -62,25 +63,61 @@ def signal_all(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def reap() -> tuple[dict[int, int], bool]:
-    """The wait status of each child that has ended, and whether any child is left."""
-    ended: dict[int, int] = {}
+def handles_signal(pid: int, number: int) -> bool:
+    with suppress(OSError, IndexError):
+        caught = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
+        return bool(int(caught, 16) >> (number - 1) & 1)
+    return False
+
+
+def reap() -> tuple[dict[int, tuple[int, struct_rusage]], bool]:
+    """The wait status and the resource usage of each child that has ended, and whether any child is left."""
+    ended: dict[int, tuple[int, struct_rusage]] = {}
     try:
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[child[0]] = child[1]
+        while (child := os.wait4(-1, os.WNOHANG))[0]:
+            ended[child[0]] = child[1:]
     except ChildProcessError:
         return ended, False
     return ended, True
 
 
-def use_more_memory_than(pids: Sequence[int], limit: int) -> bool:
-    """Whether the processes hold more than `limit` bytes that the kernel could not just drop.
+def start_ticks(pid: int) -> int | None:
+    """When the process started, in clock ticks since the boot."""
+    return next(iter(_stat_fields(pid, 22, 22)), None)
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """Of the processes, and of the children that they have reaped."""
+    return sum(sum(_stat_fields(pid, 14, 17)) for pid in pids) / os.sysconf("SC_CLK_TCK")
+
+
+def _stat_fields(pid: int, first: int, last: int) -> list[int]:
+    """By their numbers in proc(5). There are none if the process has gone."""
+    with suppress(OSError):
+        return list(map(int, Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[first - 3 : last - 2]))
+    return []
+
+
+def with_variable(name: str, value: str) -> list[int]:
+    """The processes that started with this in their environment. It reads every process of the machine."""
+    wanted, found = os.fsencode(f"{name}={value}"), []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if wanted in (process / "environ").read_bytes().split(b"\0"):
+                found.append(int(process.name))
+    return found
+
+
+def memory_above(pids: Sequence[int], floor: int) -> int:
+    """The bytes that the processes hold and that the kernel could not just drop, or 0 if that is at most `floor`.
 
     Forked workers share most of their pages. The quick count has those once for each worker, so the slow,
     proportional count decides.
     """
     quick = {pid: _sum_rows(_sizes_in(f"/proc/{pid}/status"), b"RssAnon:", b"RssShmem:") for pid in pids}
-    return sum(quick.values()) > limit and sum(_proportional_size(pid, held) for pid, held in quick.items()) > limit
+    if (held := sum(quick.values())) > floor and len(quick) > 1:
+        held = sum(_proportional_size(pid, at_most) for pid, at_most in quick.items())
+    return held if held > floor else 0
 
 
 def _proportional_size(pid: int, at_most: int) -> int:
