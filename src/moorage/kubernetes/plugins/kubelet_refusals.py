@@ -1,6 +1,7 @@
 """Keeps pods off a node whose kubelet has refused one like them. It would refuse each replacement too."""
 
 import asyncio
+import time
 from collections.abc import Hashable
 
 from msgspec import Struct
@@ -18,6 +19,8 @@ from moorage.model.quantity import resource_name
 REFUSAL_SECONDS = 600
 """The longest that a refusal counts. Its cause may pass without any sign."""
 KEEP_OFF_SECONDS = 30
+MAX_SCAN_SHARE = 0.1
+"""Of our time. Finding the waiting pods that a refusal concerns reads them all, and refusals come in bursts."""
 _PINNING_REASONS = "TopologyAffinityError", "SMTAlignmentError", "UnexpectedAdmissionError"
 
 
@@ -42,6 +45,8 @@ class KubeletRefusals(Plugin):
         self._refusals: dict[str, dict[Hashable, _Refusal]] = {}
         """By node, and by one of the keys that `_keys` gives."""
         self._nodes: dict[Hashable, set[str]] = {}
+        self._changed_keys: set[Hashable] = set()
+        self._next_scan = 0.0
         cluster.pods.handlers.append(self._on_pod)
         cluster.nodes.handlers.append(self._on_node)
 
@@ -105,9 +110,16 @@ class KubeletRefusals(Plugin):
         self._retranslate(key)
 
     def _retranslate(self, key: Hashable) -> None:
+        if not self._changed_keys:
+            asyncio.get_running_loop().call_later(max(0, self._next_scan - time.monotonic()), self._scan)
+        self._changed_keys.add(key)
+
+    def _scan(self) -> None:
+        keys, self._changed_keys, began = self._changed_keys, set(), time.monotonic()
         for pod in self.cluster.pods.items.values():
-            if not pod.spec.node_name and key in _keys(pod):
+            if not (pod.spec.node_name or keys.isdisjoint(_keys(pod))):
                 self.cluster.retranslate_pod(pod.key)
+        self._next_scan = began + (time.monotonic() - began) / MAX_SCAN_SHARE
 
 
 def _keys(pod: Pod) -> tuple[Hashable, Hashable, Hashable]:
