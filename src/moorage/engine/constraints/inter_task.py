@@ -108,6 +108,8 @@ class InterTaskState:
 
     def soft_rules_for(self, task: Constraints) -> SoftRules | None:
         """What makes some nodes better for the task than others, until the next change. None if nothing does."""
+        if not (task.preferred_affinity or task.preferred_spread or self._preferences.sums or self._base):
+            return None
         selecting = self._preferences.selecting(task.identity)
         affinity = [WeightedCounts(peers.topology_key, sums, 1) for peers, sums in selecting]
         for term in task.preferred_affinity:
