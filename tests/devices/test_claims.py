@@ -1,17 +1,17 @@
 """Claims and kubelets' reports, on one machine and in the engine."""
 
 import random
-from itertools import combinations, product
+from itertools import combinations, islice, product
 
 from msgspec.structs import replace
 
-from moorage.devices.claims import shares_of
 from moorage.devices.machine import machine_for
 from moorage.devices.usage import Request
-from moorage.model.decisions import Reject
+from moorage.model.decisions import Preempt, Reject
 from moorage.model.events import Observe, SetForeign
 from moorage.model.quantity import GPU
 from moorage.model.topology import Claim, ClaimRequest, Container, Device, MatchAttribute
+from tests.devices.support.machines import mig_gpu, slices
 from tests.engine.support import audit
 from tests.engine.support.builders import config, finish, gang, job, machine, node, queue, resources, tasks, update
 from tests.engine.support.harness import World as PlainWorld
@@ -24,10 +24,8 @@ class World(PlainWorld):
 
     def start(self, place):
         run = super().start(place)
-        node = self.engine.partitions["default"].node_set.nodes[run.node]
-        if run.spec.claims:
-            claim = next(each for each in run.spec.claims if shares_of(node.devices, each, run.devices))
-            run.spec = replace(run.spec, resources=run.spec.resources + claim.resources)
+        if place.claim:
+            run.spec = replace(run.spec, resources=run.spec.resources + place.claim.resources, claims=(place.claim,))
         return run
 
 
@@ -87,7 +85,8 @@ def test_a_claim_is_met_exactly_when_it_can_be():
         assert bool(grant) == bool(possible), seed
         if grant:
             met += 1
-            assert [set(share) for share in shares_of(devices, claim, grant.devices)] in possible, seed
+            granted = iter(next(each for each in devices if each.id == id) for id in grant.devices)
+            assert [set(islice(granted, need.count)) for need in claim.needs] in possible, seed
     assert met > 200
 
 
@@ -190,6 +189,49 @@ def test_claims_of_every_kind_never_overbook_and_all_get_their_turn():
             )
         assert len(world.until().starts()) == 25, seed
         audit.emptiness(world)
+
+
+def test_partitions_and_shares_in_gangs_and_under_preemption_never_overcommit_and_all_get_their_turn():
+    def share(memory):
+        return ClaimRequest(GPU, part=memory * 1000 // 80, capacity=(("memory", memory),))
+
+    shared = tuple(Device(f"gpu{n}", GPU, (n,), claimable=True, capacity=(("memory", 80),)) for n in range(2))
+    kinds = [slices(1), slices(1, 3), slices(2), slices(4), slices(4, 2), slices(8), share(20), share(50)]
+    evictions = 0
+    for seed in range(12):
+        chance = random.Random(seed)
+        leaves = {name: queue(guaranteed={"gpu": 2}, max={"gpu": 4}, delay="2s") for name in "ab"}
+        order = ["fair", "binpacking", "least-fragmentation"][seed % 3]
+        world = World(config(nodes=order, **leaves), shutdown=chance.choice([0, 3]))
+        world.apply(
+            node("mig", cpu=64, devices=(*mig_gpu(0, (0,)), *mig_gpu(1, (1,)))), node("shared", cpu=64, devices=shared)
+        )
+        for number in range(25):
+            claims = tuple(Claim((need,)) for need in chance.sample(kinds, chance.choice([1, 1, 2])))
+            asked = {"claims": claims, "duration": chance.randint(1, 30), "aligned": chance.random() < 0.3}
+            common = {"queue": chance.choice("ab"), "at": number * 2}
+            single, pair = (
+                job(f"j{number}", count=3, **asked, **common),
+                gang(f"j{number}", tasks(2, **asked), **common),
+            )
+            world.apply(chance.choice([single, pair]))
+        assert len(world.until().starts()) == 25, seed
+        audit.emptiness(world)
+        evictions += len(world.decided(Preempt))
+    assert evictions > 10
+
+
+def test_preemption_for_a_partition_evicts_only_what_overlaps_it():
+    world = World(
+        config(a=queue(), b=queue(guaranteed={"gpu": 1}, delay="1s")), node("n1", cpu=64, devices=tuple(mig_gpu(0)))
+    )
+    world.apply(
+        job("small", count=7, claims=(Claim((slices(1),)),)), job("half", queue="b", claims=(Claim((slices(4),)),))
+    )
+    assert world.until(10).runs["half-0"].devices in (("gpu0-4-4",), ("gpu0-4-0",))
+    start = int(world.runs["half-0"].devices[0][-1])
+    kept = {run.devices[0] for name, run in world.runs.items() if name != "half-0"}
+    assert kept == {f"gpu0-1-{n}" for n in range(7) if not start <= n < start + 4}
 
 
 def test_a_report_moves_the_tasks_that_it_has_seen_and_leaves_the_others_their_prediction():

@@ -15,9 +15,9 @@ from tests.fuzz.edits import edited, spliced, text
 with atheris.instrument_imports(include=["moorage.kubernetes", "moorage.config", "moorage.model"]):
     from moorage.kubernetes.api.quantity import amount_of
     from moorage.kubernetes.context import settings as config_maps
-    from moorage.kubernetes.plugins.dra.cel import Selector, SelectorError
-    from moorage.kubernetes.plugins.dra.objects import ListedDevice
-    from moorage.kubernetes.plugins.dra.offers import Offer
+    from moorage.kubernetes.plugins.dra.cel import Selector
+    from moorage.kubernetes.plugins.dra.devices import PoolDevice
+    from moorage.kubernetes.plugins.dra.objects import ListedDevice, NodeSelection, SelectorError
     from moorage.kubernetes.webhook.rules import Rules
     from moorage.model.codec import encoder, event_decoder
     from moorage.model.errors import MoorageError
@@ -73,13 +73,13 @@ device.attributes[ quantity("1Gi") quantity("1e99") semver("1.2.3") semver("v01"
 semver( .compareTo( .isLessThan( .add( .sub( .sign() .asInteger() .asApproximateFloat() .major() sets.contains( b"" b"q"
 b"v1" b"q1/0" cel.bind(x, x 1 ( ) [ ] , == > && ! " ' // "a.b"
 """
-OFFER = Offer(
+DEVICE = PoolDevice(
     "a.b",
     "pool",
-    ListedDevice("d"),
+    ListedDevice(name="d"),
+    NodeSelection(),
     {"a.b/size": ("int", 1), "a.b/version": ("version", "1.2.3")},
     {"a.b/memory": "8Gi"},
-    None,
 )
 
 
@@ -142,7 +142,7 @@ def quantity(data):
 def selector(data):
     words = (data.PickValueInList([*SELECTOR_WORDS.split(), text(data)]) for _ in range(data.ConsumeIntInRange(1, 12)))
     with suppress(SelectorError):
-        assert isinstance(Selector("".join(words)).selects(OFFER), bool)
+        assert isinstance(Selector("".join(words)).selects(DEVICE), bool)
 
 
 class Alarm(logging.Handler):

@@ -1,120 +1,128 @@
-"""Devices for a claim: those that have its traits and agree in its attributes, on the fewest NUMA nodes."""
+"""Devices for a claim, on the fewest NUMA nodes.
+
+A claim for whole, independent devices is a bipartite matching, which is solved here. Any other goes to `claim_search`.
+"""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 
 from moorage.devices.allocator import closest, is_aligned, span
+from moorage.devices.claim_filters import Masks, slots_by_value, suitable_slots
+from moorage.devices.claim_search import MAX_STEPS, ClaimSearch
 from moorage.devices.layout import Layout, slots_in, slots_of, union
 from moorage.devices.needs import Need
 from moorage.model.quantity import UNIT
-from moorage.model.topology import Claim, Device, MatchAttribute
+from moorage.model.reasons import Misalignment
+from moorage.model.topology import Claim, ClaimRequest
 
-MAX_STEPS = 10_000
-"""Values to try for a claim's matches. Only a contrived claim has so many."""
 _VALUES_COMPARED = 8
 
-Masks = list[int]
-"""A set of slots for each need of a claim."""
+
+def claim_slots(layout: Layout, usage: int, claim: Claim, preferred: int) -> tuple[Masks, bool] | None:
+    """The slots for each request, and whether they span no more NUMA nodes than on an idle machine."""
+    suitable = suitable_slots(layout, claim)
+    is_matching = not claim.distinct and not any(need.admin for need in claim.needs)
+    if is_matching and not union(suitable) & layout.counters.devices:
+        return _match(layout, layout.unpack(usage), claim, suitable, preferred)
+    found = ClaimSearch(layout, usage, claim).narrowest(preferred)
+    if found is None:
+        return None
+    width = len(span(layout, union(found)))
+    return found, width <= 1 or width <= _idle_width(layout, claim)
 
 
-def claim_slots(layout: Layout, in_use: Sequence[int], claim: Claim, named: int) -> tuple[int, bool] | None:
-    """The slots, with those in `named` preferred, and whether they lie as close as on an idle machine."""
-    suitable = _suitable(layout.devices, claim)
-    found = []
-    for masks in islice(_ways(layout.devices, claim, suitable, layout.free(in_use)), _VALUES_COMPARED):
+def fragmentation(layout: Layout, usage: int, claim: Claim) -> Misalignment | None:
+    """For a refused claim of one partition or share: enough is free in sum, but too little on any one device."""
+    need, *others = claim.needs
+    slots = layout.units.get(need.resource, 0) & layout.counters.devices
+    if others or need.count > 1 or need.admin or not slots:
+        return None
+    shares, held = layout.counters.shares(usage), layout.unpack(usage)
+    parts = sorted({layout.devices[slot].part for slot in slots_of(slots)})
+    each_size = Claim(tuple(ClaimRequest(need.resource, part=part) for part in parts))
+    idle = union(ClaimSearch(layout, usage, each_size).candidates)
+    room = [layout.devices[slot].part for slot in slots_of(idle)]
+    room += [layout.devices[slot].part - shares[slot] for slot in slots_of(slots) if slot in shares]
+    used = sum(
+        shares.get(slot, 0) + layout.devices[slot].part * bool(held[slot])
+        for slot in slots_of(layout.units[need.resource])
+    )
+    free, most = layout.capacity[need.resource] - used, max([0, *room])
+    return Misalignment(need.resource, need.part, free, most, "device") if most < need.part <= free else None
+
+
+@lru_cache(maxsize=4096)
+def _idle_width(layout: Layout, claim: Claim) -> int:
+    return len(span(layout, union(ClaimSearch(layout, 0, claim).narrowest() or ())))
+
+
+def _match(
+    layout: Layout, in_use: Sequence[int], claim: Claim, suitable: Masks, preferred: int
+) -> tuple[Masks, bool] | None:
+    free, found = layout.free(in_use), []
+    for masks in islice(_candidates_by_value(layout, claim, suitable, free), _VALUES_COMPARED):
         needs = _needs(claim, suitable, masks)
-        wished, zones = closest(layout, in_use, needs, named)
-        # Needs that compete for the same devices may have been wished the same ones.
-        slots = union(_seats(claim, masks, (wished, slots_in(zones), -1)) or ())
+        closest_slots, zones = closest(layout, in_use, needs, preferred)
+        # `closest` may have given the same device to two requests, so its choice is only the first tier.
+        assigned = _assign(claim, masks, (closest_slots, slots_in(zones), -1)) or []
+        slots = union(assigned)
         zones = span(layout, slots)
         aligned = not layout.with_numa or is_aligned(layout, needs, (slots, zones))
-        room = (layout.free(in_use) & slots_in(zones) & layout.claimable).bit_count()
-        found.append((not aligned, (slots & ~named).bit_count(), len(zones), room, slots))
+        spare = (free & slots_in(zones) & layout.claimable).bit_count()
+        found.append((not aligned, (slots & ~preferred).bit_count(), len(zones), spare, slots, assigned))
     best = min(found, default=None)
     return best and (best[-1], not best[0])
 
 
-def shares_of(devices: Sequence[Device], claim: Claim, granted: Sequence[str]) -> list[list[Device]] | None:
-    """Which of a machine's granted devices meet each need. None if they are not exactly what the claim asks for."""
-    free = union([1 << slot for slot, device in enumerate(devices) if device.claimable and device.id in granted])
-    if free.bit_count() != sum(need.count for need in claim.needs):
-        return None
-    masks = next(_ways(devices, claim, _suitable(devices, claim), free), None)
-    seats = masks and _seats(claim, masks, (-1,))
-    return [[devices[slot] for slot in slots_of(seat)] for seat in seats] if seats else None
-
-
-def _suitable(devices: Sequence[Device], claim: Claim) -> Masks:
-    masks = []
-    for need in claim.needs:
-        having = [
-            (slot, device)
-            for slot, device in enumerate(devices)
-            if device.claimable and (need.trait is None or need.trait in device.traits)
-        ]
-        if need.every and len(having) != sum(n.count for n in claim.needs if n.every and n.trait == need.trait):
-            having = []
-        masks.append(union([1 << slot for slot, one in having if one.resource == need.resource and one.healthy]))
-    return masks
-
-
-def _ways(devices: Sequence[Device], claim: Claim, suitable: Masks, free: int) -> Iterator[Masks]:
-    """For each choice of the matched values with which the claim can be met, the slots that each need may take."""
-    values = [_by_value(devices, match) for match in claim.matches]
+def _candidates_by_value(layout: Layout, claim: Claim, suitable: Masks, free: int) -> Iterator[Masks]:
+    """For each choice of the matched values with which the claim can be met, the slots that each request may take."""
+    values = [slots_by_value(layout, match.attribute) for match in claim.matches]
     stack = [(0, [mask & free for mask in suitable])]
     for _ in range(MAX_STEPS):
         if not stack:
             return
-        settled, masks = stack.pop()
-        if _seats(claim, masks, (-1,)) is None:
+        decided, masks = stack.pop()
+        if _assign(claim, masks, (-1,)) is None:
             continue
-        if settled == len(values):
+        if decided == len(values):
             yield masks
             continue
-        tied = claim.matches[settled].needs
-        for having in reversed(values[settled]):
-            stack.append((settled + 1, [mask & having if at in tied else mask for at, mask in enumerate(masks)]))
+        bound = claim.matches[decided].needs
+        for having in reversed(values[decided]):
+            stack.append((decided + 1, [mask & having if at in bound else mask for at, mask in enumerate(masks)]))
 
 
-def _by_value(devices: Sequence[Device], match: MatchAttribute) -> list[int]:
-    slots: dict[str, int] = {}
-    for slot, device in enumerate(devices):
-        for name, value in device.attributes:
-            if name == match.attribute:
-                slots[value] = slots.get(value, 0) | 1 << slot
-    return list(slots.values())
-
-
-def _seats(claim: Claim, masks: Masks, tiers: Sequence[int]) -> Masks | None:
-    """Slots of its own for each need, from the earliest tiers that will do: a bipartite matching."""
+def _assign(claim: Claim, masks: Masks, tiers: Sequence[int]) -> Masks | None:
+    """Slots of its own for each request, from the earliest tiers that have enough."""
     if any(mask.bit_count() < need.count for need, mask in zip(claim.needs, masks, strict=True)):
         return None
-    seats = [0] * len(masks)
+    assigned = [0] * len(masks)
 
-    def widen(position: int, within: int, asked: set[int]) -> bool:
-        """Give a need one more slot, if need be from another that can then find a different one."""
-        asked.add(position)
-        if spare := masks[position] & within & ~union(seats):
-            seats[position] |= spare & -spare
+    def augment(position: int, within: int, visited: set[int]) -> bool:
+        """Give a request one more slot, if necessary from another request that can then find a different one."""
+        visited.add(position)
+        if spare := masks[position] & within & ~union(assigned):
+            assigned[position] |= spare & -spare
             return True
-        for other in range(len(seats)):
-            if other not in asked and seats[other] & masks[position] and widen(other, within, asked):
-                shared = seats[other] & masks[position]
-                seats[other] ^= shared & -shared
-                seats[position] |= shared & -shared
+        for other in range(len(assigned)):
+            if other not in visited and assigned[other] & masks[position] and augment(other, within, visited):
+                shared = assigned[other] & masks[position]
+                assigned[other] ^= shared & -shared
+                assigned[position] |= shared & -shared
                 return True
         return False
 
     for position, need in enumerate(claim.needs):
         for _ in range(need.count):
-            if not any(widen(position, tier, set()) for tier in tiers):
+            if not any(augment(position, tier, set()) for tier in tiers):
                 return None
-    return seats
+    return assigned
 
 
 def _needs(claim: Claim, suitable: Masks, masks: Masks) -> list[Need]:
-    """Needs that draw on the same devices count as one, so that NUMA nodes are sought that hold their sum."""
+    """Requests that draw on the same devices are merged, so that the NUMA search looks for their sum."""
     counts: dict[tuple[str, int, int], int] = {}
     for need, ever, now in zip(claim.needs, suitable, masks, strict=True):
         counts[need.resource, ever, now] = counts.get((need.resource, ever, now), 0) + need.count
-    return [Need(resource, count, UNIT, ever, now) for (resource, ever, now), count in counts.items()]
+    return [Need(resource, count, UNIT, ever, now) for (resource, ever, now), count in counts.items() if count]

@@ -13,9 +13,11 @@ from operator import or_
 
 from msgspec import Struct
 
+from moorage.devices.counters import Counters
 from moorage.devices.links import closeness_table
 from moorage.model.errors import MoorageError
-from moorage.model.quantity import MEMORY, VCORE, resource_name
+from moorage.model.quantity import MEMORY, UNIT, VCORE, resource_name
+from moorage.model.resources import Resources
 from moorage.model.topology import Device, NumaNode
 
 MAX_NUMA_NODES = 1024
@@ -90,11 +92,19 @@ def _check_devices(devices: Sequence[Device], numa_ids: set[int]) -> None:
     _reject_duplicates((device.id for device in devices), "device")
     ids = {device.id for device in devices}
     stated: dict[frozenset[str], int] = {}
+    totals: dict[tuple[str, str], int] = {}
     for device in devices:
         if resource_name(device.resource) in (VCORE, MEMORY):
             raise TopologyError(f"device {device.id} cannot be a unit of {device.resource}")
         if missing := set(device.numa) - numa_ids:
             raise TopologyError(f"device {device.id} is on NUMA node {min(missing)}, which the machine does not have")
+        if not device.claimable and (device.part != UNIT or device.counters or device.capacity is not None):
+            raise TopologyError(f"device {device.id} is a partition or is shared, so it must be claimable")
+        _reject_duplicates((name for name, _ in device.capacity or ()), f"device {device.id}: capacity")
+        _reject_duplicates((f"{use.counter_set}/{use.name}" for use in device.counters), f"device {device.id}: counter")
+        for use in device.counters:
+            if totals.setdefault((use.counter_set, use.name), use.total) != use.total:
+                raise TopologyError(f"device {device.id} gives another total for {use.counter_set}/{use.name}")
         for peer, links in device.links:
             if peer == device.id or peer not in ids:
                 raise TopologyError(f"device {device.id} has a link to {peer}, which is no other device of the machine")
@@ -114,6 +124,16 @@ def check(numa: Sequence[NumaNode], devices: Sequence[Device]) -> None:
             raise TopologyError(f"a machine may have at most {limit:,} {what}, not {size:,}")
     _check_numa(numa)
     _check_devices(devices, {node.id for node in numa})
+
+
+def _physical_devices(devices: Sequence[Device]) -> Resources:
+    """Partitions overlap, so their counter sets are counted instead. A remainder is rounded up to a whole device."""
+    amounts: Counter[str] = Counter()
+    for device in devices:
+        amounts[device.resource] += 0 if device.counters else device.part
+    for resource, _ in {(device.resource, use.counter_set) for device in devices for use in device.counters}:
+        amounts[resource] += UNIT
+    return Resources({resource: -(-amount // UNIT) * UNIT for resource, amount in amounts.items()})
 
 
 class Layout:
@@ -148,6 +168,9 @@ class Layout:
         self.cpu_ids = {slot: cpu for cpu, slot in self.cpu_slots.items()}
         self._bits = [1 << slot for slot in range(len(devices) + len(self.cpu_slots))]
         self._packing = struct.Struct(f"<{len(self._bits)}I")
+        self._slot_fields = (1 << len(self._bits) * _SLOT_BITS) - 1
+        self.counters = Counters(self.devices, len(self._bits) * _SLOT_BITS)
+        self.capacity = _physical_devices(self.devices)
 
     def _add_zone(self, node: NumaNode, devices: int, spare_ids: Iterator[int]) -> Zone:
         cores = sorted(filter(None, node.cores)) or [(cpu,) for cpu in islice(spare_ids, node.cpus)]
@@ -180,8 +203,12 @@ class Layout:
         return closeness_table(self.devices)
 
     def unpack(self, usage: int) -> tuple[int, ...]:
-        """Thousandths in use, by slot."""
-        return self._packing.unpack(usage.to_bytes(self._packing.size, "little"))
+        """Thousandths in use, by slot. The shares of claims are kept by `counters` instead."""
+        return self._packing.unpack((usage & self._slot_fields).to_bytes(self._packing.size, "little"))
+
+    def active(self, usage: int) -> int:
+        """The slots that are allocated, or of which a share is."""
+        return sum(compress(self._bits, self.unpack(usage))) | union([1 << s for s in self.counters.shares(usage)])
 
     def free(self, in_use: Sequence[int]) -> int:
         """The usable slots on which nothing is allocated."""

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from moorage.devices.allocator import Choice, allocate, is_aligned, overcommit, span
-from moorage.devices.claims import claim_slots
+from moorage.devices.claims import claim_slots, fragmentation
 from moorage.devices.diagnosis import Diagnosis
 from moorage.devices.kubelet import predict
 from moorage.devices.layout import Layout, cpu_count, load_of, slots_in, slots_of, union
@@ -22,7 +22,7 @@ from moorage.devices.usage import EMPTY_GRANT, Grant, Request, Usage
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.reasons import Misalignment
 from moorage.model.resources import Resources
-from moorage.model.topology import Claim, Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
+from moorage.model.topology import Claim, ClaimRequest, Device, NumaNode, TopologyPolicy, TopologyScope, is_gpu
 
 _CACHE_SIZE = 4096
 
@@ -43,7 +43,7 @@ class Machine:
         """The node's capacity has more cores than the machine has usable CPUs."""
         self.layout = layout = Layout(numa, devices)
         pools = layout.units
-        self.capacity = Resources({resource: slots.bit_count() * UNIT for resource, slots in pools.items()})
+        self.capacity = layout.capacity
         self.usable = Resources({name: (slots & layout.usable).bit_count() * UNIT for name, slots in pools.items()})
         self.cpus = (layout.pools.get(VCORE, 0) & layout.usable).bit_count()
         self._gpu_slots = list(slots_of(union(pools[name] for name in pools if is_gpu(name)) & layout.usable))
@@ -67,7 +67,9 @@ class Machine:
     def force(self, usage: Usage, request: Request, devices: Iterable[str] = (), cpus: Iterable[int] = ()) -> Grant:
         """The grant of a task that already runs: the named devices and CPUs, and a guess at the rest of the request."""
         if request.claim:
-            return self._force_claim(usage, request, tuple(devices), cpus)
+            if claim := _claim_on(self, request.claim):
+                return self._force_claim(usage, request, claim, tuple(devices), cpus)
+            request = _unclaimed(request, None)
         layout, wanted = self.layout, replace(_slot_request(self, request), aligned=False, may_run_unpinned=True)
         named = self._slots(devices, cpus)
         if not named and (grant := _choose(self, usage, wanted)):
@@ -88,7 +90,8 @@ class Machine:
 
     def offers(self, claim: Claim) -> bool:
         """Whether the machine could satisfy the claim if it were idle."""
-        return self.choose(0, Request(claim.resources, claim=claim)) is not None
+        local = _claim_on(self, claim)
+        return local is None or self.choose(0, Request(local.resources, claim=local)) is not None
 
     def reconcile(
         self, used: Mapping[int, Resources], seen: Sequence[Grant], unseen: Sequence[Grant]
@@ -101,45 +104,85 @@ class Machine:
 
     def misalignment(self, usage: Usage, request: Request) -> Misalignment | None:
         """How a refused request finds enough free, but not together. None if something is plainly short."""
+        if claim := self._refused_claim(usage, request):
+            return fragmentation(self.layout, usage, claim)
         return self._diagnose(usage, request).misalignment()
 
     def short_types(self, usage: Usage, request: Request) -> frozenset[str]:
         """The resource types that an eviction must free for a refused request."""
-        claim = request.claim
-        if claim and self.choose(usage, _unclaimed(request)):
-            return frozenset(claim.resources)
+        if claim := self._refused_claim(usage, request):
+            return frozenset(need.resource for need in claim.needs if need.count)
         return self._diagnose(usage, request).short_types()
 
     def used(self, usage: Usage) -> Mapping[str, int]:
         """By device id; idle devices are left out."""
-        in_use = self.layout.unpack(usage)
-        return {device: in_use[slot] for device, slot in self.layout.device_slots.items() if in_use[slot]}
+        in_use, shares = self.layout.unpack(usage), self.layout.counters.shares(usage)
+        amounts = ((id, in_use[slot] + shares.get(slot, 0)) for id, slot in self.layout.device_slots.items())
+        return {id: amount for id, amount in amounts if amount}
 
     def gpu_room(self, usage: Usage) -> list[int]:
         """What is left of each healthy GPU."""
-        in_use = self.layout.unpack(usage)
-        return [UNIT - in_use[slot] for slot in self._gpu_slots if in_use[slot] < UNIT]
+        in_use, counters = self.layout.unpack(usage), self.layout.counters
+        slots = self._gpu_slots
+        if counters.devices:
+            # Partitions overlap, so only whole GPUs of which nothing is allocated count.
+            active = self.layout.active(usage) & counters.devices
+            taken = active | union([counters.conflicts.get(slot, 0) for slot in slots_of(active)])
+            slots = [slot for slot in slots if self.layout.devices[slot].part == UNIT and not taken >> slot & 1]
+        return [UNIT - in_use[slot] for slot in slots if in_use[slot] < UNIT]
 
     def overbooked(self, usage: Usage, grant: Grant) -> bool:
         """Whether anything of a grant that `usage` includes is used more than wholly, or has failed."""
         layout = self.layout
-        in_use = layout.unpack(usage)
-        slots = [slot for slot, amount in enumerate(layout.unpack(grant.load)) if amount]
-        return any(in_use[slot] > UNIT or not layout.usable >> slot & 1 for slot in slots)
+        in_use, slots, counters = layout.unpack(usage), layout.active(grant.load), layout.counters
+        if slots & ~layout.usable or any(in_use[slot] > UNIT for slot in slots_of(slots)):
+            return True
+        if not slots & counters.devices:
+            return False
+        left, shares = counters.left(usage, layout.active(usage)), counters.shares(usage)
+        return any(counters.is_overcommitted(s, left) or (in_use[s] and s in shares) for s in slots_of(slots))
+
+    def _refused_claim(self, usage: Usage, request: Request) -> Claim | None:
+        """The claim of a refused request, if the rest of the request fits."""
+        claim = _claim_on(self, request.claim)
+        return claim if claim and self.choose(usage, _unclaimed(request, claim)) else None
 
     def _diagnose(self, usage: Usage, request: Request) -> Diagnosis:
-        return Diagnosis(self.layout, self.layout.unpack(usage), _slot_request(self, _unclaimed(request)), self.policy)
+        wanted = _slot_request(self, _unclaimed(request, _claim_on(self, request.claim)))
+        return Diagnosis(self.layout, self.layout.unpack(usage), wanted, self.policy)
 
     def _slots(self, devices: Iterable[str], cpus: Iterable[int] = ()) -> int:
         slots = [*map(self.layout.device_slots.get, devices), *map(self.layout.cpu_slots.get, cpus)]
         return union([1 << slot for slot in slots if slot is not None])
 
-    def _force_claim(self, usage: Usage, request: Request, devices: tuple[str, ...], cpus: Iterable[int]) -> Grant:
+    def _force_claim(
+        self, usage: Usage, request: Request, claim: Claim, devices: tuple[str, ...], cpus: Iterable[int]
+    ) -> Grant:
         if not devices and (grant := self.choose(usage, request)):
             return grant
         claimed = self._slots(devices) & self.layout.claimable
         others = [device for device in devices if not self._slots([device]) & claimed]
-        return _joined(self.force(usage, _unclaimed(request), others, cpus), self._whole(claimed))
+        # The claim's devices come last, in the order of its requests. Any beyond those are taken whole.
+        needs = [need for need in claim.needs for _ in range(need.count)]
+        pairs = list(zip(devices[-len(needs) :], needs, strict=True)) if len(devices) >= len(needs) else []
+        assigned = [(self.layout.device_slots[id], need) for id, need in pairs if self._slots([id]) & claimed]
+        unassigned = self._whole(claimed & ~union([1 << slot for slot, _ in assigned]))
+        rest = _joined(self.force(usage, _unclaimed(request, claim), others, cpus), unassigned)
+        return _joined(rest, self._claimed(assigned))
+
+    def _claimed(self, assigned: Sequence[tuple[int, ClaimRequest]]) -> Grant:
+        """The grant for these slots, each with the request that it serves."""
+        layout, load, whole = self.layout, 0, 0
+        for slot, need in assigned:
+            if need.admin:
+                continue
+            if need.capacity is not None and layout.devices[slot].capacity is not None:
+                load += layout.counters.share_load(slot, need)
+            else:
+                whole |= 1 << slot
+        zones = span(layout, union([1 << slot for slot, _ in assigned]))
+        devices = tuple([layout.devices[slot].id for slot, _ in assigned])
+        return Grant(load + load_of(whole, UNIT), devices, (), tuple(sorted([zone.id for zone in zones])))
 
     def _whole(self, slots: int) -> Grant:
         return self._grant(self.layout.unpack(0), SlotRequest(()), (slots, span(self.layout, slots)))
@@ -207,22 +250,40 @@ def _choose(machine: Machine, usage: Usage, wanted: SlotRequest) -> Grant | None
 @lru_cache(maxsize=_CACHE_SIZE)
 def _choose_with_claim(machine: Machine, usage: Usage, request: Request, beside: int | None) -> Grant | None:
     """A kubelet does not know of claims, so their devices follow the task's other slots unless that misaligns them."""
-    layout, rest = machine.layout, machine.choose(usage, _unclaimed(request), beside)
-    if rest is None or request.claim is None:
-        return None
-    in_use = layout.unpack(usage)
+    layout, claim = machine.layout, _claim_on(machine, request.claim)
+    rest = machine.choose(usage, _unclaimed(request, claim), beside)
+    if rest is None or claim is None:
+        return rest
     near = slots_in(zone for zone in layout.zones if zone.id in (request.numa or rest.numa))
-    found = claim_slots(layout, in_use, request.claim, near)
+    found = claim_slots(layout, usage, claim, near)
     if found and near and not found[1] and (request.aligned or not request.numa):
-        found = claim_slots(layout, in_use, request.claim, 0)
+        found = claim_slots(layout, usage, claim, 0)
     if found is None or (request.aligned and not found[1]):
         return None
-    return _joined(rest, replace(machine._whole(found[0]), aligned=found[1]))
+    assigned = [(slot, need) for slots, need in zip(found[0], claim.needs, strict=True) for slot in slots_of(slots)]
+    return _joined(rest, replace(machine._claimed(assigned), aligned=found[1]))
 
 
-def _unclaimed(request: Request) -> Request:
-    claim = request.claim
-    return replace(request, resources=request.resources - claim.resources, claim=None) if claim else request
+def _claim_on(machine: Machine, claim: Claim | None) -> Claim | None:
+    """The claim without the requests that this machine serves from devices that are not claimable, or from a count."""
+    if claim is None or not any(need.or_unclaimed for need in claim.needs):
+        return claim
+    # A type has an empty pool exactly when all its devices are claimable. A count of 0 keeps the others' positions.
+    pools = machine.layout.pools
+    needs = tuple(replace(n, count=0) if n.or_unclaimed and pools.get(n.resource) != 0 else n for n in claim.needs)
+    return replace(claim, needs=needs) if any(need.count for need in needs) else None
+
+
+def _unclaimed(request: Request, claim: Claim | None) -> Request:
+    """The rest of the request. Its containers lose the resource types that the claim serves."""
+    if claim is None:
+        return replace(request, claim=None)
+    resources = request.resources - claim.resources
+    containers = tuple(
+        replace(each, resources=Resources({name: size for name, size in each.resources.items() if name in resources}))
+        for each in request.containers
+    )
+    return replace(request, resources=resources, containers=containers, claim=None)
 
 
 def _joined(one: Grant, other: Grant) -> Grant:

@@ -25,6 +25,7 @@ class Request(Struct, frozen=True, cache_hash=True):
 class Grant(Struct, frozen=True):
     load: int = 0
     devices: tuple[str, ...] = ()
+    """Those of a claim come last, in the order of its requests. A shared device is listed once for each share."""
     cpus: tuple[int, ...] = ()
     numa: tuple[int, ...] = ()
     aligned: bool = True

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from moorage.model.topology import Claim
+
 EvictionCause = Literal["guarantee", "required-node", "quota", "broken-gang"]
 
 
@@ -41,6 +43,8 @@ class Place(BaseDecision, frozen=True, tag="place"):
     devices: tuple[str, ...] = ()
     cpus: tuple[int, ...] = ()
     numa: tuple[int, ...] = ()
+    claim: Claim | None = None
+    """The alternative that the task got. Its devices come last in `devices`, in the order of its requests."""
 
 
 class Finished(BaseDecision, frozen=True, tag="finish"):

@@ -149,6 +149,8 @@ class SetForeign(BaseEvent, frozen=True, tag="foreign"):
     tags: dict[str, str] = {}
     cpus: tuple[int, ...] = ()
     containers: tuple[Container, ...] = ()
+    claim: Claim | None = None
+    """What is taken of each of `devices`, in their order, if that is not all of it. `resources` includes its charge."""
 
 
 class RemoveForeign(BaseEvent, frozen=True, tag="remove-foreign"):

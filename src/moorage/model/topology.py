@@ -12,6 +12,8 @@ TopologyScope = Literal["container", "pod"]
 
 Count = Annotated[int, Meta(ge=0, le=2**20)]
 Bytes = Annotated[int, Meta(ge=0, le=2**62)]
+Amount = Annotated[int, Meta(ge=0, le=2**62)]
+Part = Annotated[int, Meta(ge=0, le=2**20)]
 Text = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -27,6 +29,15 @@ class NumaNode(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     memory: Bytes = 0
     distances: tuple[Count, ...] = ()
     """To each NUMA node of the machine, in the order of their ids."""
+
+
+class CounterUse(Struct, frozen=True, forbid_unknown_fields=True, array_like=True):
+    """What a partition consumes of one counter. A counter set stands for one physical device."""
+
+    counter_set: Text
+    name: Text
+    amount: Amount
+    total: Amount
 
 
 class Device(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -51,6 +62,12 @@ class Device(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     """The names of the selectors that the device matches, as evaluated by the driver."""
     attributes: tuple[tuple[str, str], ...] = ()
     """Names and values for a `MatchAttribute` to compare. A name may have several values."""
+    part: Part = UNIT
+    """The thousandths of a physical device that a claimable device is."""
+    counters: tuple[CounterUse, ...] = ()
+    """The device can be allocated only while enough is left of each of these."""
+    capacity: tuple[tuple[Text, Amount], ...] | None = None
+    """With this, the device serves many requests at once, as long as they consume no more than these totals."""
 
 
 class ClaimRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -61,6 +78,14 @@ class ClaimRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     trait: str | None = None
     every: bool = False
     """The machine must have no more devices with the trait than such requests ask for."""
+    part: Part = UNIT
+    """The thousandths that each device is charged. Without `capacity`, only a device of this `part` qualifies."""
+    capacity: tuple[tuple[Text, Amount], ...] | None = None
+    """With this, the request is for a share of each device that consumes these amounts."""
+    admin: bool = False
+    """The request may take devices that are in use. It occupies nothing, and is charged nothing."""
+    or_unclaimed: bool = False
+    """A node that offers the resource without claims serves the request from that, as part of `resources`."""
 
 
 class MatchAttribute(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -70,6 +95,13 @@ class MatchAttribute(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     needs: tuple[Count, ...]
 
 
+class DistinctAttribute(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """No two devices for the needs at these positions share a value of the attribute, or, without one, are the same."""
+
+    needs: tuple[Count, ...]
+    attribute: Text | None = None
+
+
 class Claim(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, cache_hash=True):
     """Devices that a task requests by trait and attribute. They are charged to the task like `resources`."""
 
@@ -77,10 +109,17 @@ class Claim(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True,
     matches: Annotated[tuple[MatchAttribute, ...], Meta(max_length=256)] = ()
     shared: bool = False
     """Other tasks may come to use these devices, so the gang's placeholders do not copy the claim."""
+    distinct: Annotated[tuple[DistinctAttribute, ...], Meta(max_length=256)] = ()
 
     @property
     def resources(self) -> Resources:
-        return sum((Resources({need.resource: need.count * UNIT}) for need in self.needs), NOTHING)
+        charged = (need for need in self.needs if not need.admin)
+        return sum((Resources({need.resource: need.count * need.part}) for need in charged), NOTHING)
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether a node without claimable devices may serve it."""
+        return all(need.or_unclaimed for need in self.needs)
 
 
 class Container(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

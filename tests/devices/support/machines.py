@@ -6,10 +6,12 @@ from moorage.devices.machine import machine_for
 from moorage.devices.usage import Request
 from moorage.model.quantity import GPU
 from moorage.model.resources import Resources
-from moorage.model.topology import Device, NumaNode
+from moorage.model.topology import ClaimRequest, CounterUse, Device, NumaNode
 
 NIC = "example.com/nic"
 GIB = 1 << 30
+# The memory slices at which each size of MIG instance may start on an A100.
+PLACEMENTS = {1: range(7), 2: (0, 2, 4), 4: (0, 4), 8: (0,)}
 
 
 def resources(gpu=0, nic=0, cpu=0):
@@ -32,6 +34,19 @@ def devices(stem, places, **fields):
 def machine(cpus=(8, 8), gpus=(), nics=(), policy="none", scope="container"):
     numa = [NumaNode(id, count) for id, count in enumerate(cpus)]
     return machine_for(numa, devices("gpu", gpus) + devices("nic", nics), policy, scope)
+
+
+def mig_gpu(number, numa=()):
+    def partition(size, start):
+        counters = tuple(CounterUse(f"gpu{number}", f"slice{n}", 1, 1) for n in range(start, start + size))
+        fields = {"claimable": True, "attributes": (("parent", str(number)),), "part": 125 * size, "counters": counters}
+        return Device(f"gpu{number}-{size}-{start}", GPU, numa, **fields)
+
+    return [partition(size, start) for size, starts in PLACEMENTS.items() for start in starts]
+
+
+def slices(size, count=1):
+    return ClaimRequest(GPU, count, part=125 * size)
 
 
 def using(host, *ids, cpus=()):

@@ -67,13 +67,13 @@ def has_settled(api, pods):
     return all(claim["status"]["phase"] == "Bound" for claim in claims.values() if claim["spec"].get("volumeName"))
 
 
-def ask_kube_scheduler(lab):
+def ask_kube_scheduler(lab, *flags):
     with ThreadingHTTPServer(("127.0.0.1", 0), Extender) as server:
         server.feasible = {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         extender = {"urlPrefix": address, "filterVerb": "filter", "nodeCacheCapable": True}
-        process = lab.start_configured_kube_scheduler(extenders=[extender])
+        process = lab.start_configured_kube_scheduler(*flags, extenders=[extender])
         untried = {"fieldSelector": "spec.nodeName="}
         process.wait_for(lambda: all("conditions" in pod["status"] for pod in lab.api.list("pods", **untried)))
         process.kill()

@@ -19,6 +19,7 @@ GROUP_VERSIONS = [
     "/apis/policy/v1",
     "/apis/rbac.authorization.k8s.io/v1",
     "/apis/resource.k8s.io/v1",
+    "/apis/resource.k8s.io/v1alpha3",
     "/apis/scheduling.k8s.io/v1",
     "/apis/storage.k8s.io/v1",
 ]

@@ -21,6 +21,10 @@ NAMESPACE = "moorage"
 RELEASE = ["moorage", PROJECT / "deploy/helm/moorage", f"--namespace={NAMESPACE}"]
 # The webhook trusts the accounts of kube-system, so tests may write any identity on a pod.
 ADMINISTRATOR = "system:serviceaccount:kube-system:lab"
+# What is beta and on by default from Kubernetes 1.36.
+DRA_FEATURES = "ConsumableCapacity DeviceBindingConditions DeviceTaints ExtendedResource PartitionableDevices"
+DRA_GATES = "--feature-gates=" + ",".join(f"DRA{feature}=true" for feature in DRA_FEATURES.split())
+DRA_FLAGS = [DRA_GATES, "--runtime-config=resource.k8s.io/v1alpha3=true"]
 
 eventually = partial(support.eventually, not_yet=(AssertionError, ApiError, HTTPError, OSError))
 
@@ -223,6 +227,7 @@ class Lab:
             "--endpoint-reconciler-type=none",
             # Nothing would lift the not-ready taint that this plugin gives to new nodes.
             "--disable-admission-plugins=TaintNodesByCondition",
+            *DRA_FLAGS,
             *flags,
         )
         server.wait_for(lambda: self.api.open("GET", "/readyz").data == b"ok")
@@ -250,6 +255,7 @@ class Lab:
             # Without heartbeats, the node lifecycle controller would taint every node.
             "--controllers=*,-node-lifecycle-controller",
             "--use-service-account-credentials",
+            "--feature-gates=DRAExtendedResource=true",
             # The volume controller tries a failed step again only this often, by default every 15 s.
             "--pvclaimbinder-sync-period=2s",
             f"--service-account-private-key-file={self.key}",

@@ -10,7 +10,8 @@ from moorage.kubernetes.actions.autoscaler_pods import MAX_PER_ROLE, AutoscalerP
 from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.ha import checkpoint
 from moorage.kubernetes.plugins.dra.objects import MAX_CONSUMERS
-from moorage.kubernetes.plugins.dra.plugin import HEAD_START_SECONDS, LINGER_SECONDS
+from moorage.kubernetes.plugins.dra.pending_pods import HEAD_START_SECONDS
+from moorage.kubernetes.plugins.dra.plugin import MAX_SECONDS_AFTER_END
 from moorage.kubernetes.plugins.node_topology import MAX_UNITS
 from moorage.kubernetes.sync.reconciler import AVOID_NODE_SECONDS, MAX_APP_ID_LENGTH
 from moorage.kubernetes.sync.task_groups import MAX_MEMBERS, MAX_TIMEOUT_SECONDS
@@ -104,9 +105,9 @@ def test_how_long_an_ended_pod_is_charged_for_a_claim_that_nobody_frees(driver):
         running = pod("p", nodeName="n1", **using(claim="c"))
         driver.put("pods", running).put("pods", running | {"status": {"phase": "Succeeded"}})
         root = driver.engine.partitions["default"].tree.root
-        await driver.wait(LINGER_SECONDS / 2)
+        await driver.wait(MAX_SECONDS_AFTER_END / 2)
         assert root.used
-        await driver.wait(LINGER_SECONDS / 2 + 2)
+        await driver.wait(MAX_SECONDS_AFTER_END / 2 + 2)
         assert not root.used
 
     asyncio.run(scene())

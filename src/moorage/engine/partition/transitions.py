@@ -54,7 +54,8 @@ def begin(partition: Partition, task: Task, started: float) -> None:
         if (grant := task.grant) is None:
             partition.decisions.append(Place(partition.now, job.id, task.name, node.id))
         else:
-            place = Place(partition.now, job.id, task.name, node.id, grant.devices, grant.cpus, grant.numa)
+            claim = task.shape.request.claim
+            place = Place(partition.now, job.id, task.name, node.id, grant.devices, grant.cpus, grant.numa, claim)
             partition.decisions.append(place)
         partition.runs.started_tasks.append(task)
     if job.state != "running":

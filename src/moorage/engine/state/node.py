@@ -159,7 +159,7 @@ class Node:
         for label, values in shape.selector:
             if self.labels.get(label) not in values:
                 return f"selector {label}"
-        if (claim := shape.request.claim) and not (self.machine and self.machine.offers(claim)):
+        if (claim := shape.request.claim) and not (self.machine.offers(claim) if self.machine else claim.is_optional):
             return "a lack of the devices that it claims"
         if shape.required_node and not self.schedulable:
             uncordoned = Node(self.id)

@@ -252,7 +252,7 @@ def _capacity(declared: Resources, machine: Machine) -> Resources:
 
 def _grant_foreign(node: Node, use: Foreign) -> None:
     report, known = use.report, use.grant or EMPTY_GRANT
-    request = Request(report.resources, containers=report.containers)
+    request = Request(report.resources, containers=report.containers, claim=report.claim)
     use.grant = node.force(request, report.devices or known.devices, report.cpus or known.cpus)
     node.foreign_device_usage += use.grant.load if use.grant else 0
 

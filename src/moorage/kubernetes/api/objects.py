@@ -1,6 +1,7 @@
 """The fields of Kubernetes objects that a scheduler reads. Decoding skips all the others."""
 
 from datetime import UTC, datetime
+from typing import ClassVar
 
 from msgspec import Raw, Struct, field
 
@@ -40,6 +41,7 @@ class Metadata(Part):
 
 
 class Object(Part):
+    api_version: ClassVar[str] = "v1"
     metadata: Metadata
 
     @property
@@ -125,6 +127,19 @@ class ContainerStatus(Part):
     resources: Requirements | None = None
 
 
+class RequestMapping(Part):
+    container_name: str
+    resource_name: str
+    request_name: str
+
+
+class ExtendedClaimStatus(Part):
+    """Which requests of which resource claim serve the containers' extended resources."""
+
+    resource_claim_name: str
+    request_mappings: tuple[RequestMapping, ...] = ()
+
+
 class PodStatus(Part):
     phase: str = ""
     reason: str = ""
@@ -137,6 +152,7 @@ class PodStatus(Part):
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
+    extended_resource_claim_status: ExtendedClaimStatus | None = None
 
 
 class Pod(Object):

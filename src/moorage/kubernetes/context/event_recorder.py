@@ -65,7 +65,7 @@ class EventRecorder:
             "reason": event.reason,
             "note": event.note.encode(errors="replace")[:MAX_NOTE_BYTES].decode(errors="ignore"),
             "regarding": {
-                "apiVersion": "v1",
+                "apiVersion": about.api_version,
                 "kind": type(about).__name__,
                 "namespace": metadata.namespace,
                 "name": metadata.name,

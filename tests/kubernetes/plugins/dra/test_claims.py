@@ -129,16 +129,10 @@ def test_configuration_of_the_class_and_of_the_chosen_request_reaches_the_driver
 
 def test_a_pod_that_cannot_be_served_says_why(api, scheduler):
     add_gpu_node(api, "n1", 2)
-    api.create("resourceslices", resource_slice(None, [{"name": "link"}], NICS))
-    api.add_namespace("admins", labels={"resource.kubernetes.io/admin-access": "true"})
-    add_claimant(api, "admin", wants(gpu=exact(adminAccess=True)), namespace="admins")
-    add_claimant(api, "remote", wants(nic=exact(device_class=NICS)))
     add_claimant(api, "classless", wants(gpu=exact(device_class="later")))
     add_claimant(api, "typo", wants(gpu=exact(1, f'device.attributes["{GPUS}"].product == "H100"')))
     api.create("pods", pod("early", **using(claim="late")))
     api.create("pods", pod("untemplated", **using("missing")))
-    waits(api, "admin", saying="lacks: adminAccess", namespace="admins")
-    waits(api, "remote", saying="lacks: devices that are not tied to one node")
     waits(api, "classless", saying="device class later, which does not exist")
     waits(api, "typo", saying="product")
     waits(api, "early", saying="default/late does not exist")

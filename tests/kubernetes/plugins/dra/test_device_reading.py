@@ -1,6 +1,5 @@
 """Selectors, attributes and topology objects mean what they mean to Kubernetes."""
 
-import asyncio
 import subprocess
 import sys
 
@@ -9,25 +8,29 @@ import pytest
 
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.plugin import PodMustWait
-from moorage.kubernetes.plugins.dra.cel import Selector, SelectorError
-from moorage.kubernetes.plugins.dra.demands import SPARE_TESTS, Demands
-from moorage.kubernetes.plugins.dra.objects import DeviceClass, ResourceClaim, ResourceSlice
-from moorage.kubernetes.plugins.dra.offers import devices_of, stock_of
+from moorage.kubernetes.plugins.dra import protobuf
+from moorage.kubernetes.plugins.dra.alternatives import SPARE_FILTERS, Alternatives
+from moorage.kubernetes.plugins.dra.cel import Selector
+from moorage.kubernetes.plugins.dra.devices import engine_devices
+from moorage.kubernetes.plugins.dra.inventory import Inventory
+from moorage.kubernetes.plugins.dra.objects import DeviceClass, ResourceClaim, ResourceSlice, SelectorError
+from moorage.kubernetes.plugins.dra.pools import read_pool
 from moorage.kubernetes.plugins.node_topology import Topology
+from moorage.model.errors import MoorageError
 from tests.kubernetes.support.claims import GPUS, NICS, PCIE_ROOT, exact, gpu, resource_slice, wants
 
 OURS, SIZES = f'device.attributes["{GPUS}"]', f'device.capacity["{GPUS}"]'
 
 
-def offers(*devices, driver=GPUS):
-    return stock_of("n1", [[msgspec.convert(resource_slice("n1", list(devices), driver), ResourceSlice)]]).offers
+def listed(*devices, driver=GPUS):
+    return read_pool([msgspec.convert(resource_slice("n1", list(devices), driver), ResourceSlice)]).devices
 
 
 def with_attributes(device, **attributes):
     return device | {"attributes": device["attributes"] | attributes}
 
 
-SAMPLE = offers(with_attributes(gpu(3, memory="1536Mi"), driver={"version": "1.10.0-rc.2+build"}, fast={"bool": True}))[
+SAMPLE = listed(with_attributes(gpu(3, memory="1536Mi"), driver={"version": "1.10.0-rc.2+build"}, fast={"bool": True}))[
     0
 ]
 
@@ -46,9 +49,11 @@ SAMPLE = offers(with_attributes(gpu(3, memory="1536Mi"), driver={"version": "1.1
         f'{OURS}.driver.isLessThan(semver("1.10.0-rc.10")) && {OURS}.driver == semver("1.10.0-rc.2")',
         f'{OURS}.driver.minor() == 10 && semver("v01.2", true) == semver("1.2.0") && !isSemver("1.2")',
         f"cel.bind(ours, {OURS}, ours.index == 3 && !has(ours.slow))",
-        '!has(device.attributes["other.example"].model) && !("other.example" in device.attributes)',
+        '!has(device.attributes["other.example"].model) && !has(device.capacity["third.example"].size)',
+        '!("other.example" in device.attributes)',
+        'cel.bind(all, device.attributes, all["other" + ".example"].size() == 0)',
         "device.capacity['other.example'].?size.orValue(0) == 0",
-        f"{OURS}.exists(name, name == 'fast') && {OURS}.size() == 4",
+        f"{OURS}.exists(name, name == 'fast') && {OURS}.size() == 5",
         """'device.attributes["x"]'.size() == 22""",
         f"sets.contains([1, 2, 3], [{OURS}.index])",
     ],
@@ -77,7 +82,7 @@ def test_a_selector_that_cannot_be_evaluated_names_the_cause(expression, words):
 )
 def test_a_verdict_is_reused_only_for_devices_that_look_alike_to_the_selector(expression):
     selector = Selector(expression)
-    assert [selector.selects(offer) for offer in offers(gpu(0), gpu(1), gpu(2))] == [False, True, False]
+    assert [selector.selects(device) for device in listed(gpu(0), gpu(1), gpu(2))] == [False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -93,8 +98,8 @@ def test_a_verdict_is_reused_only_for_devices_that_look_alike_to_the_selector(ex
 )
 def test_a_numa_node_goes_by_any_name_and_holds_for_the_whole_pcie_root(attributes, numa):
     card = {"name": "nic", "attributes": attributes | {PCIE_ROOT: {"string": "pci0000:7"}}}
-    listed = offers(card, driver=NICS) + offers(gpu(0, root=7), gpu(1, root=8))
-    assert [device.numa for device in devices_of("n1", listed, {}, set())] == [numa, numa, ()]
+    devices = listed(card, driver=NICS) + listed(gpu(0, root=7), gpu(1, root=8))
+    assert [device.numa for device in engine_devices("n1", devices, {}, set())] == [numa, numa, ()]
 
 
 def test_a_costly_selector_is_given_up(monkeypatch):
@@ -108,16 +113,14 @@ def test_a_costly_selector_is_given_up(monkeypatch):
 
 
 @pytest.fixture
-def demands():
-    async def over_one_gpu():
-        cluster = Cluster(None)
-        demands = Demands(cluster, lambda: None)
-        slices, classes = cluster.informers[-2:]
-        slices._store(msgspec.convert(resource_slice("n1", [gpu(0)]), ResourceSlice))
-        classes._store(msgspec.convert({"metadata": {"name": GPUS}}, DeviceClass))
-        return demands
-
-    return asyncio.run(over_one_gpu())
+def inventory():
+    cluster = Cluster(None)
+    inventory = Inventory(cluster)
+    slices = next(each for each in cluster.informers if each.path.endswith("resourceslices"))
+    slices._store(msgspec.convert(resource_slice("n1", [gpu(0)]), ResourceSlice))
+    inventory.classes._store(msgspec.convert({"metadata": {"name": GPUS}}, DeviceClass))
+    inventory.refresh()
+    return inventory
 
 
 def claim(spec):
@@ -127,9 +130,7 @@ def claim(spec):
 @pytest.mark.parametrize(
     ("specs", "words"),
     [
-        ([wants(gpu=exact(tolerations=[{"operator": "Exists"}]))], "lacks: tolerations"),
-        ([wants(gpu=exact(capacity={"requests": {"memory": "1Gi"}}))], "lacks: capacity"),
-        ([wants([{"distinctAttribute": PCIE_ROOT}], gpu=exact(2))], "lacks: distinctAttribute"),
+        ([wants(gpu=exact(derivedAttributes=[]))], "lacks: derivedAttributes"),
         ([wants(gpu=exact(allocationMode="Some"))], "lacks: .*allocationMode"),
         ([wants(gpu=exact(33))], "32 devices for a claim"),
         ([wants(gpu=exact(32))] * 9, "256 for a pod"),
@@ -137,28 +138,29 @@ def claim(spec):
         ([wants([{"matchAttribute": PCIE_ROOT}] * 32, gpu=exact())] * 9, "more than 256 constraints"),
     ],
 )
-def test_claims_beyond_our_features_or_limits_say_which(demands, specs, words):
+def test_claims_beyond_our_features_or_limits_say_which(inventory, specs, words):
     with pytest.raises(PodMustWait, match=words):
-        demands.ways([claim(spec) for spec in specs], shared=False)
+        Alternatives(inventory, lambda: None).of([claim(spec) for spec in specs], False, {})
 
 
-def test_devices_lose_the_traits_of_claims_that_are_gone(demands):
-    claims = [claim(wants(gpu=exact(1, f"{number} >= 0"))) for number in range(SPARE_TESTS)]
-    (kept,), *_ = [demands.ways([each], shared=False) for each in claims]
-    assert len(demands.inventory.devices("n1")[0].traits) == SPARE_TESTS
-    demands.tidy(claims[:1])
-    assert demands.inventory.devices("n1")[0].traits == (kept.needs[0].trait,)
+def test_devices_lose_the_traits_of_claims_that_are_gone(inventory):
+    alternatives = Alternatives(inventory, lambda: None)
+    claims = [claim(wants(gpu=exact(1, f"{number} >= 0"))) for number in range(SPARE_FILTERS)]
+    (kept,), *_ = [alternatives.of([each], False, {}) for each in claims]
+    assert len(inventory.devices("n1")[0].traits) == SPARE_FILTERS
+    alternatives.prune(claims[:1])
+    assert inventory.devices("n1")[0].traits == (kept.needs[0].trait,)
 
 
-def test_devices_that_need_a_feature_that_we_lack_are_never_offered():
-    listed = offers(
-        gpu(0) | {"consumesCounters": [{"counterSet": "memory"}]},
-        gpu(1) | {"bindingConditions": ["attached"]},
-        gpu(2) | {"allowMultipleAllocations": True},
-        gpu(3) | {"taints": [{"key": "broken", "effect": "NoSchedule"}]},
-        gpu(4),
+def test_a_claim_in_protobuf_is_extended_only_if_it_is_laid_out_as_expected():
+    known = msgspec.convert({"metadata": {"name": "c", "uid": "u", "resourceVersion": "7"}}, ResourceClaim)
+    stored = b"k8s\0\x12\x0a\x0a\x08\x2a\x01u\x32\x017\x38\x01"
+    assert protobuf.extended(stored, known, protobuf.finalizer("f")) == (
+        b"k8s\0\x12\x14" + stored[6:] + b"\x0a\x03\x72\x01f" + b"\x0a\x03\x32\x017"
     )
-    assert [device.id for device in devices_of("n1", listed, {}, set()) if device.healthy] == [f"{GPUS}/gpu-4"]
+    for other in stored[4:], stored[:-3], stored.replace(b"\x2a", b"\x22"), stored.replace(b"u", b"v"), b"{}", b"":
+        with pytest.raises(MoorageError, match="known layout"):
+            protobuf.extended(other, known, b"")
 
 
 @pytest.mark.parametrize(

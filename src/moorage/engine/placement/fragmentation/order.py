@@ -74,4 +74,6 @@ class LeastFragmentation:
         node_set = self._node_set
         if self._table is None or shape.required_node or self._version != node_set.version:
             return None
+        if (claim := shape.request.claim) and any(need.part != UNIT or need.admin for need in claim.needs):
+            return None  # The table knows whole GPUs and shares of one, not partitions or consumable capacity.
         return self._table if len(node_set.nodes) > 1 or 0 < gpu_demand(shape)[1] < UNIT else None

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 from cel_expr_python import cel
@@ -12,91 +12,91 @@ from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strin
 from semver import Version
 
 from moorage.kubernetes.api.quantity import quantity_value
-from moorage.kubernetes.plugins.dra.offers import Offer
-from moorage.model.errors import MoorageError
+from moorage.kubernetes.plugins.dra.devices import PoolDevice
+from moorage.kubernetes.plugins.dra.objects import SelectorError
 
-MAX_VERDICTS = 4096
+MAX_CACHED_RESULTS = 4096
 # The API server bounds the cost of one evaluation, but a cluster has many devices and the scheduler only one thread.
 SPARE_SECONDS = 1
 SECONDS_PER_DEVICE = 0.0003
 
-# The library has no types of our own making. No attribute is of the type bytes, so quantities and versions travel as
-# that, tagged, and in a form in which equal values are equal.
+# The library has no custom types. No attribute is of the type bytes, so quantities and versions are passed as tagged
+# bytes, in a canonical form so that equal values compare equal.
 _QUANTITY, _VERSION = b"q", b"v"
 
-_STRING = r"""//[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
 _DOMAIN = r"""\.(attributes|capacity)\[\s*["']([\w.-]+)["']\s*\]"""
-_LOOKUP = re.compile(rf"{_STRING}|\bdevice{_DOMAIN}")
+_MISSING_KEY = re.compile(r'Key not found in map : "(.*)"')
 _READ = re.compile(rf"\bdevice\b(?:\.driver\b|{_DOMAIN}\.(\w+)\b(?!\s*\())?")
-
-
-class SelectorError(MoorageError):
-    pass
 
 
 class Selector:
     def __init__(self, expression: str) -> None:
-        self._fault = None
+        self._error = None
         self._seconds_left = float(SPARE_SECONDS)
         try:
-            self._program = _environment().compile(_LOOKUP.sub(_with_default, expression))
+            self._program = _environment().compile(expression)
         except RuntimeError as error:
-            self._fault = _first_line(error)
+            self._error = _first_line(error)
         uses = list(_READ.finditer(expression))
         self._reads = None
-        """All that it can see of a device besides its driver, if its text tells. Most then look alike to it."""
+        """The attributes and capacities that the expression reads, if its text shows that. They key the cache."""
         if all(use[0] != "device" for use in uses):
             self._reads = [(use[1] == "capacity", f"{use[2]}/{use[3]}") for use in uses if use[1]]
-        self._verdicts: dict[str, bool | str] = {}
+        self._results: dict[str, bool | str] = {}
 
-    def selects(self, offer: Offer) -> bool:
+    def selects(self, source: PoolDevice) -> bool:
         """Raises SelectorError."""
-        if self._fault:
-            raise SelectorError(self._fault)
+        if self._error:
+            raise SelectorError(self._error)
         if self._reads is None:
-            verdict = self._evaluate(offer)
+            outcome = self._evaluate(source)
         else:
-            seen = [(offer.capacity if is_size else offer.attributes).get(name) for is_size, name in self._reads]
-            key = f"{offer.driver}{seen}"
-            if key not in self._verdicts:
-                if len(self._verdicts) >= MAX_VERDICTS:
-                    self._verdicts.clear()
-                self._verdicts[key] = self._evaluate(offer)
-            verdict = self._verdicts[key]
-        if isinstance(verdict, str):
-            raise SelectorError(verdict)
-        return verdict
+            seen = [(source.capacity if is_size else source.attributes).get(name) for is_size, name in self._reads]
+            key = f"{source.driver}{seen}"
+            if key not in self._results:
+                if len(self._results) >= MAX_CACHED_RESULTS:
+                    self._results.clear()
+                self._results[key] = self._evaluate(source)
+            outcome = self._results[key]
+        if isinstance(outcome, str):
+            raise SelectorError(outcome)
+        return outcome
 
-    def _evaluate(self, offer: Offer) -> bool | str:
-        device: dict[str, Any] = {"driver": offer.driver, "attributes": {}, "capacity": {}}
-        device["allowMultipleAllocations"] = offer.listed.allow_multiple_allocations
+    def _evaluate(self, source: PoolDevice) -> bool | str:
+        device: dict[str, Any] = {"driver": source.driver, "attributes": {}, "capacity": {}}
+        device["allowMultipleAllocations"] = source.listed.allow_multiple_allocations
         try:
-            values = [("attributes", name, _value(*typed)) for name, typed in offer.attributes.items()]
-            values += [("capacity", name, _quantity(size)) for name, size in offer.capacity.items()]
+            values = [("attributes", name, _value(*typed)) for name, typed in source.attributes.items()]
+            values += [("capacity", name, _quantity(size)) for name, size in source.capacity.items()]
         except ValueError as error:
             return str(error)
         for section, name, value in values:
             domain, _, leaf = name.partition("/")
             device[section].setdefault(domain, {})[leaf] = value
         started = time.thread_time()
-        result = self._program.eval(data={"device": device})
+        result = self._run(device)
         self._seconds_left += SECONDS_PER_DEVICE - (time.thread_time() - started)
         if self._seconds_left < 0:
-            self._fault = f"it takes longer than Moorage's limit of {SECONDS_PER_DEVICE * 1000:g} ms for a device"
-        verdict = result.value()
+            self._error = f"it takes longer than Moorage's limit of {SECONDS_PER_DEVICE * 1000:g} ms for a device"
+        outcome = result.value()
         if result.type() == cel.Type.ERROR:
-            return _first_line(verdict)
-        return verdict if isinstance(verdict, bool) else "its result is neither true nor false"
+            return _first_line(outcome)
+        return outcome if isinstance(outcome, bool) else "its result is neither true nor false"
 
+    def _run(self, device: dict[str, Any]) -> Any:
+        """In Kubernetes, a domain that the device lacks reads as an empty map.
 
-@lru_cache(maxsize=1024)
-def selector_for(expression: str) -> Selector:
-    return Selector(expression)
-
-
-def _with_default(found: re.Match[str]) -> str:
-    """In Kubernetes, a domain that the device lacks is an empty map and no error."""
-    return f'dyn(device.{found[1]}[?"{found[2]}"].orValue({{}}))' if found[1] else found[0]
+        The library's maps cannot have a default, so a key that it misses is added as a domain and the program is run
+        again. If an attribute was missing instead, it still is.
+        """
+        while True:
+            result = self._program.eval(data={"device": device})
+            missing = result.type() == cel.Type.ERROR and _MISSING_KEY.search(result.value())
+            sections = [each for each in ("attributes", "capacity") if missing and missing[1] not in device[each]]
+            if not (missing and sections):
+                return result
+            for section in sections:
+                device[section][missing[1]] = {}
 
 
 def _first_line(error: object) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from moorage.kubernetes.api.index import Index
@@ -10,11 +11,18 @@ from moorage.kubernetes.api.objects import Node, Pod
 from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.engine_link import Apply
-from moorage.kubernetes.context.plugin import Plugin, PodMustWait
+from moorage.kubernetes.context.plugin import Plugin
 from moorage.kubernetes.context.writer import Writer
-from moorage.kubernetes.plugins.dra.demands import MAX_DEVICES_PER_POD, Demands
-from moorage.kubernetes.plugins.dra.ledger import Intent, Ledger, as_booked
-from moorage.kubernetes.plugins.dra.objects import FINALIZER, MAX_CONSUMERS, ResourceClaim, claim_keys
+from moorage.kubernetes.plugins.dra.allocation import CHANGED, Assignment, allocation_of, assign
+from moorage.kubernetes.plugins.dra.alternatives import MAX_DEVICES_PER_POD, Alternatives, Selection, spec_of
+from moorage.kubernetes.plugins.dra.binding_conditions import wait_until_ready
+from moorage.kubernetes.plugins.dra.conflicts import Conflicts
+from moorage.kubernetes.plugins.dra.events import Events
+from moorage.kubernetes.plugins.dra.extended import ExtendedClaim, ExtendedResources, without, without_claimed
+from moorage.kubernetes.plugins.dra.inventory import Inventory
+from moorage.kubernetes.plugins.dra.objects import FINALIZER, ResourceClaim, claim_keys
+from moorage.kubernetes.plugins.dra.pending_pods import PendingPods
+from moorage.kubernetes.plugins.dra.tracker import AllocationTracker, InFlight, engine_claim
 from moorage.kubernetes.plugins.dra.writes import Writes
 from moorage.kubernetes.plugins.node_topology import with_units
 from moorage.model.constraints import UNCONSTRAINED, AllowedNodes, selects_node
@@ -25,31 +33,40 @@ from moorage.model.quantity import UNIT
 from moorage.model.topology import Claim, ClaimRequest
 
 ALIGNED = "moorage.io/numa-aligned"
-HEAD_START_SECONDS = 10
-"""How long the first pod of a shared claim has it to itself, before the others may try too."""
-LINGER_SECONDS = 60
-"""How long a pod that has ended stays booked while the controller has yet to free its devices."""
+MAX_SECONDS_AFTER_END = 60
+"""How long a pod that has ended stays charged while the controller has yet to free its devices."""
+
+
+class _Binding(Struct):
+    """The choice for a pod that is placed, but not bound yet."""
+
+    claim: Claim
+    devices: tuple[str, ...]
+    keys: list[str]
+    """Of the claims that are being allocated."""
 
 
 class Claims(Plugin):
     def __init__(self, cluster: Cluster, apply: Apply, writer: Writer, spawn: Spawn) -> None:
         super().__init__(cluster)
-        self._demands = Demands(cluster, self._read_waiting_again)
-        self._inventory = self._demands.inventory
-        self._ledger = Ledger(cluster, apply, self._inventory, self._on_claim)
-        self._claims = self._ledger.claims.items
-        self._writes = Writes(writer, spawn, self._ledger, self._is_stranded)
+        self._inventory = inventory = Inventory(cluster)
+        self._tracker = tracker = AllocationTracker(cluster, apply, inventory, self._on_claim)
+        self._claims = tracker.claims.items
+        self._conflicts = Conflicts(inventory, tracker)
+        self._events = Events(writer, spawn, inventory)
+        self._pending = PendingPods(cluster, tracker, lambda key: self._writes.release(key), self._on_claim)
+        self._writes: Writes = Writes(writer, spawn, tracker, self._conflicts, self._pending.is_left_over)
+        self._alternatives = Alternatives(inventory, self._pending.retranslate)
+        self._extended = ExtendedResources(cluster, inventory.classes)
         self._users = Index(cluster.pods, claim_keys)
         self._described: set[str] = set()
         """The nodes that have, or once had, claimable devices."""
-        self._firsts: dict[str, tuple[str, float]] = {}
-        """By shared claim, the uid of the pod that is to allocate it, and when its head start ends."""
-        self._waiting: dict[str, str] = {}
-        self._binding: dict[str, tuple[Claim, tuple[str, ...]]] = {}
-        self._lingering: dict[str, float] = {}
-        """These three are by the pod's uid."""
+        self._binding: dict[str, _Binding] = {}
+        self._ended: dict[str, float] = {}
+        """Until when a pod that has ended stays charged. Both maps are by the pod's uid."""
 
     def amend_node(self, node: Node, event: SetNode) -> SetNode:
+        self._inventory.refresh()
         devices = self._inventory.devices(node.key)
         if not devices and node.key not in self._described:
             return event
@@ -57,200 +74,199 @@ class Claims(Plugin):
         if event.numa:
             known = {zone.id for zone in event.numa}
             devices = tuple(each if known.issuperset(each.numa) else replace(each, numa=()) for each in devices)
-        # A device plugin may count the same resource type here, and its units must not pass for claimable ones.
+        # A device plugin may count the same resource type here, and its units must not be taken for claimable ones.
         event = with_units(event, {device.resource: [] for device in devices})
         return replace(event, devices=(*(event.devices or ()), *devices))
 
     def amend_task(self, pod: Pod, task: TaskGroup) -> TaskGroup:
+        self._inventory.refresh()
+        extended = None if pod.spec.node_name else self._extended.claim_for(pod)
         if task.hold:
-            return self._as_hold(task)
-        if not pod.spec.resource_claims:
+            return self._as_placeholder(task, extended)
+        if not (extended or self._pending.has_claims(pod)):
             return task
         if pod.metadata.annotations.get(ALIGNED) == "true":
             task = replace(task, aligned=True)
-        return self._as_placed(pod, task, task.node) if task.node else self._as_waiting(pod, task)
+        if not task.node:
+            return self._as_waiting(pod, task, extended)
+        if not pod.spec.node_name and (binding := self._binding.get(pod.metadata.uid)):
+            return replace(_with_claims(task, [binding.claim], extended), devices=binding.devices)
+        return self._as_bound(pod, task, task.node)
 
     def amend_foreign(self, pod: Pod, event: SetForeign) -> SetForeign:
-        self._put_down(pod)
-        return event
+        self._uncharge(pod)
+        return without_claimed(pod, event)
 
     def before_bind(self, pod: Pod, place: Place) -> Awaitable[None] | None:
-        if not pod.spec.resource_claims:
+        extended = self._extended.claim_for(pod)
+        if not (extended or self._pending.has_claims(pod)):
             return None
-        claims = self._usable_claims(pod)
-        node = self.cluster.nodes.items.get(place.node)
-        for claim in claims:
-            reach = _reach_of(claim)
-            if reach and not (node and selects_node(reach.nodes, node.key, node.metadata.labels)):
-                raise MoorageError(f"claim {claim.key} has just been allocated on another node")
-        unmet = [claim for claim in claims if not claim.status.allocation]
-        chosen, allocations = self._demands.allocations(unmet, _names_a_claim(pod), place.node, place.devices)
-        addresses = [address for allocation in allocations for address in allocation.addresses]
-        self._binding[pod.metadata.uid] = chosen, as_booked(addresses, place.node)[1]
-        self._waiting.pop(pod.metadata.uid, None)
-        intents = [self._ledger.intend(claim, each, pod) for claim, each in zip(unmet, allocations, strict=True)]
-        return self._write(pod, intents, [claim for claim in claims if claim.status.allocation])
+        self._inventory.refresh()
+        claims = self._pending.usable_claims(pod)
+        self._check_node(claims, place.node)
+        unallocated = [claim for claim in claims if not claim.status.allocation]
+        claim, selection = _chosen(self._alternatives_for(pod, unallocated, extended), place)
+        devices = self._conflicts.replace_network_devices(claim, place.devices, place.node)
+        assignment = assign(self._inventory, place.node, claim, selection, devices)
+        parts: list[Assignment] = [[] for _ in range(len(unallocated) + 1)]
+        for option, need, device in assignment:
+            parts[option.claim].append((option, need, device))
+        # On this node, device plugins may serve some or all of the extended resources.
+        extended = extended.only({option.name for option, _, _ in parts[-1]}) if extended and parts[-1] else None
+        to_allocate = [*unallocated, extended.claim()] if extended else unallocated
+
+        self._pending.remove(pod)
+        self._binding[pod.metadata.uid] = _Binding(claim, devices, [each.key for each in to_allocate])
+        if devices != place.devices:
+            self.cluster.retranslate_pod(pod.key)
+        in_flight = [
+            self._tracker.begin(each, allocation_of(spec_of(each), part, place.node), pod, place.node)
+            for each, part in zip(to_allocate, parts, strict=False)
+        ]
+        for each in in_flight:
+            self._conflicts.check(each)
+        return self._write(pod, in_flight, [each for each in claims if each.status.allocation], extended)
 
     def bind_abandoned(self, pod: Pod) -> None:
-        self._binding.pop(pod.metadata.uid, None)
-        self._put_down(pod)
+        self._uncharge(pod)
 
     def holds_resources_after_end(self, pod: Pod) -> bool:
-        """Were its devices to turn foreign for that moment, a pod that has preempted it would look for more victims."""
+        """If its devices became foreign use for that moment, a pod that has preempted it would evict more victims."""
         if not any(self._is_about_to_be_freed(key, pod) for key in claim_keys(pod)):
             return False
         loop = asyncio.get_running_loop()
-        if pod.metadata.uid not in self._lingering:
-            self._lingering[pod.metadata.uid] = loop.time() + LINGER_SECONDS
-            loop.call_later(LINGER_SECONDS + 1, self.cluster.retranslate_pod, pod.key)
-        return loop.time() < self._lingering[pod.metadata.uid]
+        if pod.metadata.uid not in self._ended:
+            self._ended[pod.metadata.uid] = loop.time() + MAX_SECONDS_AFTER_END
+            loop.call_later(MAX_SECONDS_AFTER_END + 1, self.cluster.retranslate_pod, pod.key)
+        return loop.time() < self._ended[pod.metadata.uid]
 
     def forget(self, pod: Pod) -> None:
-        uid = pod.metadata.uid
-        for by_uid in self._waiting, self._binding, self._lingering:
-            by_uid.pop(uid, None)
+        self._ended.pop(pod.metadata.uid, None)
+        self._pending.forget(pod)
+        self._uncharge(pod)
         for key in claim_keys(pod):
-            if key in self._firsts and self._firsts[key][0] == uid:
-                del self._firsts[key]
-            self._ledger.put_down(key, pod)
             self._on_claim(key)
 
     def caught_up(self) -> None:
-        self._ledger.report()
-        self._demands.tidy(self._claims.values())
+        self._inventory.refresh()
+        self._tracker.report()
+        self._alternatives.prune(self._claims.values())
 
     def unsure_until(self) -> float:
         return self._writes.unsure_until()
 
-    def _as_hold(self, task: TaskGroup) -> TaskGroup:
-        """A gang declares only counts. Where no device plugin offers a type, they stand for any claimable devices."""
-        types = [name for name in task.resources if "/" in name and not self._is_counted(name)]
-        picks = [ClaimRequest(name, task.resources[name] // UNIT) for name in types if self._inventory.has(name)]
-        claim = Claim(tuple(pick for pick in picks if pick.count <= MAX_DEVICES_PER_POD))
-        if not claim.needs:
-            return task
-        containers = tuple(replace(each, resources=each.resources - claim.resources) for each in task.containers)
-        return replace(task, resources=task.resources - claim.resources, containers=containers, claims=(claim,))
+    def _as_placeholder(self, task: TaskGroup, extended: ExtendedClaim | None) -> TaskGroup:
+        """A gang declares only counts. A type that no class and no device plugin serves stands for whole devices."""
+        if extended:
+            return _with_claims(task, list(self._alternatives_for(extended.pod, [], extended)), extended)
+        types = [name for name in task.resources if "/" in name and self._inventory.has(name)]
+        needs = [ClaimRequest(name, task.resources[name] // UNIT) for name in types if not self._is_counted(name)]
+        claim = Claim(tuple(need for need in needs if need.count <= MAX_DEVICES_PER_POD))
+        return replace(task, resources=task.resources - claim.resources, claims=(claim,)) if claim.needs else task
 
     def _is_counted(self, resource: str) -> bool:
-        return any(node.status.allocatable.get(resource, "0") != "0" for node in self.cluster.nodes.items.values())
+        return any(self._inventory.has_device_plugin(node, resource) for node in self.cluster.nodes.items)
 
-    def _as_waiting(self, pod: Pod, task: TaskGroup) -> TaskGroup:
-        self._waiting[pod.metadata.uid] = pod.key
-        self._put_down(pod)
-        claims = self._usable_claims(pod)
-        if reaches := tuple(filter(None, map(_reach_of, claims))):
+    def _as_waiting(self, pod: Pod, task: TaskGroup, extended: ExtendedClaim | None) -> TaskGroup:
+        self._pending.add(pod)
+        self._uncharge(pod)
+        claims = self._pending.usable_claims(pod)
+        if allowed := tuple(filter(None, map(_allowed_nodes, claims))):
             constraints = task.constraints or UNCONSTRAINED
-            nodes = replace(constraints.nodes, storage=constraints.nodes.storage + reaches)
+            nodes = replace(constraints.nodes, storage=constraints.nodes.storage + allowed)
             task = replace(task, constraints=replace(constraints, nodes=nodes))
-        unmet = [claim for claim in claims if not claim.status.allocation]
-        if not unmet:
+        unallocated = [claim for claim in claims if not claim.status.allocation]
+        if not (unallocated or extended):
             return task
-        ways = self._demands.ways(unmet, _names_a_claim(pod))
-        if _names_a_claim(pod):
-            self._take_turn(pod, unmet)
-        return replace(task, claims=tuple(ways))
+        alternatives = self._alternatives_for(pod, unallocated, extended)
+        if _may_share(pod):
+            self._pending.take_turn(pod, unallocated)
+        return _with_claims(task, list(alternatives), extended)
 
-    def _as_placed(self, pod: Pod, task: TaskGroup, node: str) -> TaskGroup:
-        uid = pod.metadata.uid
-        if uid in self._binding and not pod.spec.node_name:
-            claim, devices = self._binding[uid]
-            return replace(task, claims=(claim,), devices=devices)
-        self._binding.pop(uid, None)
-        self._waiting.pop(uid, None)
-        addresses = []
+    def _as_bound(self, pod: Pod, task: TaskGroup, node: str) -> TaskGroup:
+        self._binding.pop(pod.metadata.uid, None)
+        self._pending.remove(pod)
+        held = []
         for key in claim_keys(pod):
-            where, held = self._ledger.holding(key)
-            if where == node and self._ledger.carry(key, pod):
-                addresses += held
+            allocation = self._tracker.allocation(key)
+            if allocation and allocation.node in (None, node) and self._tracker.charge(key, pod, node):
+                held += self._tracker.held(key)
             else:
-                self._ledger.put_down(key, pod)
-        claim, devices = as_booked(addresses, node)
-        leaving = task.leaving or uid in self._lingering
-        return replace(task, claims=(claim,) if devices else (), devices=devices, leaving=leaving)
+                self._tracker.uncharge(key, pod)
+        claim, devices = engine_claim(held, node)
+        leaving = task.leaving or pod.metadata.uid in self._ended
+        return replace(without_claimed(pod, task), claims=(claim,) if held else (), devices=devices, leaving=leaving)
 
-    def _usable_claims(self, pod: Pod) -> list[ResourceClaim]:
-        """Raises PodMustWait."""
-        if not self._ledger.claims.is_served:
-            raise PodMustWait("it has resource claims, but the API server does not offer us resource.k8s.io/v1")
-        made = {entry.name: entry.resource_claim_name for entry in pod.status.resource_claim_statuses}
-        for entry in pod.spec.resource_claims:
-            if not entry.resource_claim_name and entry.name not in made:
-                raise PodMustWait(f"no claim has been made from the template {entry.resource_claim_template_name} yet")
-        claims = []
-        for key in claim_keys(pod):
-            claim = self._claims.get(key)
-            if claim is None or claim.metadata.deletion_timestamp:
-                raise PodMustWait(f"resource claim {key} {'is being deleted' if claim else 'does not exist'}")
-            owners = (owner.uid for owner in claim.metadata.owner_references if owner.controller)
-            if claim.metadata.name in made.values() and pod.metadata.uid not in owners:
-                raise PodMustWait(f"resource claim {key} was not made for this pod")
-            if key in self._ledger.intents:
-                raise PodMustWait(f"resource claim {key} is being allocated")
-            if self._is_stranded(claim):
-                self._writes.release(key)
-                raise PodMustWait(f"resource claim {key} is being released, after a bind that did not happen")
-            if len(claim.status.reserved_for) >= MAX_CONSUMERS and not claim.is_reserved_for(pod):
-                raise PodMustWait(f"resource claim {key} is used by {MAX_CONSUMERS} pods, which is the most allowed")
-            claims.append(claim)
-        return claims
+    def _alternatives_for(
+        self, pod: Pod, claims: list[ResourceClaim], extended: ExtendedClaim | None
+    ) -> dict[Claim, Selection]:
+        if extended is None:
+            return self._alternatives.of(claims, _may_share(pod), {})
+        return self._alternatives.of([*claims, extended.claim()], _may_share(pod), extended.resources)
 
-    def _take_turn(self, pod: Pod, claims: Sequence[ResourceClaim]) -> None:
-        """Devices that pods share are asked for by one of them. The others follow it to its node."""
-        loop, uid = asyncio.get_running_loop(), pod.metadata.uid
+    def _check_node(self, claims: Sequence[ResourceClaim], name: str) -> None:
+        node = self.cluster.nodes.items.get(name)
         for claim in claims:
-            first, until = self._firsts.get(claim.key, (uid, 0))
-            if first != uid and first in self._waiting and loop.time() < until:
-                raise PodMustWait(f"it shares resource claim {claim.key} with {self._waiting[first]}, which goes first")
-        for claim in claims:
-            if claim.key not in self._firsts:
-                self._firsts[claim.key] = uid, loop.time() + HEAD_START_SECONDS
-                loop.call_later(HEAD_START_SECONDS + 1, self._on_claim, claim.key)
-
-    def _is_stranded(self, claim: ResourceClaim) -> bool:
-        """It was allocated for pods of ours that were never bound. Choosing anew is simpler than finishing that."""
-        consumers = claim.status.reserved_for
-        all_wait = bool(consumers) and all(consumer.uid in self._waiting for consumer in consumers)
-        return all_wait and FINALIZER in claim.metadata.finalizers
+            allowed = _allowed_nodes(claim)
+            if allowed and not (node and selects_node(allowed.nodes, name, node.metadata.labels)):
+                raise MoorageError(f"claim {claim.key} has just been allocated on another node")
 
     def _is_about_to_be_freed(self, key: str, pod: Pod) -> bool:
-        claim, carrier, uid = self._claims.get(key), self._ledger.carriers.get(key), pod.metadata.uid
-        if not (claim and claim.status.allocation and carrier and carrier.metadata.uid == uid):
+        claim, charged, uid = self._claims.get(key), self._tracker.charged.get(key), pod.metadata.uid
+        if not (claim and claim.status.allocation and charged and charged[0].metadata.uid == uid):
             return False
         others = {user.metadata.uid for user in self._users[key] if not user.is_finished} - {uid}
         is_used = any(each.uid in others or each.resource != "pods" for each in claim.status.reserved_for)
         return FINALIZER in claim.metadata.finalizers and not is_used
 
-    async def _write(self, pod: Pod, intents: Sequence[Intent], allocated: Sequence[ResourceClaim]) -> None:
+    async def _write(
+        self, pod: Pod, in_flight: list[InFlight], allocated: list[ResourceClaim], extended: ExtendedClaim | None
+    ) -> None:
         for claim in allocated:
             await self._writes.reserve(claim, pod)
-        for intent in intents:
-            await self._writes.allocate(intent, pod)
+        if extended:
+            await self._writes.create(in_flight[-1])
+        for each in in_flight:
+            await self._writes.allocate(each)
+        if extended or pod.status.extended_resource_claim_status:
+            await self._writes.set_extended_status(pod, extended.status if extended else None)
+        for key in (*(claim.key for claim in allocated), *(each.claim.key for each in in_flight)):
+            await wait_until_ready(self._tracker, key, lambda text: self._events.waits_for_devices(pod, text))
 
-    def _put_down(self, pod: Pod) -> None:
-        for key in claim_keys(pod):
-            self._ledger.put_down(key, pod)
+    def _uncharge(self, pod: Pod) -> None:
+        binding = self._binding.pop(pod.metadata.uid, None)
+        for key in (*claim_keys(pod), *(binding.keys if binding else ())):
+            self._tracker.uncharge(key, pod)
 
     def _on_claim(self, key: str) -> None:
-        claim = self._claims.get(key)
-        if claim is None:
+        self._pending.on_claim(key)
+        if key not in self._claims:
             self._writes.forget(key)
-        if claim is None or claim.status.allocation:
-            self._firsts.pop(key, None)
-        for pod in filter(None, (*self._users[key], self._ledger.carriers.get(key))):
+        charged = self._tracker.charged.get(key)
+        for pod in (*self._users[key], *(charged[:1] if charged else ())):
             if pod.metadata.uid not in self._binding:
                 self.cluster.retranslate_pod(pod.key)
 
-    def _read_waiting_again(self) -> None:
-        for key in self._waiting.values():
-            self.cluster.retranslate_pod(key)
+
+def _with_claims(task: TaskGroup, claims: Sequence[Claim], extended: ExtendedClaim | None) -> TaskGroup:
+    """The claims include the extended resources, which are therefore taken out of the task's own."""
+    resources = without(task.resources, extended.resources.values()) if extended else task.resources
+    return replace(task, resources=resources, claims=tuple(claims))
 
 
-def _names_a_claim(pod: Pod) -> bool:
+def _chosen(alternatives: dict[Claim, Selection], place: Place) -> tuple[Claim, Selection]:
+    """A placement names no claim where the task needs no claimable device."""
+    claim = place.claim or next((each for each in alternatives if each.is_optional), None)
+    if claim is None or claim not in alternatives:
+        raise MoorageError(CHANGED)
+    return claim, alternatives[claim]
+
+
+def _may_share(pod: Pod) -> bool:
     """Only a claim that is not made from a template can be shared."""
     return any(entry.resource_claim_name for entry in pod.spec.resource_claims)
 
 
-def _reach_of(claim: ResourceClaim) -> AllowedNodes | None:
+def _allowed_nodes(claim: ResourceClaim) -> AllowedNodes | None:
     selector = claim.status.allocation and claim.status.allocation.node_selector
     return AllowedNodes(selector.choice(), "a resource claim that is allocated elsewhere") if selector else None
