@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moorage.client import Client
     from moorage.config.load import load_policy
     from moorage.engine.engine import Engine
-    from moorage.host.client.client import Client
     from moorage.model.errors import MoorageError
     from moorage.model.resources import Resources
     from moorage.model.text.sentences import narrate
@@ -19,7 +19,7 @@ __all__ = ["Client", "Engine", "MoorageError", "Resources", "load_policy", "narr
 
 # Each is imported on first use, because every command imports this package and must start quickly.
 _HOMES = {
-    "Client": "host.client.client",
+    "Client": "client",
     "Engine": "engine.engine",
     "MoorageError": "model.errors",
     "Resources": "model.resources",

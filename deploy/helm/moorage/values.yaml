@@ -10,6 +10,8 @@ imagePullSecrets: []
 
 # Becomes the ConfigMap yunikorn-defaults: queues.yaml, and settings such as log.level.
 yunikornDefaults: {}
+# The default image and shared volumes of `moorage run --context`, as a pod template. See docs/cluster.md.
+podTemplate: {}
 # The name of the Secret that holds the settings of the `ldap` group resolver.
 ldapSecret: ""
 

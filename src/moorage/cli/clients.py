@@ -8,21 +8,42 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from moorage.cli.output import plain
+from moorage.client import CONTEXT_VARIABLE, Client
 from moorage.host.api.jobs import Job
-from moorage.host.client.client import Client
 from moorage.model.errors import MoorageError
 
 _COMPLETIONS = 50
 
 
+context_option = click.option(
+    "--context",
+    envvar=CONTEXT_VARIABLE,
+    metavar="NAME",
+    expose_value=False,
+    callback=lambda command, _, name: command.meta.update({CONTEXT_VARIABLE: name}),
+    help=f"Act on the Kubernetes cluster of this kubeconfig context (${CONTEXT_VARIABLE}).",
+)
+
+
 def client() -> Client:
     """With another server named, a job would run on the wrong machine, and an id would name some other job."""
-    if os.environ.get("MOORAGE_SERVER"):
+    if os.environ.get("MOORAGE_SERVER") and not _context():
         raise MoorageError("$MOORAGE_SERVER is set, and this command acts only on this machine's jobs; unset it first")
-    return Client()
+    return Client(context=_context())
+
+
+def unless_context(server: str | None) -> str | None:
+    """A context goes before $MOORAGE_SERVER, though not --server, so that a job has one id in all commands."""
+    is_typed = click.get_current_context().get_parameter_source("server") is ParameterSource.COMMANDLINE
+    return server if is_typed or not _context() else None
+
+
+def _context() -> str | None:
+    return click.get_current_context().meta.get(CONTEXT_VARIABLE) or os.environ.get(CONTEXT_VARIABLE)
 
 
 class Target(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import click
 from msgspec.structs import replace
 
-from moorage.cli.clients import TARGET, Target, client, exit_like, print_notice, tasks_by_job, whole_job
+from moorage.cli.clients import TARGET, Target, client, context_option, exit_like, print_notice, tasks_by_job, whole_job
 from moorage.host.api.jobs import LOG_LOSS, MAX_TASK_INDEX, Job, SignalTarget
 from moorage.host.client.client import Client
 from moorage.model.errors import MoorageError
@@ -21,6 +21,7 @@ _jobs_argument = click.argument("jobs", type=TARGET, nargs=-1, required=True)
     "--task", type=click.IntRange(0, MAX_TASK_INDEX), metavar="INDEX", help="Only this task, and not each in turn."
 )
 @click.option("-n", "--tail", type=click.IntRange(0, 2**31), metavar="N", help="Only the last N lines of each task.")
+@context_option
 def logs(job: Target, follow: bool, task: int | None, tail: int | None) -> None:
     """Print what JOB has written to its standard output and error, in all its starts."""
     jobs, output, task = client(), sys.stdout.buffer, job.task if task is None else task
@@ -35,10 +36,12 @@ def logs(job: Target, follow: bool, task: int | None, tail: int | None) -> None:
 @click.command()
 @click.argument("jobs", type=TARGET, nargs=-1)
 @click.option("-a", "--all", "everything", is_flag=True, help="Wait until you have no unfinished job.")
+@context_option
 def wait(jobs: tuple[Target, ...], everything: bool) -> None:
     """Wait until JOBS have ended, and exit with the status of the first that did not complete."""
     _check_jobs_or_all(jobs, everything)
-    ended = client().wait_all() if everything else [_wait_for(client(), target) for target in jobs]
+    asked = client()
+    ended = asked.wait_all() if everything else [_wait_for(asked, target) for target in jobs]
     if ended:
         exit_like(next((job for job in ended if job.exit_status), ended[0]))
 
@@ -46,6 +49,7 @@ def wait(jobs: tuple[Target, ...], everything: bool) -> None:
 @click.command()
 @click.argument("jobs", type=TARGET, nargs=-1)
 @click.option("-a", "--all", "everything", is_flag=True, help="Cancel all your unfinished jobs.")
+@context_option
 def cancel(jobs: tuple[Target, ...], everything: bool) -> None:
     """Cancel JOBS. What is running gets SIGTERM, and SIGKILL if it outlasts its grace."""
 
@@ -62,6 +66,7 @@ def cancel(jobs: tuple[Target, ...], everything: bool) -> None:
 
 @click.command()
 @_jobs_argument
+@context_option
 def hold(jobs: tuple[Target, ...]) -> None:
     """Start no task of JOBS until `moorage release`. Tasks that are running continue."""
     _for_each(jobs, Client.hold)
@@ -69,6 +74,7 @@ def hold(jobs: tuple[Target, ...]) -> None:
 
 @click.command()
 @_jobs_argument
+@context_option
 def release(jobs: tuple[Target, ...]) -> None:
     """Let held JOBS start."""
     _for_each(jobs, Client.release)

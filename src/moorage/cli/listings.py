@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, get_args
 import click
 from msgspec.structs import asdict, replace
 
-from moorage.cli.clients import TARGET, Target, print_notice
+from moorage.cli.clients import TARGET, Target, client, context_option, print_notice, unless_context
 from moorage.cli.job_text import HEADINGS, clock, describe_amounts, describe_use, job_json, job_row, print_details
 from moorage.cli.listen import server_option
 from moorage.cli.output import json_option, plain, print_json, print_table
@@ -37,6 +37,7 @@ def _remote(server: str) -> "Remote":
 @click.option("-a", "--all", "everything", is_flag=True, help="List all the jobs on record.")
 @json_option
 @server_option
+@context_option
 def jobs(
     job: Target | None,
     user: str | None,
@@ -48,10 +49,11 @@ def jobs(
     server: str | None,
 ) -> None:
     """List jobs: those that run, those that wait, and the latest to end. With JOB, show that one in full."""
+    server = unless_context(server)
     if job is not None:
         if server:
             raise MoorageError("a job's command and tasks are shown only on its own machine; try `moorage why`")
-        return print_details(_details(Client(), job), as_json)
+        return print_details(_details(client(), job), as_json)
     limit = 2**31 if everything else limit if limit is not None else JSON_ROWS if as_json else ROWS
     if server:
         by_state = {"outcome" if state in ("cancelled", "timed-out", "preempted", "lost") else "state": state}
@@ -66,7 +68,7 @@ def jobs(
             for j in page.items
         )
     else:
-        listing = Client().jobs(limit=limit, user=user, queue=queue, state=state)
+        listing = client().jobs(limit=limit, user=user, queue=queue, state=state)
         found = list(map(job_json, listing.jobs)) if as_json else listing.jobs
         left_out, headings, rows = listing.left_out, HEADINGS, (job_row(each) for each in listing.jobs)
     if as_json:
@@ -85,7 +87,7 @@ def jobs(
 @server_option
 def queues(as_json: bool, server: str | None) -> None:
     """Show what each queue uses, against its guarantee and its maximum."""
-    views = _remote(server).queues() if server else Client().queues()
+    views = _remote(server).queues() if server else client().queues()
     if as_json:
         print_json(views)
     else:
@@ -102,7 +104,7 @@ def queues(as_json: bool, server: str | None) -> None:
                 for view in views
             ),
         )
-    for line in [] if server else "\n".join(Client().server_info().remarks).splitlines():
+    for line in [] if server else "\n".join(client().server_info().remarks).splitlines():
         print_notice(line)
 
 
@@ -110,22 +112,23 @@ def queues(as_json: bool, server: str | None) -> None:
 @click.argument("job", shell_complete=TARGET.shell_complete)
 @json_option
 @server_option
+@context_option
 def why(job: str, as_json: bool, server: str | None) -> None:
     """Say why JOB waits and when it should start, or how it ended."""
     answer: object
-    if server:
+    if server := unless_context(server):
         answer = explanation = _remote(server).explanation(job)
         lines = _narrate(explanation)
     else:
-        client, target = Client(), TARGET.convert(job, None, None)
-        status = client.why(target.job)
+        asked, target = client(), TARGET.convert(job, None, None)
+        status = asked.why(target.job)
         answer = asdict(status) | {"job": job_json(status.job)}
         lines = (
             _describe_status(status)
             if target.task is None
-            else _describe_task(_details(client, target), status, target.task)
+            else _describe_task(_details(asked, target), status, target.task)
         )
-        lines += [] if status.job.ended else client.server_info().remarks
+        lines += [] if status.job.ended else asked.server_info().remarks
     if as_json:
         print_json(answer)
     else:
@@ -135,7 +138,9 @@ def why(job: str, as_json: bool, server: str | None) -> None:
 def cause_of_wait(status: JobStatus) -> str | None:
     from moorage.model.text.sentences import describe
 
-    waits = status.explanation.waits if status.explanation else ()
+    if not status.explanation:
+        return status.job.reason
+    waits = status.explanation.waits
     return describe(waits[0].cause, clock) if waits and not isinstance(waits[0].cause, AwaitingTurn) else None
 
 
@@ -152,8 +157,10 @@ def _describe_status(status: JobStatus) -> list[str]:
     job = status.job
     if job.ended:
         lines = [f"Job {job.id} ended at {clock(job.ended)} {_ending(job.state, job.exit_status, job.reason)}"]
+    elif not status.explanation:
+        lines = [f"Job {job.id} is {'held' if job.held_by else job.state}{f': {job.reason}' if job.reason else '.'}"]
     else:
-        lines = _narrate(status.explanation) if status.explanation else []
+        lines = _narrate(status.explanation)
         lines += [f"Note: {job.reason}"] if job.reason and job.reason not in "".join(lines) else []
     use = " ".join(f"{label}: {text}." for label, text in describe_use(job).items() if text)
     return [*lines, use] if use else lines

@@ -11,10 +11,10 @@ from typing import Any, Unpack
 import click
 from msgspec.structs import replace
 
-from moorage.cli.clients import TARGET, Target, client, exit_like, print_notice, whole_job
+from moorage.cli.clients import TARGET, Target, client, context_option, exit_like, print_notice, whole_job
 from moorage.host.api.jobs import MAX_TASKS, Job
 from moorage.host.api.protocol import Enqueue
-from moorage.host.client.client import SubmitOptions, enqueue_call
+from moorage.host.client.client import Client, SubmitOptions, enqueue_call
 from moorage.host.client.command import STANDARD_INPUT, reads_program_from_input
 from moorage.host.client.options import is_in_queue
 from moorage.host.client.terminal import Terminal, in_foreground
@@ -73,14 +73,26 @@ _PARAMETERS = (
     click.option("--comment", help="Any text, for `moorage jobs JOB`."),
     click.option("--aligned", is_flag=True, help="Wait for GPUs and CPUs on as few NUMA nodes as the machine allows."),
     click.option("--chdir", "folder", metavar="DIR", help="Run there, and not in the current directory."),
+    click.option("--env", "variables", metavar="NAME[=VALUE]", multiple=True, help="Set a variable. May be repeated."),
+    context_option,
+    click.option("--image", help="On a cluster, the container's image.  [default: the pod template's]"),
     click.option("--dry-run", is_flag=True, help="Only say where and when the job would start."),
     click.argument("command", nargs=-1),
 )
 
 
-def _job_command(act: Callable[[Enqueue], None]) -> click.Command:
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not (equals or name in os.environ):
+        raise MoorageError(f"--env {text}: write NAME=VALUE, or the name of a variable that is set here")
+    return name, value if equals else os.environ[name]
+
+
+def _job_command(act: Callable[[Client, Enqueue], None]) -> click.Command:
     @functools.wraps(act)
-    def command(command: tuple[str, ...], dry_run: bool, **options: Unpack[SubmitOptions]) -> None:
+    def command(
+        command: tuple[str, ...], dry_run: bool, variables: tuple[str, ...], **options: Unpack[SubmitOptions]
+    ) -> None:
         if not (command or options["script"]):
             raise click.UsageError("Give a COMMAND, or a script with --script.")
         if act.__name__ == "submit" and not options["script"] and reads_program_from_input(command):
@@ -88,12 +100,14 @@ def _job_command(act: Callable[[Enqueue], None]) -> click.Command:
                 raise MoorageError(f"{command[0]} would have nothing to run; give it a script, or use `moorage run`")
             options["script"], options["interpreter"] = STANDARD_INPUT, [w for w in command if w not in ("-", "-s")]
             command = ()
-        call = enqueue_call(command, options)
+        jobs = client()
+        options["env"] = (dict(os.environ) if jobs.is_local else {}) | dict(map(_variable, variables))
+        call = enqueue_call(command, options, jobs.is_local)
         if not dry_run:
-            return act(call)
+            return act(jobs, call)
         from moorage.cli.preview import describe_dry_run
 
-        return click.echo("\n".join(describe_dry_run(client().dry_run_request(call.request))))
+        return click.echo("\n".join(describe_dry_run(jobs.dry_run_request(call.request))))
 
     decorated: Callable[..., Any] = command
     for parameter in reversed(_PARAMETERS):
@@ -103,34 +117,34 @@ def _job_command(act: Callable[[Enqueue], None]) -> click.Command:
 
 
 @_job_command
-def submit(call: Enqueue) -> None:
+def submit(jobs: Client, call: Enqueue) -> None:
     """Queue COMMAND and print its job id.
 
-    It runs in this directory with this environment. `moorage logs` shows its output.
+    On this machine, it runs in this directory with this environment. `moorage logs` shows its output.
     """
-    job = client().enqueue(call)
+    job = jobs.enqueue(call)
     _warn_if_other_queue(job)
     click.echo(job.id)
 
 
 @_job_command
-def run(call: Enqueue) -> None:
+def run(jobs: Client, call: Enqueue) -> None:
     """Run COMMAND in its turn, as if it were started here, and exit with its status.
 
     Ctrl-C cancels the job.
     """
-    _Foreground(call).run()
+    _Foreground(jobs, call).run()
 
 
 class _Foreground:
     _job: Job
 
-    def __init__(self, call: Enqueue) -> None:
-        self._client = client()
+    def __init__(self, jobs: Client, call: Enqueue) -> None:
+        self._client = jobs
         self._cancelled = self._explained = False
         # Input is for one reader, and a terminal's only while we are in its foreground.
         reads = call.request.count == 1 and sys.stdin is not None and (not os.isatty(0) or in_foreground())
-        self._terminal = Terminal() if reads and os.isatty(0) and os.isatty(1) else None
+        self._terminal = Terminal() if jobs.is_local and reads and os.isatty(0) and os.isatty(1) else None
         self._streams = self._terminal.streams if self._terminal else (0 if reads else os.open(os.devnull, 0), 1, 2)
         self._call = replace(call, terminal=self._terminal is not None)
 
@@ -143,7 +157,8 @@ class _Foreground:
             _warn_if_other_queue(self._job)
             for self._job in states:
                 if self._job.state == "waiting" and self._job.reason:
-                    print_notice(f"job {self._job.id} waits again: {self._job.reason}")
+                    self._explained = self._explained or not self._job.started
+                    print_notice(f"job {self._job.id} waits{' again' if self._job.started else ''}: {self._job.reason}")
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
         if self._terminal:

@@ -133,6 +133,8 @@ class Command(Struct, frozen=True, gc=False):
     """A line of shell to run once the job has ended."""
     limits: dict[str, tuple[int, int]] = {}
     """The submitter's soft and hard resource limits, by names such as `RLIMIT_NOFILE`. -1 is unlimited."""
+    image: str | None = None
+    """Only on a cluster. There `folder` may be empty, which leaves the directory to the back end."""
 
 
 class Owner(Struct, frozen=True, gc=False):

@@ -15,6 +15,9 @@ Idle = Callable[[int], None]
 class Backend(Protocol):
     """Each method raises `MoorageError` for what the scheduler refuses or cannot do."""
 
+    is_local: bool
+    """Whether jobs run on the caller's machine, with its files and environment."""
+
     def call(self, call: Call, kind: type[T]) -> T:
         """The reply to one call."""
 

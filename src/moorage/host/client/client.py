@@ -14,7 +14,7 @@ from moorage.host.api import protocol
 from moorage.host.api.jobs import Details, Job, Listing, Request, SignalTarget, State
 from moorage.host.api.paths import socket_dir
 from moorage.host.client.backend import Backend, Idle
-from moorage.host.client.command import CommandOptions, Word, command_for, items_for
+from moorage.host.client.command import CommandOptions, Word, command_for, container_command, items_for
 from moorage.host.client.local import LocalBackend
 from moorage.host.client.options import RequestOptions, convert_options, queue_path, read_signal, request_for
 
@@ -40,13 +40,17 @@ class Client:
             Path(state_dir).absolute() if state_dir else socket_dir(), start_server=start_server
         )
 
+    @property
+    def is_local(self) -> bool:
+        return self._backend.is_local
+
     def submit(self, command: Sequence[Word] = (), **options: Unpack[SubmitOptions]) -> Job:
         """Queue a command, or with `script` a script and its arguments."""
-        return self.enqueue(enqueue_call(command, options))
+        return self.enqueue(enqueue_call(command, options, self.is_local))
 
     def run(self, command: Sequence[Word] = (), **options: Unpack[SubmitOptions]) -> Job:
         """Run a command on this process's own standard streams, and return the job once it has ended."""
-        *_, job = self.attach(enqueue_call(command, options), (0, 1, 2))
+        *_, job = self.attach(enqueue_call(command, options, self.is_local), (0, 1, 2))
         return job
 
     def enqueue(self, call: protocol.Enqueue) -> Job:
@@ -184,9 +188,10 @@ class Client:
         yield from (task.index for task in details.tasks if task.index > last)
 
 
-def enqueue_call(command: Sequence[Word], options: SubmitOptions) -> protocol.Enqueue:
+def enqueue_call(command: Sequence[Word], options: SubmitOptions, is_local: bool = True) -> protocol.Enqueue:
     """Checks the options, and reads the files that they name."""
     items = items_for(options)
     of_request = {name: value for name, value in options.items() if name not in CommandOptions.__annotations__}
     request = request_for(**of_request | ({"count": len(items)} if items else {}))  # type: ignore[arg-type]
-    return protocol.Enqueue(os.urandom(16).hex(), request, command_for(command, options, request), items=items)
+    checked = command_for(command, options, request) if is_local else container_command(command, options)
+    return protocol.Enqueue(os.urandom(16).hex(), request, checked, items=items)

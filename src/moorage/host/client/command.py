@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
+from msgspec.structs import replace
+
 from moorage.host.api.jobs import ITEM_MARK, MAX_TASKS, Command, Request, Script
 from moorage.model.errors import MoorageError, quoted
 
@@ -38,35 +40,54 @@ class CommandOptions(TypedDict, total=False):
     each: Word | Sequence[str] | None
     """A file with a line for each task, `-` for standard input, or a list of the lines."""
     on_end: str | None
+    image: str | None
 
 
 def command_for(words: Sequence[Word], options: CommandOptions, request: Request) -> Command:
-    if isinstance(words, str) or not (words or options.get("script") is not None):
-        raise MoorageError("a command is a list of words, such as ['python', 'train.py']")
+    """For this machine, where the program and the directory can be checked."""
+    if options.get("image"):
+        raise MoorageError("--image is for a Kubernetes cluster; choose one with --context")
+    command = _as_given(words, options)
     directory = _directory(options.get("folder"))
     environment = dict(os.environ if (env := options.get("env")) is None else env)
     if options.get("folder") is not None:
         environment["PWD"] = str(directory)
+    arguments = list(map(os.fsdecode, command.words))
+    # An earlier job may be about to build the program.
+    if not (request.dependencies() and "/" in arguments[0]) and ITEM_MARK not in arguments[0]:
+        _check_program(arguments[0], directory, environment)
+    if not (command.script or options.get("ignore_sbatch")):
+        _refuse_directives(*_script_named_in(arguments, directory, environment))
+    limits = {name: resource.getrlimit(getattr(resource, name)) for name in _LIMITS}
+    return replace(command, folder=os.fsencode(directory), environment=_encoded(environment), limits=limits)
+
+
+def container_command(words: Sequence[Word], options: CommandOptions) -> Command:
+    """For a container, which has other files, and gets only the variables that are given."""
+    folder = os.fspath(options.get("folder") or "")
+    if folder and not folder.startswith("/"):
+        raise MoorageError(f"--chdir {folder}: give an absolute path in the container")
+    environment, image = _encoded(options.get("env") or {}), options.get("image")
+    return replace(_as_given(words, options), folder=os.fsencode(folder), environment=environment, image=image)
+
+
+def _as_given(words: Sequence[Word], options: CommandOptions) -> Command:
+    if isinstance(words, str) or not (words or options.get("script") is not None):
+        raise MoorageError("a command is a list of words, such as ['python', 'train.py']")
     arguments, script = [os.fspath(word) for word in words], None
     if (source := options.get("script")) is not None:
         name, text = _read_script(source)
         interpreter = [os.fspath(word) for word in options.get("interpreter") or _interpreter_of(text)]
         arguments, script = [*interpreter, *arguments], Script(os.fsencode(name), text, len(interpreter))
+        if not options.get("ignore_sbatch"):
+            _refuse_directives(name, text)
     _check_item_mark(arguments, script, options)
-    # An earlier job may be about to build the program.
-    if not (request.dependencies() and "/" in arguments[0]) and ITEM_MARK not in arguments[0]:
-        _check_program(arguments[0], directory, environment)
-    if not options.get("ignore_sbatch"):
-        _refuse_directives(*((name, script.text) if script else _script_named_in(arguments, directory, environment)))
-    return Command(
-        words=list(map(os.fsencode, arguments)),
-        folder=os.fsencode(directory),
-        environment={os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
-        umask=_umask(),
-        script=script,
-        on_end=os.fsencode(on_end) if (on_end := options.get("on_end")) else None,
-        limits={name: resource.getrlimit(getattr(resource, name)) for name in _LIMITS},
-    )
+    on_end = os.fsencode(line) if (line := options.get("on_end")) else None
+    return Command(list(map(os.fsencode, arguments)), b"", {}, _umask(), script, on_end)
+
+
+def _encoded(environment: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
 
 
 def items_for(options: CommandOptions) -> list[bytes]:

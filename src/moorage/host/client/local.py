@@ -28,6 +28,8 @@ RECONNECT_SECONDS = 0.5
 
 
 class LocalBackend:
+    is_local = True
+
     def __init__(self, directory: Path, *, start_server: bool) -> None:
         self._directory, self._start_server = directory, start_server
         self._job_directories: dict[int, Path] = {}
