@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from moorage.devices.machine import Machine
 from moorage.devices.usage import Grant, Request, Usage
 
@@ -11,17 +9,6 @@ MAX_STEPS = 2000
 
 Pending = tuple[Request, Grant]
 """A pod that the kubelet does not have yet, with what was predicted for it."""
-
-
-def predict_again(machine: Machine, usage: Usage, pending: Pending) -> Grant | None:
-    """What the pod gets if it is admitted next. It keeps the devices of its claims, which the kubelet does not pick."""
-    request, old = pending
-    if not request.claim:
-        return machine.choose(usage, request)
-    own = machine.choose(usage, replace(request, resources=request.resources - request.claim.resources, claim=None))
-    layout = machine.layout
-    claimed = (device for device in old.devices if layout.claimable >> layout.device_slots[device] & 1)
-    return own and machine.force(usage, request, (*own.devices, *claimed), own.cpus)
 
 
 def admissions(machine: Machine, usage: Usage, pods: Sequence[Pending]) -> Iterator[list[Grant]]:
@@ -38,7 +25,7 @@ def admissions(machine: Machine, usage: Usage, pods: Sequence[Pending]) -> Itera
         # Of equal requests, only the first is tried.
         candidates = {pods[index][0]: index for index in reversed(order) if index not in granted}
         for index in sorted(candidates.values(), key=order.index, reverse=True):
-            grant = predict_again(machine, used, pods[index])
+            grant = machine.choose_again(used, *pods[index])
             if grant and (state := (used + grant.load, frozenset((*granted, index)))) not in visited:
                 visited.add(state)
                 stack.append((state[0], granted | {index: grant}))

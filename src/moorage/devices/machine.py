@@ -64,6 +64,15 @@ class Machine:
             return EMPTY_GRANT
         return _choose(self, usage, wanted if beside is None else replace(wanted, beside=beside))
 
+    def choose_again(self, usage: Usage, request: Request, old: Grant) -> Grant | None:
+        """Like `choose`, but the task keeps the devices of its claim, which a kubelet does not pick."""
+        claim = _claim_on(self, request.claim)
+        own = self.choose(usage, _unclaimed(request, claim))
+        if own is None or claim is None:
+            return own
+        claimed = (device for device in old.devices if self._slots([device]) & self.layout.claimable)
+        return self.force(usage, request, (*own.devices, *claimed), own.cpus)
+
     def force(self, usage: Usage, request: Request, devices: Iterable[str] = (), cpus: Iterable[int] = ()) -> Grant:
         """The grant of a task that already runs: the named devices and CPUs, and a guess at the rest of the request."""
         if request.claim:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from moorage.devices.admission import admissions, predict_again
+from moorage.devices.admission import admissions
 from moorage.devices.machine import Machine
 from moorage.devices.usage import EMPTY_GRANT, Grant, Usage
 from moorage.engine.engine import Engine
@@ -37,7 +37,7 @@ class Admission:
     def starting_with(self, job: str, name: str) -> Regrant | None:
         """The grants that change if this task is next. None if the kubelet would refuse it, or then another."""
         first = self._pending.get((job, name))
-        grant = first and predict_again(self._machine, self._admitted, (first.shape.request, _grant(first)))
+        grant = first and self._machine.choose_again(self._admitted, first.shape.request, _grant(first))
         if first is None or (grant and grant.load == _grant(first).load):
             return Regrant(self._node.id, at=0)
         others = [task for task in self._pending.values() if task is not first]
