@@ -17,6 +17,7 @@ from moorage.kubernetes.actions.binder import Binder
 from moorage.kubernetes.actions.dispatch import Dispatcher
 from moorage.kubernetes.actions.evictor import Evictor
 from moorage.kubernetes.actions.node_protector import NodeProtector
+from moorage.kubernetes.actions.pod_group_status import PodGroupStatus
 from moorage.kubernetes.actions.status_writer import StatusWriter
 from moorage.kubernetes.actions.wait_survey import WaitSurvey
 from moorage.kubernetes.api.client import Client
@@ -28,6 +29,7 @@ from moorage.kubernetes.context.engine_link import SchedulingPause
 from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.leadership import Leadership
 from moorage.kubernetes.context.writer import Writer
+from moorage.kubernetes.gangs.catalog import Catalog
 from moorage.kubernetes.ha import yunikorn_detector
 from moorage.kubernetes.ha.cache_barrier import refresh_caches
 from moorage.kubernetes.ha.checkpoint import Checkpoint, CheckpointStore
@@ -80,7 +82,8 @@ class Driver:
         self._configuration = ConfigWatcher(cluster, apply, users, events)
         self._store = CheckpointStore(client, cluster.namespace)
         self._yunikorn = yunikorn_detector.YuniKornDetector(cluster, client, spawn, self._choose_names)
-        self._jobs = jobs = JobGrouper(cluster, apply, runtime.now, translator, users, events)
+        catalog = Catalog(cluster, (client, spawn))
+        self._jobs = jobs = JobGrouper(cluster, apply, runtime.now, translator, users, events, catalog)
         order = AdmissionOrder(cluster, runtime.engine, apply, events, refusals)
         self._binder = binder = Binder(cluster, apply, writer, spawn, [*plugins, order], events, self._pause)
         self._reconciler = Reconciler(cluster, apply, translator, users, jobs, self._serves, binder)
@@ -89,6 +92,7 @@ class Driver:
         self._status = StatusWriter(writer, self._reconciler.unbound, self._survey, events)
         self._dispatcher = Dispatcher(cluster, jobs, binder, Evictor(writer, spawn, events), events)
         self._node_protector = NodeProtector(cluster, writer, runtime.engine)
+        self._pod_groups = PodGroupStatus(cluster, catalog, writer, events, self._serves)
         self.resize_quota = ResizeQuota(runtime.engine, self._reconciler.records, self._serves)
         runtime.listeners.append(self._on_decisions)
 
@@ -151,6 +155,7 @@ class Driver:
         self._is_leader = True
         for part in self._runtime, self._binder, self._status, self._autoscaler_pods, self._node_protector:
             spawn(part.run())
+        spawn(self._pod_groups.run())
         spawn(self._save())
         self._pause.release(self)
 
@@ -164,7 +169,7 @@ class Driver:
         """A standby never saw placeholders being placed or expiring, so it would treat their gangs as timed out."""
         async with self._reconciling:
             for job_id, job in self._jobs.by_id.items():
-                if job.roles and (view := self._runtime.engine.job(job_id)) and view.placeholders:
+                if job.declaration and (view := self._runtime.engine.job(job_id)) and view.placeholders:
                     self._jobs.resubmit(job)
 
     async def _rebuild(self, checkpoint: Checkpoint | None) -> None:

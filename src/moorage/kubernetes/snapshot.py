@@ -17,6 +17,7 @@ from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.leadership import Leadership
 from moorage.kubernetes.context.settings import CONFIG_MAPS, read_settings
 from moorage.kubernetes.context.writer import Writer
+from moorage.kubernetes.gangs.catalog import Catalog
 from moorage.kubernetes.plugins.registry import create_plugins
 from moorage.kubernetes.sync.job_grouper import JobGrouper
 from moorage.kubernetes.sync.reconciler import Reconciler
@@ -44,7 +45,7 @@ class Snapshot:
         writer, spawn = Writer(client, Leadership()), BackgroundTasks().spawn
         translator = Translator(cluster, create_plugins(cluster, self._record, writer, spawn))
         users = Users(cluster, spawn, trust_all=True)
-        jobs = JobGrouper(cluster, self._record, time.time, translator, users, EventRecorder(writer))
+        jobs = JobGrouper(cluster, self._record, time.time, translator, users, EventRecorder(writer), Catalog(cluster))
         reconciler = Reconciler(cluster, self._record, translator, users, jobs, _is_task)
         await asyncio.gather(*(informer.load() for informer in cluster.informers))
         if namespace and not cluster.config_maps():

@@ -20,6 +20,8 @@ class Relay:
         self.requests = []
         self.frozen_path = None
         """Watches of this path stay open, but deliver nothing."""
+        self.rewrite_path = self.rewrite_reply = lambda text: text
+        """With these, the server can be made to look like a later release. A watch is rewritten line by line."""
         self._lab = lab
         self._port = free_port()
         self._watches = set()
@@ -49,7 +51,7 @@ class Relay:
 
     async def _start(self):
         connector = aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=self._lab.authority), limit=0)
-        self._session = aiohttp.ClientSession(connector=connector)
+        self._session = aiohttp.ClientSession(connector=connector, read_bufsize=2**21)
         self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.05)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
@@ -65,18 +67,18 @@ class Relay:
 
     async def _forward(self, request, body):
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type", "Accept")}
-        url = self._lab.api.url + request.path_qs
+        url = self._lab.api.url + self.rewrite_path(request.path_qs)
         async with self._session.request(request.method, url, data=body, headers=headers) as answer:
             if "watch" not in request.query:
-                return web.Response(status=answer.status, body=await answer.read())
+                return web.Response(status=answer.status, body=self.rewrite_reply(await answer.read()))
             stream, transport = web.StreamResponse(status=answer.status), request.transport
             await stream.prepare(request)
             self._watches.add(transport)
             try:
-                async for chunk in answer.content.iter_any():
+                async for line in answer.content:
                     while request.path == self.frozen_path:
                         await asyncio.sleep(0.05)
-                    await stream.write(chunk)
+                    await stream.write(self.rewrite_reply(line))
             finally:
                 self._watches.discard(transport)
             return stream

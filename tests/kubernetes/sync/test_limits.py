@@ -8,13 +8,13 @@ import pytest
 
 from moorage.kubernetes.actions.autoscaler_pods import MAX_PER_ROLE, AutoscalerPods
 from moorage.kubernetes.context.event_recorder import EventRecorder
+from moorage.kubernetes.gangs.workload import MAX_MEMBERS, MAX_TIMEOUT_SECONDS
 from moorage.kubernetes.ha import checkpoint
 from moorage.kubernetes.plugins.dra.objects import MAX_CONSUMERS
 from moorage.kubernetes.plugins.dra.pending_pods import HEAD_START_SECONDS
 from moorage.kubernetes.plugins.dra.plugin import MAX_SECONDS_AFTER_END
 from moorage.kubernetes.plugins.node_topology import MAX_UNITS
 from moorage.kubernetes.sync.reconciler import AVOID_NODE_SECONDS, MAX_APP_ID_LENGTH
-from moorage.kubernetes.sync.task_groups import MAX_MEMBERS, MAX_TIMEOUT_SECONDS
 from moorage.model.codec import encoder, event_decoder
 from tests.kubernetes.support.builders import node, pod, user_info
 from tests.kubernetes.support.claims import FINALIZER, GPUS, exact, gpu, resource_slice, using, wants

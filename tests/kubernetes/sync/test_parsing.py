@@ -11,9 +11,9 @@ from moorage.kubernetes.api.pod_requests import pod_request
 from moorage.kubernetes.api.quantity import amount_of
 from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.settings import MAX_UNZIPPED_BYTES, read_settings
+from moorage.kubernetes.gangs.task_groups import MalformedAnnotation, declared_roles, gang_parameters
 from moorage.kubernetes.ha import checkpoint
 from moorage.kubernetes.sync.job_grouper import JobOrigin
-from moorage.kubernetes.sync.task_groups import MalformedAnnotation, declared_roles, gang_parameters
 from moorage.model.errors import MoorageError
 from moorage.model.events import Restore
 from moorage.model.resources import Resources

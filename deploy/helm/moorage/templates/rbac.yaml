@@ -17,6 +17,15 @@ rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   # Protecting held nodes from autoscalers. node-policy.yaml limits this to three annotations.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  # Gangs: PodGroups with the status that their controllers wait for, the owners of pods, and Kueue's levels.
+  - {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io], resources: [podgroups], verbs: [get, list, watch]}
+  - {apiGroups: [scheduling.k8s.io], resources: [podgroups/status], verbs: [patch]}
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [get, list, watch, patch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get, list, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [get, list, watch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [topologies], verbs: [list, watch]}
   # Volumes.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]

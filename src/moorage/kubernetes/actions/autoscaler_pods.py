@@ -18,9 +18,9 @@ from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.writer import Writer
+from moorage.kubernetes.gangs.workload import Role
 from moorage.kubernetes.sync.job_grouper import JobGrouper
 from moorage.kubernetes.sync.records import UNSCHEDULABLE, Explanation
-from moorage.kubernetes.sync.task_groups import Role
 from moorage.model.reasons import AwaitingTurn, Wait
 
 MAX_PER_ROLE = 1000
@@ -94,11 +94,14 @@ class AutoscalerPods:
         if job is None:
             return
         owner = job.main_pod
+        roles = job.roles
         for name, count in wait.holds.items():
+            if name not in roles:
+                continue  # It is the place of a lost member, whose replacement will show itself.
             digest = hashlib.sha256(f"{owner.metadata.uid}/{name}".encode()).hexdigest()[:8]
             stem = f"tg-{_name_part(wait.job.partition('/')[2])[:24]}-{_name_part(name)[:16]}-{digest}"
             for number in range(min(count, MAX_PER_ROLE)):
-                yield f"{owner.metadata.namespace}/{stem}-{number}", (owner, job.roles[name])
+                yield f"{owner.metadata.namespace}/{stem}-{number}", (owner, roles[name])
 
     def _writes(self) -> Iterator[Awaitable[None]]:
         wanted = {key: member for members in self._wanted.values() for key, member in members.items()}

@@ -33,7 +33,7 @@ class Dispatcher:
                 if record and record.task:
                     self._dispatch_for(record, decision)
             case Notice() if (job := self._jobs.by_id.get(decision.job)) and job.pods:
-                self._events.warn(job.main_pod, "GangScheduling" if job.roles else "Scheduling", decision.message)
+                self._events.warn(job.main_pod, "GangScheduling" if job.workload else "Scheduling", decision.message)
             case RejectNode() if node := self._cluster.nodes.items.get(decision.node):
                 log.error("node %s is rejected: %s", decision.node, decision.reason)
                 self._events.warn(node, "NodeRejected", decision.reason)

@@ -1,6 +1,6 @@
 """Finding an informer's objects by something other than their key."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic
 
 from moorage.kubernetes.api.informer import Informer, T
@@ -16,6 +16,12 @@ class Index(Generic[T]):
 
     def __getitem__(self, value: Hashable) -> list[T]:
         return list(self._objects.get(value, {}).values())
+
+    def __contains__(self, value: Hashable) -> bool:
+        return value in self._objects
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._objects)
 
     def _on_change(self, old: T | None, new: T | None) -> None:
         if old:

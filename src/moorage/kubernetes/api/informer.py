@@ -1,6 +1,7 @@
 """A local copy of one kind of object, kept current by list and watch."""
 
 import asyncio
+import contextlib
 import logging
 import random
 from collections.abc import Callable, Mapping
@@ -66,6 +67,8 @@ class Informer(Generic[T]):
         self.handlers: list[Callable[[T | None, T | None], None]] = []
         self.synced = asyncio.Event()
         self.is_served = True
+        self.absent_retry_seconds: float = ABSENT_KIND_RETRY_SECONDS
+        self._asked_again = asyncio.Event()
         self._client = client
         self._decode = msgspec.json.Decoder(kind).decode
         self._params = dict(params or {})
@@ -93,6 +96,11 @@ class Informer(Generic[T]):
         self.synced.clear()
         await self.synced.wait()
 
+    def ask_again(self) -> None:
+        """If the kind counts as not served, list it now."""
+        if not self.is_served:
+            self._asked_again.set()
+
     async def load(self) -> None:
         """List once. Nothing changes unless every page arrives."""
         listed: dict[str, T] = {}
@@ -107,9 +115,10 @@ class Informer(Generic[T]):
                 params["continue"] = page.metadata.next_page
             self._version, self.is_served = page.metadata.resource_version, True
         except ApiError as error:
-            if not (self._optional and error.status in (403, 404)):
+            # A conversion webhook is a pod, which may be waiting for us.
+            if not (self._optional and (error.status in (403, 404) or "conversion webhook" in error.message)):
                 raise
-            if error.status == 403 and self.is_served:
+            if error.status != 404 and self.is_served:
                 log.warning("%s; going on as if there were none", error)
             self.is_served = False
         for key in self.items.keys() - listed.keys():
@@ -132,7 +141,12 @@ class Informer(Generic[T]):
     async def _list_and_watch(self) -> None:
         if self._version is None:
             await self.load()
-        await (self._watch() if self.is_served else asyncio.sleep(ABSENT_KIND_RETRY_SECONDS))
+        if self.is_served:
+            await self._watch()
+            return
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._asked_again.wait(), self.absent_retry_seconds)
+        self._asked_again.clear()
 
     def _should_retry(self, error: ApiError, failures: int) -> bool:
         if not self._has_listed and not error.is_transient and error.status != GONE:

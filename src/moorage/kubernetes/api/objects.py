@@ -21,6 +21,7 @@ class Part(Struct, rename="camel", omit_defaults=True, gc=False):
 
 
 class Owner(Part):
+    api_version: str = ""
     kind: str = ""
     name: str = ""
     uid: str = ""
@@ -88,6 +89,10 @@ class PodClaim(Part):
     resource_claim_template_name: str | None = None
 
 
+class SchedulingGroup(Part):
+    pod_group_name: str = ""
+
+
 class PodSpec(Part):
     """The `Raw` fields stay JSON, empty when absent. Pods of one workload repeat them, so readers cache by the text."""
 
@@ -103,6 +108,7 @@ class PodSpec(Part):
     priority_class_name: str = ""
     preemption_policy: str = ""
     scheduling_gates: tuple[Named, ...] = ()
+    scheduling_group: SchedulingGroup | None = None
     image_pull_secrets: tuple[Named, ...] = ()
     active_deadline_seconds: int | None = None
     termination_grace_period_seconds: int = 30
@@ -206,7 +212,7 @@ class Namespace(Object):
 
 
 class PriorityClass(Object):
-    pass
+    value: int = 0
 
 
 class ConfigMap(Object):

@@ -27,8 +27,11 @@ class Cluster:
         """Set when an object or the configuration has become dirty."""
 
         self.informers: list[Informer[Any]] = []
+        self.never_written: set[Informer[Any]] = set()
+        """Those whose objects no decision changes, so that a new leader need not list them again."""
         self.pods = self.watch("/api/v1/pods", Pod)
         self.nodes = self.watch("/api/v1/nodes", Node)
+        self.never_written.add(self.nodes)
         self.namespaces = self.watch("/api/v1/namespaces", Namespace)
         self.priority_classes = self.watch("/apis/scheduling.k8s.io/v1/priorityclasses", PriorityClass)
         path = f"/api/v1/namespaces/{self.namespace}/configmaps"

@@ -15,14 +15,14 @@ POLL_SECONDS = 0.01
 
 
 async def refresh_caches(cluster: Cluster, writer: Writer, waiting: Iterable[Pod]) -> None:
-    """Pods take seconds to list in a large cluster, so a probe write is tried first. No decision writes nodes."""
+    """Pods take seconds to list in a large cluster, so a probe write is tried first."""
     probe = next(iter(waiting), None)
 
     async def refresh_pods() -> None:
         if not (probe and await _watch_shows_write(cluster, writer, probe)):
             await cluster.pods.catch_up()
 
-    others = [informer for informer in cluster.informers if informer not in (cluster.pods, cluster.nodes)]
+    others = [informer for informer in cluster.informers if informer not in (cluster.pods, *cluster.never_written)]
     await asyncio.gather(refresh_pods(), *(informer.catch_up() for informer in others))
 
 

@@ -1,6 +1,5 @@
 """Groups pods into jobs and gangs, and submits them in the order in which they were created."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
@@ -13,10 +12,17 @@ from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.labels import task_name
 from moorage.kubernetes.context.plugin import PodMustWait
+from moorage.kubernetes.gangs.catalog import Catalog
+from moorage.kubernetes.gangs.task_groups import (
+    MalformedAnnotation,
+    gang_parameters,
+    read_task_groups,
+    task_group_of,
+)
+from moorage.kubernetes.gangs.workload import Workload
+from moorage.kubernetes.sync.gang_declarer import GangDeclarer, is_running, started_at
 from moorage.kubernetes.sync.namespaces import NamespaceTags, Tags
-from moorage.kubernetes.sync.records import MALFORMED, REJECTED, JobRecord, PodRecord
-from moorage.kubernetes.sync.succeeded_members import SucceededMembers
-from moorage.kubernetes.sync.task_groups import MalformedAnnotation, Role, declared_roles, gang_parameters
+from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Declaration, Explanation, JobRecord, PodRecord
 from moorage.kubernetes.sync.translator import Translator, is_owned_by
 from moorage.kubernetes.sync.users import ANONYMOUS, Users
 from moorage.model.decisions import Reject
@@ -24,8 +30,6 @@ from moorage.model.events import Cancel, Submit, TaskGroup
 
 TASKS_PER_SUBMIT = 500
 MAX_ID_PART = 400
-# A declared member costs us memory and its author nothing, so no ResourceQuota bounds them.
-MAX_DECLARED_PER_NAMESPACE = 200_000
 
 
 class JobOrigin(Struct, frozen=True, array_like=True):
@@ -46,14 +50,6 @@ def arrival_order(pod: Pod) -> tuple[object, ...]:
     return metadata.creation_timestamp, is_owned_by(pod, "Pod"), len(version), version
 
 
-def role_of(pod: Pod) -> str | None:
-    return pod.metadata.annotations.get(labels.TASK_GROUP_NAME)
-
-
-def started_at(pod: Pod) -> float:
-    return (pod.status.start_time or pod.metadata.creation_timestamp).timestamp()
-
-
 class JobGrouper:
     def __init__(
         self,
@@ -63,6 +59,7 @@ class JobGrouper:
         translator: Translator,
         users: Users,
         events: EventRecorder,
+        catalog: Catalog,
     ) -> None:
         self.by_id: dict[str, JobRecord] = {}
         """In the order of submission."""
@@ -72,15 +69,13 @@ class JobGrouper:
         self._cluster = cluster
         self._apply = apply
         self._now = now
-        self._translator = translator
         self._users = users
         self._events = events
         self._origins: dict[str, tuple[int, JobOrigin]] = {}
         self._origins_at = 0.0
-        self._declared: Counter[str] = Counter()
-        """Gang members by namespace."""
-        self._succeeded_members = SucceededMembers(cluster)
-        self._succeeded: dict[str, Counter[str]] | None = None
+        self._gangs = GangDeclarer(cluster, catalog, translator, now, self._app_job_id)
+        self._changed_gangs: dict[str, None] = {}
+        """The jobs whose gang may have to be declared anew, although no pod of theirs arrives."""
 
     def find(self, job: str, task: str) -> PodRecord | None:
         record = self.by_id.get(job)
@@ -99,40 +94,68 @@ class JobGrouper:
         """The task with its gang role, and marked if it is the originator of its job."""
         job = record.job
         assert job
-        role = role_of(record.pod) if job.roles else None
-        if role in job.roles or task.name == job.originator:
-            return replace(task, role=role if role in job.roles else None, originator=task.name == job.originator)
-        return task
+        if job.workload:
+            task = self._gangs.as_member(job, record.pod, task)
+        return replace(task, originator=True) if task.name == job.originator else task
+
+    def read_workload(self, record: PodRecord) -> bool:
+        """Update a waiting pod's workload. True if that puts it in another job. Raises PodMustWait."""
+        old, new = record.workload, self._gangs.sources.workload_of(record.pod)
+        record.workload, job = new, record.job
+        if job is None or old == new:
+            return False
+        self._changed_gangs[job.header.id] = None
+        if not (old and new and old.id == new.id):
+            return True
+        job.workload = new
+        return False
+
+    def withdrawn(self, record: PodRecord) -> None:
+        """The pod has gone or cannot start, which may decide whether its gang is complete."""
+        if record.workload:
+            self._changed_gangs[self._id_of(record)] = None
+        if record.job:
+            record.job.parked.pop(record, None)
 
     def submit(self, arrivals: Iterable[PodRecord]) -> Iterator[None]:
         """Give the engine these records' tasks. It yields now and then, for the caller to let other work in."""
-        self._succeeded = None
+        self._gangs.begin_batch()
         batches: dict[str, list[PodRecord]] = {}
         for record in sorted(arrivals, key=lambda record: arrival_order(record.pod)):
-            batches.setdefault(record.job.header.id if record.job else self._id_of(record.pod), []).append(record)
+            if record.node and not record.job:
+                record.workload = self._gangs.sources.workload_of(record.pod)
+            batches.setdefault(record.job.header.id if record.job else self._id_of(record), []).append(record)
         origins = {job: self._origin_of(job, records[0].pod) for job, records in batches.items()}
+        changed, self._changed_gangs = self._changed_gangs, {}
+        for job_id in changed:
+            if job_id not in batches and (job := self.by_id.get(job_id)):
+                yield from self._offer(job, [])
         for job_id in sorted(batches, key=lambda job: origins[job][0]):
-            yield from self._submit_batch(job_id, batches[job_id], origins[job_id][1])
+            yield from self._offer(self._join(job_id, batches[job_id], origins[job_id][1]), batches[job_id])
 
     def leave(self, record: PodRecord) -> None:
         job, record.job = record.job, None
         if job is None:
             return
         del job.pods[task_name(record.pod)]
+        job.parked.pop(record, None)
         if not job.pods:
             del self.by_id[job.header.id]
             self.changes += 1
-            if job.roles:
-                self._declared[record.pod.metadata.namespace] -= job.declared
-                self._apply(Cancel(at=0, job=job.header.id))  # No pod is left to replace its placeholders.
+            self._cancel_gang(job)  # No pod is left to replace its placeholders.
 
     def resubmit(self, job: JobRecord) -> None:
         """Have a gang submitted again from its pods, as after a restart. The job keeps its queue position."""
-        self._apply(Cancel(at=0, job=job.header.id))
-        job.gang_is_submitted = False
+        self._cancel_gang(job)
+        job.parked.clear()
         for record in job.pods.values():
             record.task = record.node = None
             self._cluster.retranslate_pod(record.pod.key)
+
+    def _cancel_gang(self, job: JobRecord) -> None:
+        if job.declaration:
+            self._gangs.record(job, None)
+            self._apply(Cancel(at=0, job=job.header.id))
 
     def _retag(self, namespace: str, tags: Tags) -> None:
         """A new quota cannot wait for a new job: pods without an id share one that may never end."""
@@ -142,7 +165,11 @@ class JobGrouper:
                 if any(record.task for record in job.pods.values()):
                     self._apply(job.header)
 
-    def _id_of(self, pod: Pod) -> str:
+    def _id_of(self, record: PodRecord) -> str:
+        workload = record.workload
+        return f"{record.pod.metadata.namespace}/{workload.id}" if workload else self._app_job_id(record.pod)
+
+    def _app_job_id(self, pod: Pod) -> str:
         metadata = pod.metadata
         parts = [metadata.namespace, labels.app_id(metadata, self._cluster.settings.unique_job_ids)]
         if parts[1] == labels.generated_app_id(metadata.namespace, unique=False):
@@ -159,34 +186,36 @@ class JobGrouper:
             return known
         return len(self._origins), None
 
-    def _submit_batch(self, job_id: str, records: list[PodRecord], origin: JobOrigin | None) -> Iterator[None]:
+    def _join(self, job_id: str, records: list[PodRecord], origin: JobOrigin | None) -> JobRecord:
         job = self.by_id.get(job_id)
         if job is None:
-            first = min(records, key=lambda record: _originator_rank(record.pod, origin)).pod
-            job = self.by_id[job_id] = self._open(job_id, first, origin)
-            self._declared[first.metadata.namespace] += job.declared
+            first = min(records, key=lambda record: _originator_rank(record.pod, origin))
+            job = self.by_id[job_id] = self._open(job_id, first.pod, first.workload, origin)
             self.changes += 1
         for record in records:
             assert record.task and record.task.name
             if record.job is None:
+                job.last_arrival = self._now()
                 self._check_metadata(job, record.pod)
+            if record.workload and not record.workload.error:
+                job.workload = record.workload
             record.job, job.pods[record.task.name] = job, record
             record.task = self.with_role(record, record.task)
+            job.parked.pop(record, None)
+        return job
 
+    def _offer(self, job: JobRecord, records: list[PodRecord]) -> Iterator[None]:
+        """Submit the job's new tasks. Until a gang has started, its declaration follows its pods."""
+        workload = job.workload
+        if workload and (not job.declaration or (workload.id and not any(map(is_running, job.pods.values())))):
+            records = self._declare(job, records)
         # Bound pods go first, because a job that already runs is never rejected.
-        bound = [record for record in records if record.node]
-        waiting = [record for record in records if not record.node]
-        if job.roles and not job.gang_is_submitted:
-            job.gang_is_submitted = True
-            if not self._declare(job, bound, waiting):
-                return
-            bound = []
-        for group in bound, waiting:
+        for group in [record for record in records if record.node], [record for record in records if not record.node]:
             for start in range(0, len(group), TASKS_PER_SUBMIT):
                 self._submit_tasks(job.header, group[start : start + TASKS_PER_SUBMIT])
                 yield
 
-    def _open(self, job_id: str, first: Pod, origin: JobOrigin | None) -> JobRecord:
+    def _open(self, job_id: str, first: Pod, workload: Workload | None, origin: JobOrigin | None) -> JobRecord:
         tags, errors = self.namespaces.of(first.metadata.namespace)
         for error in errors:
             self._warn(first, MALFORMED, error)
@@ -205,59 +234,67 @@ class JobGrouper:
             # A pod's requests and deadline are what the kubelet enforces, so a queue's defaults cannot replace them.
             as_requested=True,
         )
-        return JobRecord(header, origin.originator, first, self._roles_of(first))
+        return JobRecord(header, origin.originator, first, workload or self._task_groups_of(first))
 
-    def _roles_of(self, pod: Pod) -> dict[str, Role]:
+    def _task_groups_of(self, first: Pod) -> Workload | None:
         try:
-            return {} if self._cluster.settings.disable_gangs else declared_roles(pod)
+            workload = None if self._cluster.settings.disable_gangs else read_task_groups(first)
         except MalformedAnnotation:
-            return {}  # Only a bound pod gets this far with one.
+            return None  # Only a bound pod gets this far with one.
+        if workload and (ignored := gang_parameters(first)[1]):
+            self._warn(first, "GangScheduling", f"ignoring `{' '.join(ignored)}` in {labels.GANG_PARAMETERS}")
+        return workload
 
-    def _declare(self, job: JobRecord, bound: list[PodRecord], waiting: list[PodRecord]) -> bool:
-        """Submit the gang, with its bound members and a placeholder for each missing one. False if it is rejected."""
-        gang, ignored = gang_parameters(job.first_pod)
-        if ignored:
-            self._warn(job.main_pod, "GangScheduling", f"ignoring `{' '.join(ignored)}` in {labels.GANG_PARAMETERS}")
-        members = [record for record in bound if role_of(record.pod) in job.roles]
-        missing = Counter({name: role.min_member for name, role in job.roles.items()})
-        if members:
-            missing -= Counter(role_of(record.pod) or "" for record in members) + self._finished(job.header.id)
-            if min(started_at(record.pod) for record in members) + gang.timeout < self._now():
-                missing &= Counter(role_of(record.pod) or "" for record in waiting)  # Unused placeholders expired.
-        elif succeeded := self._succeeded_members.beside(job.first_pod):
-            # The gang has run. Only members that failed and are now created again still start together.
-            recreated = {role_of(record.pod) for record in waiting}
-            missing = Counter({name: count for name, count in missing.items() if name in recreated}) - succeeded
+    def _declare(self, job: JobRecord, arrivals: list[PodRecord]) -> list[PodRecord]:
+        """Submit the gang if it is ready and has changed. Returns the pods that are still to be submitted."""
+        for record, task in job.parked.items():
+            record.task, record.wait_reason = task, None
+        arrivals, job.parked = [*job.parked, *arrivals], {}
+        records = [record for record in job.pods.values() if record.task]
         try:
-            placeholders = self._placeholders(job, missing)
+            declaration = self._gangs.declare(job, records)
         except PodMustWait as error:
-            self._reject(waiting, MALFORMED, f"the annotation {labels.TASK_GROUPS} cannot be used: {error}")
-            self._submit_tasks(job.header, bound)
-            return False
-        self._submit_tasks(job.header, [record for record in bound if role_of(record.pod) not in job.roles])
-        rejection = self._submit_tasks(replace(job.header, gang=gang, tasks=placeholders), members)
-        if rejection:
-            self._reject(waiting, REJECTED, rejection)
-        return not rejection
+            if not any(record.node for record in records):
+                self._cancel_gang(job)
+                arrivals = records
+            return self._park(job, arrivals, str(error))
+        if declaration == job.declaration and set(declaration.members).isdisjoint(arrivals):
+            return arrivals
+        self._cancel_gang(job)
+        return self._submit_gang(job, declaration, records) if records else []
 
-    def _placeholders(self, job: JobRecord, missing: Counter[str]) -> list[TaskGroup]:
-        first = job.first_pod
-        if self._declared[first.metadata.namespace] > MAX_DECLARED_PER_NAMESPACE:
-            raise PodMustWait(f"the gangs of one namespace may declare {MAX_DECLARED_PER_NAMESPACE:,} members in all")
-        for _ in range(2):  # One role's rules may make another role's labels matter.
-            placeholders = [
-                self._translator.placeholder(job.roles[name], first, count) for name, count in missing.items()
-            ]
-        return placeholders
+    def _park(self, job: JobRecord, records: list[PodRecord], message: str) -> list[PodRecord]:
+        """Keep the waiting pods from the engine, and return the bound ones."""
+        explanation = Explanation(SKIPPED, "incomplete gang", message)
+        for record in records:
+            if record.task and not record.node:
+                job.parked[record], record.task, record.wait_reason = record.task, None, explanation
+        return [record for record in records if record.node]
 
-    def _finished(self, job_id: str) -> Counter[str]:
-        """By role, the members that have succeeded, and so need no placeholder. One scan serves a whole rebuild."""
-        if self._succeeded is None:
-            self._succeeded = defaultdict(Counter)
-            for pod in self._cluster.pods.items.values():
-                if pod.status.phase == "Succeeded" and (role := role_of(pod)):
-                    self._succeeded[self._id_of(pod)][role] += 1
-        return self._succeeded[job_id]
+    def _submit_gang(self, job: JobRecord, declaration: Declaration, records: list[PodRecord]) -> list[PodRecord]:
+        assert job.workload
+        job.header = replace(job.header, queue=job.header.queue or job.workload.queue)
+        self._gangs.record(job, declaration)
+        for record in records:
+            record.task = record.task and self.with_role(record, record.task)
+        members = set(declaration.members)
+        others = [record for record in records if record not in members]
+        try:
+            placeholders = self._gangs.placeholders(job)
+        except PodMustWait as error:
+            if job.workload.id:
+                self._gangs.record(job, None)
+                return self._park(job, records, f"{job.workload.title} cannot be used: {error}")
+            message = f"the annotation {labels.TASK_GROUPS} cannot be used: {error}"
+            self._reject([record for record in records if not record.node], MALFORMED, message)
+            return [record for record in records if record.node]
+        if not declaration.rules.open:
+            self._submit_tasks(job.header, [record for record in others if record.node])
+            others = [record for record in others if not record.node]
+        header = replace(job.header, gang=declaration.rules, tasks=placeholders)
+        if rejection := self._submit_tasks(header, declaration.members):
+            self._reject([record for record in others if not record.node], REJECTED, rejection)
+        return [record for record in others if record.task]
 
     def _submit_tasks(self, header: Submit, records: Sequence[PodRecord]) -> str | None:
         """Submit the records' tasks along with the header's. Returns the reason if they are rejected."""
@@ -288,7 +325,7 @@ class JobGrouper:
         ):
             if len(set(values)) > 1:
                 self._warn(pod, "Scheduling", f"labels and annotations disagree on the {what}; `{values[0]}` wins")
-        role = role_of(pod)
+        role = task_group_of(pod)
         if role and role not in job.roles and not self._cluster.settings.disable_gangs:
             message = f"the first pod of {job.header.id} declares no members of task group `{role}`"
             self._events.note(pod, "GangScheduling", f"{message}, so this pod is scheduled alone")

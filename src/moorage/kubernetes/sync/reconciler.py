@@ -14,10 +14,10 @@ from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.plugin import PodMustWait
+from moorage.kubernetes.gangs.task_groups import MalformedAnnotation, declared_roles
 from moorage.kubernetes.sync.foreign_preemptions import ForeignPreemptions, nominated_node
 from moorage.kubernetes.sync.job_grouper import JobGrouper, as_reported
 from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Explanation, PodRecord
-from moorage.kubernetes.sync.task_groups import MalformedAnnotation, declared_roles
 from moorage.kubernetes.sync.translator import Translator
 from moorage.kubernetes.sync.users import Users, claimed_user
 from moorage.model.events import End, RemoveForeign, RemoveNode, SetNode, Update
@@ -82,8 +82,7 @@ class Reconciler:
                 if arrival := self._sync_pod(key):
                     arrivals.append(arrival)
                 yield
-            if arrivals:
-                yield from self._jobs.submit(arrivals)
+            yield from self._jobs.submit(arrivals)
         for plugin in self._translator.plugins:
             plugin.caught_up()
 
@@ -186,6 +185,8 @@ class Reconciler:
         try:
             if record.backoff:
                 raise PodMustWait(record.backoff)
+            if not record.node:
+                self._read_workload(record)
             if record.job is None:
                 self._admit(record.pod)
             record.wait_reason = None
@@ -196,6 +197,13 @@ class Reconciler:
             self._withdraw(record, vacate=True)
             record.wait_reason = Explanation(SKIPPED, str(error), str(error))
         return None
+
+    def _read_workload(self, record: PodRecord) -> None:
+        if self._jobs.read_workload(record):
+            self._withdraw(record)
+            self._jobs.leave(record)
+        if (workload := record.workload) and workload.error:
+            raise PodMustWait(f"it is a member of {workload.title}, which cannot be used: {workload.error}")
 
     def _admit(self, pod: Pod) -> None:
         if pod.metadata.namespace not in self._cluster.namespaces.items:
@@ -243,6 +251,7 @@ class Reconciler:
         task, foreign = record.task, record.foreign
         record.task = record.node = record.foreign = None
         record.nominated = ""
+        self._jobs.withdrawn(record)
         if foreign:
             self._apply(RemoveForeign(at=0, id=foreign.id))
         if task and task.name and record.job:

@@ -7,9 +7,9 @@ import asyncio
 from msgspec import Struct
 
 from moorage.kubernetes.api.objects import Pod
-from moorage.kubernetes.sync.task_groups import Role
+from moorage.kubernetes.gangs.workload import Role, Workload
 from moorage.model.decisions import Place
-from moorage.model.events import SetForeign, Submit, TaskGroup
+from moorage.model.events import GangSpec, SetForeign, Submit, TaskGroup
 
 UNSCHEDULABLE = "Unschedulable"
 """The one reason that makes autoscalers add nodes."""
@@ -28,20 +28,35 @@ class Explanation(Struct, frozen=True, gc=False):
     message: str
 
 
+class Declaration(Struct, frozen=True):
+    """A gang as it is submitted to the engine."""
+
+    rules: GangSpec
+    members: list[PodRecord]
+    holds: list[Role]
+    priority: int | None
+
+
 class JobRecord(Struct, eq=False):
     header: Submit
     """The job without tasks. Its queue, user and tags are those of its first pod."""
     originator: str
     """The task of the pod that made the job, which may be gone."""
     first_pod: Pod
-    roles: dict[str, Role]
-    gang_is_submitted: bool = False
+    workload: Workload | None
+    declaration: Declaration | None = None
     pods: dict[str, PodRecord] = {}
     """By task name."""
+    parked: dict[PodRecord, TaskGroup] = {}
+    """The tasks that are kept from the engine until the gang is complete."""
+    last_arrival: float = 0
+    retry: asyncio.TimerHandle | None = None
 
     @property
-    def declared(self) -> int:
-        return sum(role.min_member for role in self.roles.values())
+    def roles(self) -> dict[str, Role]:
+        """What the engine's placeholders stand for."""
+        holds = {role.name: role for role in reversed(self.declaration.holds)} if self.declaration else {}
+        return holds | (self.workload.roles if self.workload else {})
 
     @property
     def main_pod(self) -> Pod:
@@ -54,6 +69,8 @@ class PodRecord(Struct, eq=False):
 
     pod: Pod
     job: JobRecord | None = None
+    workload: Workload | None = None
+    """Its gang, unless that is one of task groups, which only the job's first pod declares."""
     task: TaskGroup | None = None
     """The task as submitted, but without `node`. None while the engine does not have the task."""
     node: str | None = None

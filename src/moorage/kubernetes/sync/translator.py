@@ -14,7 +14,7 @@ from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.labels import task_name
 from moorage.kubernetes.context.plugin import Plugin, PodMustWait
-from moorage.kubernetes.sync.task_groups import Role
+from moorage.kubernetes.gangs.workload import Role
 from moorage.model.events import SetForeign, SetNode, TaskGroup
 
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
@@ -29,6 +29,10 @@ def pod_tags(namespace: str, name: str) -> dict[str, str]:
 
 def is_owned_by(pod: Pod, kind: str) -> bool:
     return any(owner.kind == kind for owner in pod.metadata.owner_references)
+
+
+def _is_service(pod: Pod) -> bool:
+    return pod.spec.restart_policy == "Always" and not pod.spec.active_deadline_seconds
 
 
 class Translator:
@@ -79,23 +83,25 @@ class Translator:
             preemptible=self._allows_preemption(pod),
             may_preempt=spec.preemption_policy != "Never",
             critical=spec.priority_class_name in CRITICAL_CLASSES,
-            service=spec.restart_policy == "Always" and not deadline,
+            service=_is_service(pod),
             node=node,
             leaving=pod.metadata.deletion_timestamp is not None,
         )
         return self._amended(pod, task)
 
-    def placeholder(self, role: Role, declarer: Pod, count: int) -> TaskGroup:
-        """Placeholders for a task group, with the priority of the pod that declares it."""
+    def placeholder(self, role: Role, declarer: Pod) -> TaskGroup:
+        """Placeholders for a role, with the priority of the pod that declares it."""
         metadata = {"name": role.name, "namespace": declarer.metadata.namespace, "labels": role.labels_under(declarer)}
         member = msgspec.json.decode(msgspec.json.encode({"metadata": metadata, "spec": role.pod_spec()}), type=Pod)
         task = TaskGroup(
             resources=pod_request(member),
-            count=count,
+            count=role.min_member,
             priority=declarer.spec.priority,
             since=declarer.metadata.creation_timestamp.timestamp(),
             preemptible=self._allows_preemption(declarer),
             may_preempt=declarer.spec.preemption_policy != "Never",
+            critical=declarer.spec.priority_class_name in CRITICAL_CLASSES,
+            service=_is_service(declarer),
             role=role.name,
             hold=True,
         )

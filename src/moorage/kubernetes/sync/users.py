@@ -20,7 +20,7 @@ from moorage.kubernetes.context import labels
 from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.plugin import PodMustWait
-from moorage.kubernetes.sync.task_groups import MalformedAnnotation
+from moorage.kubernetes.gangs.task_groups import MalformedAnnotation
 
 IDENTITY_WEBHOOK = "moorage-identity"
 TRUSTS_OLDER_PODS = "moorage.io/trusts-older-pods"

@@ -1,22 +1,18 @@
-"""The gang that a pod declares in its annotations."""
+"""YuniKorn's task groups: the gang that a pod declares in its annotations."""
 
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
 
 from moorage.kubernetes.api.objects import Pod
 from moorage.kubernetes.api.pod_requests import PODS
 from moorage.kubernetes.api.quantity import amounts_of
 from moorage.kubernetes.context import labels
+from moorage.kubernetes.gangs.workload import MAX_MEMBERS, MAX_TIMEOUT_SECONDS, Role, Workload
 from moorage.model.errors import MoorageError
 from moorage.model.events import GangSpec
 from moorage.model.quantity import largest_amount
-
-# A gang is planned in one step, which must stay far shorter than the Lease.
-MAX_MEMBERS = 20_000
-MAX_TIMEOUT_SECONDS = 10**9
 
 # Where the keys are the user's own, and keep their letter case.
 _FREE_MAPS = {"minResource", "labels", "annotations", "nodeSelector", "matchLabels"}
@@ -38,38 +34,16 @@ class MalformedAnnotation(MoorageError):
         super().__init__(f"the annotation {key} is malformed: {cause}")
 
 
-class Role(Struct, frozen=True, rename="camel"):
-    """One task group."""
+def read_task_groups(pod: Pod) -> Workload | None:
+    """Raises MalformedAnnotation."""
+    roles = declared_roles(pod)
+    if not roles:
+        return None
+    return Workload(roles=roles, role_of=task_group_of, has_late_members=True, rules=gang_parameters(pod)[0])
 
-    name: Annotated[str, Meta(min_length=1, max_length=253)]
-    min_member: Annotated[int, Meta(ge=0, le=MAX_MEMBERS)]
-    min_resource: dict[str, str | int | float]
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
-    node_selector: dict[str, str] = {}
-    tolerations: list[dict[str, Any]] = []
-    affinity: dict[str, Any] = {}
-    topology_spread_constraints: list[dict[str, Any]] = []
 
-    @property
-    def requests(self) -> dict[str, str]:
-        return {"cpu" if name == "vcore" else name: str(size) for name, size in self.min_resource.items()}
-
-    def labels_under(self, declarer: Pod) -> dict[str, str]:
-        """A member's labels: the group's own, and those that name its job and queue."""
-        shared = (labels.APP_ID, labels.QUEUE, labels.PLAIN_APP_ID, labels.PLAIN_QUEUE, labels.SPARK_APP_ID)
-        return self.labels | {key: value for key, value in declarer.metadata.labels.items() if key in shared}
-
-    def pod_spec(self) -> dict[str, Any]:
-        """The part of a member's spec that decides where it fits."""
-        fields = {
-            "containers": [{"name": "pause", "resources": {"requests": self.requests, "limits": self.requests}}],
-            "nodeSelector": self.node_selector,
-            "tolerations": self.tolerations,
-            "affinity": self.affinity,
-            "topologySpreadConstraints": self.topology_spread_constraints,
-        }
-        return {name: value for name, value in fields.items() if value}
+def task_group_of(pod: Pod) -> str | None:
+    return pod.metadata.annotations.get(labels.TASK_GROUP_NAME)
 
 
 def declared_roles(pod: Pod) -> dict[str, Role]:
