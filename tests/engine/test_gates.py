@@ -26,6 +26,7 @@ from tests.engine.support.builders import (
 from tests.engine.support.harness import World
 
 TWO_QUEUES = config(a=queue(), b=queue(guaranteed=2, delay="10s"))
+NO_GUARANTEE = "its queue has no guarantee of what it asks for."
 
 
 def after(*names, on="success"):
@@ -107,10 +108,13 @@ def test_a_drained_node_or_device_takes_no_new_task():
         config(), machine("m", gpus=2, cpu=4), Drain("m", ("gpu0",), reason="fan", at=0), job("j", gpu=1, count=2)
     )
     assert [place.devices for place in world.decided(Place)] == [("gpu1",)]
-    assert world.why("j").startswith("It waits while gpu0 of m (fan) is drained. No node has room")
+    assert (
+        world.why("j")
+        == "There is no room for it, with gpu0 of m (fan) drained. Preemption does not help: " + NO_GUARANTEE
+    )
     assert world.apply(job("both", gpu=2)).wait("both").cause.parts == (reasons.DrainedPart("m", "gpu0", "fan"),)
     world.apply(Drain("m", at=1), Resume("m", ("gpu0",), at=1), job("cpu", at=1))
-    assert (world.running(), world.why("cpu")) == ({"j": 1}, "It waits while m is drained.")
+    assert (world.running(), world.why("cpu")) == ({"j": 1}, "There is no room for it, with m drained.")
     assert world.apply(Resume("m", at=2)).running() == {"j": 2, "cpu": 1}
 
 

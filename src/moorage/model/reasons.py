@@ -136,7 +136,7 @@ class DrainedPart(Struct, frozen=True, omit_defaults=True):
 class Drained(Reason, frozen=True, tag="drained"):
     parts: tuple[DrainedPart, ...]
     blocker: NoRoom | GangIncomplete | None = None
-    """Why what is not drained has no room now. None if that would never be enough."""
+    """Why the nodes that are not drained have no room now."""
     start: float | None = None
     """The drain is still to come, but the task's time limit would take it past this time."""
 

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage.host.api.jobs import MAX_DEPENDENCIES, MAX_TASKS, Request
-from moorage.host.client.command import command_for
+from moorage.host.client.command import command_for, items_for
 from moorage.host.client.options import request_for
 from moorage.model.errors import MoorageError
 
@@ -43,6 +43,12 @@ def test_quantities_are_read_as_in_the_configuration():
         ({"after": [1] * (MAX_DEPENDENCIES + 1)}, "--after"),
         ({"name": "n" * 2000}, "--name"),
         ({"gpu": 1}, "unknown field `gpu`"),
+        ({"signal": "USR3@60"}, "--signal: `USR3` is not a signal"),
+        ({"signal": "USR1@soon"}, "--signal: `soon` is not a length of time"),
+        ({"output": "run-%J.log"}, "--output: `%J` is unknown"),
+        ({"gang": True, "max_running": 2}, "cannot go with --max-running"),
+        ({"indices": []}, "--count"),
+        ({"retries": -1}, "--retries"),
     ],
 )
 def test_a_bad_option_is_named(options, error_text):
@@ -67,3 +73,30 @@ def test_a_program_that_cannot_run_is_refused_with_a_hint(tmp_path, program, err
 
 def test_an_earlier_job_may_still_build_the_program(tmp_path):
     assert command_for(["./built"], {"folder": tmp_path}, Request(after=(1,))).words == [b"./built"]
+
+
+@pytest.mark.parametrize("indices", [[0], [4, 2, 2], [1, 2, 3, 7, 9, 11, 12], range(5, 10**6, 11)])
+def test_chosen_indices_are_kept_as_ranges(indices):
+    request = request_for(indices=indices)
+    assert (list(request.indices()), len(request.index_ranges) <= 3) == (sorted(set(indices)), True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_the_lines_of_a_sweep_are_read_as_editors_save_them(tmp_path, encoding, newline):
+    (tmp_path / "lines").write_bytes(newline.join(["", "é 1", " ", "b"]).encode(encoding))
+    assert items_for({"each": tmp_path / "lines"}) == ["é 1".encode(), b"b"]
+
+
+@pytest.mark.parametrize("words", [["./job"], ["job"], ["bash", "-e", "job"], ["python3", "job"]])
+def test_sbatch_lines_are_found_however_the_script_is_run(tmp_path, words):
+    for name, text in ("job", "#!/bin/sh\n#SBATCH -t 5\n"), ("python3", ""):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    with pytest.raises(MoorageError, match="line 2: `#SBATCH -t 5` would have no effect"):
+        command_for(words, {"folder": tmp_path, "env": {"PATH": f"{tmp_path}:/bin"}}, Request())
+
+
+def test_a_sweep_must_use_its_lines():
+    with pytest.raises(MoorageError, match=r"--each needs a \{\}"):
+        command_for(["true"], {"each": ["a"]}, Request())

@@ -16,6 +16,7 @@ from moorage.host.client.connection import Connection
 from moorage.model.errors import MoorageError
 from moorage.server.api.client import Remote
 from tests.config.support.slapd import Slapd
+from tests.host.support.queues import LIMITED
 from tests.host.support.server import Mounts, Server, can_unshare, shell
 from tests.support import MOORAGE, eventually, require
 
@@ -237,3 +238,42 @@ def test_an_ordinary_users_server_serves_only_that_user(shared):
     assert Remote(shared.url).jobs().total == 1
     with pytest.raises(MoorageError, match="only to the user who runs it"):
         as_user(V, Remote(shared.url).jobs)
+
+
+def test_files_scripts_and_the_command_at_the_end_have_the_owners_rights(shared):
+    (open_to_all := shared.folder / "open").mkdir()
+    open_to_all.chmod(0o777)
+    (roots := shared.folder / "roots").write_text("kept")
+    (open_to_all / "link").symlink_to(roots)
+    client = shared.start().client
+    options = {"script": b"id -u", "folder": open_to_all, "on_end": "id -u > ended"}
+    own, linked = (as_user(U, lambda name=name: client.submit(output=name, **options).id) for name in ("out", "link"))
+    assert (shared.output(own), (open_to_all / "out").stat().st_uid) == (f"{U}\n", U)
+    assert client.wait(linked).reason == "cannot write the file of --output: Permission denied"
+    assert roots.read_text() == "kept"
+    eventually(lambda: (open_to_all / "ended").exists() and (open_to_all / "ended").read_text() == f"{U}\n")
+
+
+def test_owners_stay_within_what_the_queue_and_its_administrators_allow(shared):
+    client = shared.start(cpus=2, config=LIMITED).client
+    job, others = (submit_as(uid, shared, "true", hold=True) for uid in (U, V))
+    as_user(ADMIN, lambda: client.hold(job))
+    as_user(U, lambda: client.hold(job))
+    refusals = [
+        (U, lambda: client.update(job, time="3h"), "allows at most 2 h"),
+        (U, lambda: client.update(job, queue="short"), "allows at most 10 min"),
+        (U, lambda: client.update(job, priority=1), "only an administrator"),
+        (U, lambda: client.release(job), "admin has held job"),
+        (U, client.drain, "only root and the administrators"),
+        (U, client.resume, "only root and the administrators"),
+        *((V, lambda act=act: act(job), "is not yours") for act in (client.hold, client.release, client.requeue)),
+        (V, lambda: client.signal(job, "KILL"), "is not yours"),
+        (V, lambda: client.update(job, time=1), "is not yours"),
+    ]
+    for uid, act, message in refusals:
+        with pytest.raises(MoorageError, match=message):
+            as_user(uid, act)
+    as_user(ADMIN, lambda: (client.update(job, time="9h", priority=5), client.drain(), client.resume()))
+    request = as_user(U, lambda: client.update(job, time="8h", priority=4)).request
+    assert (request.time, request.priority) == (8 * 3600, 4)
+    assert (as_user(U, client.cancel_all), shared.job(others).state) == ([job], "waiting")

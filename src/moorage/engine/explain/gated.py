@@ -32,7 +32,9 @@ def with_drains(partition: Partition, wait: Wait) -> Wait:
         for one in partition.drains.values()
         if (one.start or 0) <= partition.now and (not one.devices or _resource_of(partition, one) in wait.resources)
     )
-    return replace(wait, cause=reasons.Drained(drains, None if cause.never else cause)) if drains else wait
+    # A drained device still counts as free, so with one the figures of the cause would mislead.
+    blocker = None if cause.never or any(part.device for part in drains) else cause
+    return replace(wait, cause=reasons.Drained(drains, blocker)) if drains else wait
 
 
 def _cause(partition: Partition, job: Job, gate: Gate[Task]) -> Cause:
