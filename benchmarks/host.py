@@ -94,6 +94,27 @@ def report_log(mebibytes=512):
     print(f"a task's output: {mebibytes / (time.perf_counter() - began):.0f} MiB a second into its log")
 
 
+def report_launch_stall(tasks=100):
+    """How long another caller waits while many tasks with a large environment start."""
+    client, environment = Client(), {f"BIG{number}": "x" * 100_000 for number in range(15)}
+    job, slowest = client.submit(["/bin/true"], env=environment, count=tasks, cpus=0.01).id, 0
+    while True:
+        began = time.perf_counter()
+        running = client.jobs(limit=1).jobs[0]
+        slowest = max(slowest, time.perf_counter() - began)
+        if running.id != job or running.ended:
+            return print(
+                f"slowest answer while {tasks} tasks with 1.5 MB of environment start: {slowest * 1000:.0f} ms"
+            )
+        time.sleep(0.01)
+
+
+def report_listing(jobs=10_000):
+    began = time.perf_counter()
+    listed = Client().jobs(limit=jobs).jobs
+    print(f"Client.jobs, {len(listed):,} jobs: {(time.perf_counter() - began) * 1000:.0f} ms")
+
+
 def lengthen_history(state, jobs):
     """Copy a real finished job, since running them all would take minutes."""
     with closing(sqlite3.connect(state / "jobs.sqlite")) as database, database:
@@ -122,10 +143,12 @@ def main():
             report_rate(f"array of {options.jobs:,} trivial tasks", options.jobs, lambda: drain_array(options.jobs))
             report_rate(f"{options.jobs:,} jobs from Python", options.jobs, lambda: drain_single_jobs(options.jobs))
             report_log()
+            report_launch_stall()
         report_task_spooler(folder, options.jobs)
         lengthen_history(state, options.on_record)
         with serving():
             report_command(f"moorage jobs, {options.on_record:,} on record", "jobs")
+            report_listing()
             report_command("moorage jobs --json", "jobs", "--json")
             report_command("moorage jobs --user (matching none)", "jobs", "--user", "nobody")
             print(f"moorage jobs --all: {seconds_for(MOORAGE, 'jobs', '--all') * 1000:.0f} ms")

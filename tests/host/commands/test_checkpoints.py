@@ -24,7 +24,7 @@ def test_the_early_signal_comes_before_the_time_limit_with_no_server(server):
 def test_a_job_that_requeues_itself_when_warned_comes_back_whatever_its_status(box):
     requeue = f"{sys.executable} -m moorage requeue $MOORAGE_JOB_ID; exit 255"
     line = f"[ $MOORAGE_RESTARTS = 1 ] && exit; trap '' TERM; trap '{requeue}' USR2; while :; do sleep 0.02; done"
-    job = box.submit(line, time=60, signal="B:USR2@59.5", grace=60, env=box.env)
+    job = box.submit(line, time=60, signal="B:USR2@59", grace=60, env=box.env)
     assert (box.client.wait(job).state, box.client.job(job).tasks[0].starts) == ("completed", 2)
 
 

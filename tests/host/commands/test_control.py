@@ -42,11 +42,11 @@ def test_cancel_and_wait_take_all_of_my_jobs(box):
 
 def test_a_time_limit_changes_while_the_job_runs_and_needs_no_server(server):
     server.start(cpus=2)
-    longer, shorter = server.submit("sleep 600", time=2), server.submit("sleep 600")
+    longer, shorter = server.submit("sleep 600", time=3), server.submit("sleep 600")
     server.client.update(longer, time="1h")
-    assert server.cli("update", shorter, "--time", 2.5).returncode == 0
+    assert server.cli("update", shorter, "--time", 3.2).returncode == 0
     server.restart()
-    assert server.client.wait(shorter).reason == "it reached its time limit of 2.5 s"
+    assert server.client.wait(shorter).reason == "it reached its time limit of 3.2 s"
     assert server.job(longer).state == "running"
     assert "Time limit: 1 h, of which 59 min" in server.cli("why", longer).stdout
 

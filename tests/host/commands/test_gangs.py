@@ -12,7 +12,8 @@ from tests.support import eventually
 # Rank 0 adds up what the others send it.
 REDUCE = """
 import os, socket, time
-rank, size, address = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 if rank == 0:
     with socket.create_server(address) as server:
         print(sum(int(server.accept()[0].recv(9)) for _ in range(size - 1)))
@@ -45,7 +46,8 @@ def test_each_task_sees_all_the_gangs_gpus_and_its_own_at_its_local_rank(box):
 def test_a_gang_is_retried_and_requeued_whole_even_across_a_crash(server):
     line = (
         "echo $MOORAGE_RESTARTS; case $MOORAGE_RESTARTS$RANK in 00|2?) ;; "
-        "01) until [ -e go ]; do sleep 0.02; done; exit 1;; *) trap '' TERM; touch up$MOORAGE_RESTARTS$RANK; sleep 600;; esac"
+        "01) until [ -e go ]; do sleep 0.02; done; exit 1;; "
+        "*) trap '' TERM; touch up$MOORAGE_RESTARTS$RANK; sleep 600;; esac"
     )
     job = server.start(cpus=4).submit(line, count=3, gang=True, retries=1)
     follower = server.submit("true", after=[job])

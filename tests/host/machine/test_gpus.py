@@ -3,6 +3,7 @@
 from contextlib import closing
 
 from moorage.devices.discovery import rocm_order
+from tests.host.support.queues import PREEMPTING
 from tests.host.support.server import Server, gpu_uuid
 from tests.support import eventually
 
@@ -77,7 +78,7 @@ def test_rocm_numbers_gpus_by_their_kfd_nodes(tmp_path):
 
 
 def test_a_gpu_comes_with_its_share_of_the_cpus_unless_a_quota_forbids(server):
-    queues = "partitions: [{queues: [{name: default, submitacl: '*'}, {name: few, submitacl: '*', resources: {max: {vcore: 2}}}]}]"
+    queues = PREEMPTING + "          - {name: few, resources: {max: {vcore: 2}}}"
     server.start(cpus=24, gpus=4, config=queues)
     asked = (
         {"gpus": 1},

@@ -2,7 +2,6 @@
 
 import os
 import select
-import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -71,23 +70,22 @@ class LocalBackend:
                     files: list[int] = []
                     known = self._call(protocol.OpenLog(job, task), Job, files)
                     log = stack.enter_context(_from_last_lines(files[0], lines)) if files else None
-                    if (descriptor := self._open_output(known, task)) is not None:
-                        output = stack.enter_context(_from_last_lines(descriptor, lines))
+                    # If the file could not be made, the log says why.
+                    with suppress(OSError if log else FileNotFoundError):
+                        if path := self._output_path(known, task):
+                            output = stack.enter_context(_from_last_lines(os.open(path, os.O_RDONLY), lines))
                 for file in filter(None, (output, log)):
                     yield from _new_chunks(file)
 
-    def _open_output(self, job: Job, task: int) -> int | None:
-        """With the caller's own rights, since the server must never open a path that a user chose."""
+    def _output_path(self, job: Job, task: int) -> Path | None:
+        """The client reads it, since the server must never open a path that a user chose."""
         pattern = job.request.output
         if not (pattern and job.started) or not (is_per_task(pattern) or task == next(job.request.indices())):
             return None
         if job.id not in self._job_directories and (command := self._call(protocol.Show(job.id), Details).command):
             self._job_directories = {job.id: Path(os.fsdecode(command.folder))}
-        with suppress(FileNotFoundError, KeyError):
-            path = self._job_directories[job.id] / expand(pattern, job, task)
-            if stat.S_ISREG(path.stat().st_mode):
-                return os.open(path, os.O_RDONLY)
-        return None
+        path = self._job_directories.get(job.id, Path("/")) / expand(pattern, job, task)
+        return path if path.is_file() else None
 
     def _ticks_until_end(self, job: int, task: int) -> Iterator[None]:
         """Yields at once, then periodically, and a last time after the task has ended."""
