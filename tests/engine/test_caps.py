@@ -8,7 +8,7 @@ from moorage.engine.explain.explain import MAX_UNITS_FORECAST, MAX_WAITS_EXPLAIN
 from moorage.engine.partition.new_tasks import MAX_TYPES_ASKED
 from moorage.engine.partition.transitions import EVICTIONS_KEPT, STATES_KEPT
 from moorage.engine.preview import MAX_DRY_RUN_TASKS, try_job
-from moorage.engine.state import queues, shapes
+from moorage.engine.state import shapes
 from moorage.engine.vectors import MAX_TYPES
 from moorage.model.codec import event_from
 from moorage.model.decisions import Reject, RejectNode
@@ -139,11 +139,10 @@ def test_a_job_keeps_its_latest_evictions():
     assert [eviction.task for eviction in world.engine.explain("j").evictions] == world.victims()[1:]
 
 
-def test_priorities_and_sizes_that_nothing_has_any_more_are_forgotten():
+def test_sizes_that_nothing_has_any_more_are_forgotten():
     world = World(*nodes(4), config(), checked=False)
     for number in range(1, 3 * shapes.MAX_IDLE):
         world.apply(job("j", at=number, priority=number, cpu=f"{number % 3000 + 1}m", duration=0.5))
     partition = world.engine.partitions["default"]
-    assert len(partition.tree.by_path["root.a"].victim_classes) < 2 * queues.MAX_IDLE_VICTIM_CLASSES
     assert len(partition.shapes._known) <= shapes.MAX_IDLE + 2
     assert world.engine.check() == []

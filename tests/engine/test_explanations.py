@@ -86,12 +86,16 @@ NO_PREEMPTION = {
     "no guarantee": (OWNER, J, "its queue has no guarantee of what it asks for"),
     "too small": (OWNER, job("j", at=1, queue="b", cpu=3), "it asks for more than is left of the guarantee of"),
     "no victims, even after the delay": (
-        OWNER | {"a": queue(guaranteed=2)},
+        OWNER | {"a": queue(preemption="disabled")},
         job("j", at=90, queue="b", cpu=2),
         "no tasks that it may evict",
     ),
     "a limit": ({"a": queue(jobs=1)}, J, "evicting others would not lift that limit"),
-    "no victims": (OWNER | {"a": queue(guaranteed=2)}, J_IN_B, "no tasks that it may evict would make enough room"),
+    "protected": (
+        OWNER | {"a": queue(guaranteed=3)},
+        J_IN_B,
+        "the tasks that would make room are protected by the guarantee of queue root.a",
+    ),
 }
 
 
@@ -102,13 +106,13 @@ def test_why_preemption_does_not_help(queues, waiting, told):
 
 def test_it_is_told_when_it_may_preempt():
     world = World(config(**OWNER), nodes(4), OLD, job("j", at=90, queue="b", cpu=2))
-    assert "It may preempt from 120 s." in world.until(100).why("j")
+    assert "It only waits out its queue's preemption.delay, and may preempt from 120 s." in world.until(100).why("j")
 
 
 def test_a_guarantee_of_cores_wins_no_gpu():
     events = [machine("n1", gpus=4, cpu=8), job("old", cpu=1, gpu=4), job("j", at=90, queue="b", cpu=1, gpu=1)]
     told = World(config(**OWNER), events).until(100).why("j")
-    assert "the guarantee of queue root.b names nothing that is short" in told
+    assert "the guarantee of queue root.b does not cover what is short" in told
 
 
 def test_an_empty_cluster_is_not_called_hopeless():

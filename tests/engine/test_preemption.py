@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from moorage.engine.preemption.victims import Eviction
+from moorage.engine.preemption import node_prices
 from moorage.model.decisions import Nominate, Preempt
 from tests.engine.support.builders import (
     cancel,
@@ -125,7 +125,7 @@ def test_a_later_asker_does_not_start_in_the_room_of_an_earlier_one():
 def test_an_asker_whose_victim_hangs_takes_room_that_opens_elsewhere(submit):
     jobs = job("old", cpu=2), submit("new", at=10, queue="b", cpu=2)
     world = Court(config(**OWNER), nodes(2), *jobs, node("n2", at=200, cpu=2), shutdown=10_000).until(1000)
-    assert (world.starts()["new"], world.where("new"), world.victims()) == (220, ["n2"], ["old-0"])
+    assert (world.starts()["new"], world.where("new"), world.victims()) == (200, ["n2"], ["old-0"])
 
 
 def test_a_task_that_is_shutting_down_no_longer_uses_up_its_guarantee():
@@ -214,9 +214,6 @@ def test_remembering_what_a_node_has_cost_changes_no_decision(monkeypatch):
     def logs():
         return [World(*contest(seed), shutdown=seed % 3, checked=False).until(100).log for seed in range(12)]
 
-    stands, answers = Eviction._stands, []
-    monkeypatch.setattr(Eviction, "_stands", lambda *arguments: answers.append(stands(*arguments)) or answers[-1])
     remembering = logs()
-    assert set(answers) == {True, False}
-    monkeypatch.setattr(Eviction, "_stands", lambda *_: False)
+    monkeypatch.setattr(node_prices, "MAX_REMEMBERED", 0)
     assert logs() == remembering

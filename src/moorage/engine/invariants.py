@@ -50,14 +50,6 @@ def _tasks(partition: Partition, tasks: list[Task]) -> Iterator[str]:
             "waits, but nothing will ever start it": task.state is WAITING and not _has_a_way(partition, task),
         }
         yield from (f"task {task.name} {fault}" for fault, found in facts.items() if found)
-    victim_classes = {
-        victim_class: victim_class.allocated
-        for queue in partition.tree.by_path.values()
-        for victim_class in queue.victim_classes.values()
-    }
-    yield from _differs(
-        "tasks by tier", +Counter(victim_classes), Counter(task.victim_class for task in tasks if task.node)
-    )
     yield from _differs("leaving tasks", len(partition.terminating), sum(task.state is TERMINATING for task in tasks))
     yield from _differs("promised tasks", len(nominated), sum(task.state is NOMINATED for task in tasks))
     yield from _differs("tasks with a deadline", partition.deadline_count, sum(task.deadline < inf for task in tasks))

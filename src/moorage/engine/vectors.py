@@ -138,6 +138,12 @@ def larger_of(first: Vector, second: Vector) -> Vector:
     return first + at_least_zero(second - first)
 
 
+def each_type(types: Types) -> Iterator[Types]:
+    while types:
+        yield (lowest := types & -types)
+        types ^= lowest
+
+
 def lanes_of(types: Types) -> Vector:
     """A mask that keeps these types of a vector in which no lane is negative."""
     return (types >> (WIDTH - 2)) * LANE

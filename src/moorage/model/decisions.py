@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from moorage.model.topology import Claim
 
-EvictionCause = Literal["guarantee", "required-node", "quota", "broken-gang"]
+EvictionCause = Literal["guarantee", "priority", "required-node", "quota", "broken-gang"]
 
 
 class BaseDecision(Struct, frozen=True, omit_defaults=True, tag_field="type", gc=False):

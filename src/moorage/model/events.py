@@ -49,6 +49,8 @@ class TaskGroup(Value, frozen=True):
 
     originator: bool = False
     preemptible: bool = True
+    grace_period: Seconds = 30
+    """How long a task may take to stop. Ten minutes after that, preemptors no longer wait for it."""
     may_preempt: bool = True
     critical: bool = False
     """The cluster needs the tasks, so they may evict lower priorities in any queue, without a delay."""

@@ -161,7 +161,16 @@ class NoPreemption(Struct, frozen=True, omit_defaults=True):
     """Why preemption does not help."""
 
     why: Literal[
-        "disabled", "declined", "no-guarantee", "guarantee-used", "not-guaranteed", "delay", "limit", "no-victims"
+        "disabled",
+        "declined",
+        "no-guarantee",
+        "guarantee-used",
+        "not-guaranteed",
+        "delay",
+        "limit",
+        "protected",
+        "reserved",
+        "no-victims",
     ]
     queue: str | None = None
     until: float | None = None

@@ -14,6 +14,7 @@ _PROPERTIES = {
     "priority": "priority.policy",
     "offset": "priority.offset",
     "preemption": "preemption.policy",
+    "evict_lower": "preemption.priority",
     "delay": "preemption.delay",
     "grace": "quota.preemption.delay",
     "default_time": "timelimit.default",

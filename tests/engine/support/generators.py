@@ -123,6 +123,7 @@ class Chance(Random):
     def properties(self):
         fields = self.some(by_priority=(6, ("disabled",)), priority=(8, ("fence",)), offset=(5, (-1, 1, 2**31 - 1)))
         if "preemption" in self.features:
+            fields |= self.some(evict_lower=(6, ("enabled",)))
             fields |= self.some(preemption=(6, ("fence", "disabled")), delay=(3, ("1s", "90s")), grace=(2, ("20s",)))
         return fields
 

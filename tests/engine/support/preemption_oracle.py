@@ -7,7 +7,19 @@ from math import inf
 from moorage.engine.state.jobs import TERMINATING, WAITING
 from moorage.model.decisions import Nominate, Preempt
 from tests.engine.support.harness import World
-from tests.engine.support.reference_rules import fits, minus, plus, total
+from tests.engine.support.preemption_rules import (
+    apart,
+    causes_of,
+    claim_of,
+    is_exposed,
+    keeps_guarantees,
+    may_reach,
+    over_quota,
+    room,
+    usage,
+    whole_gangs,
+)
+from tests.engine.support.reference_rules import fits, total
 
 MOST_VICTIMS_TRIED = 3
 
@@ -42,7 +54,7 @@ class Court(World):
                 last_plan = decisions[max(i for i, d in enumerate(decisions) if isinstance(d, Preempt)) :]
                 unit = [self._task(d) for d in last_plan if isinstance(d, Nominate) and d.node and d.job == for_job]
                 judge_plan(unit, victims, staying)
-                judge_rights(unit, victims, short, staying, cause)
+                judge_rights(unit, victims, short, staying, cause, self.engine.partitions["default"].capacity)
 
     def _task(self, decision):
         return self.engine.job(decision.job).tasks[decision.task]
@@ -66,41 +78,11 @@ class Court(World):
                 if queue in leaf.path_to_root and total(victim).keys() & over and is_exposed(leaf):
                     path = leaf.path_to_root[: leaf.path_to_root.index(queue) + 1]
                     left = [task for task in running if task not in victim]
-                    assert not keeps_guarantees(path, total(victim), left), f"{queue.path} could shed {victim}"
+                    assert not stays_guaranteed(path, total(victim), left), f"{queue.path} could shed {victim}"
 
 
-def whole_gangs(tasks):
-    """What goes as one. An extra goes with its gang, or by itself if the gang stays."""
-    gangs, victims = {task.gang for task in tasks} - {None}, defaultdict(list)
-    for task in tasks:
-        victims[task.gang or (task.elastic_gang if task.elastic_gang in gangs else task)].append(task)
-    return list(victims.values())
-
-
-def usage(account, tasks):
-    return total(task for task in tasks if account in task.job.quotas)
-
-
-def room(node, tasks):
-    uses = (use.report.resources for use in node.foreign.values())
-    return minus(node.capacity, total(task for task in tasks if task.node is node), *uses)
-
-
-def is_exposed(leaf):
-    return not leaf.policy.properties.preemption_disabled
-
-
-def priority_of(victim):
-    members = victim[0].gang.members if victim[0].gang else victim
-    return max(task.spec.priority for task in members)
-
-
-def keeps_guarantees(queues, types, left):
+def stays_guaranteed(queues, types, left):
     return all(usage(q, left)[name] >= q.policy.guaranteed.get(name, 0) for q in queues for name in types)
-
-
-def over_quota(accounts, need, others):
-    return {name for a in accounts for name in need if usage(a, others)[name] + need[name] > a.max.get(name, inf)}
 
 
 def seats_hold(node, tasks, others):
@@ -130,17 +112,13 @@ def judge_plan(unit, victims, staying):
         assert is_needed, f"{victim} need not go"
 
 
-def judge_rights(unit, victims, short, staying, cause):
-    if cause == "required-node":
-        assert all(priority_of(victim) <= priority_of(unit) for victim in victims), "a higher priority is evicted"
-        return
-    others = [task for task in staying if task not in unit]
-    before = others + [task for victim in victims for task in victim]
-    claim = claim_of(unit, before)
-    assert claim and claim.policy.guaranteed.keys() & short, "the asker has no claim"
+def judge_rights(unit, victims, short, staying, cause, capacity):
+    before = [task for task in staying if task not in unit] + [task for victim in victims for task in victim]
+    assert cause in causes_of(unit, before), "the asker has no such right"
     for victim in victims:
-        assert may_evict(unit, claim, victim, before), f"{victim} is out of reach"
-        assert keeps_guarantees(apart(victim, unit), total(victim).keys() & short, others), f"{victim} was guaranteed"
+        assert may_reach(cause, unit, victim, before), f"{victim} is out of reach"
+    straddling = capacity if cause == "guarantee" else None
+    assert cause == "required-node" or keeps_guarantees(unit, victims, set(short), before, straddling)
 
 
 def judge_cut(queue, victims, short, staying, alone):
@@ -149,57 +127,32 @@ def judge_cut(queue, victims, short, staying, alone):
         assert queue in leaf.path_to_root and is_exposed(leaf)
         if alone:
             types = total(victim).keys() & short
-            assert keeps_guarantees(leaf.path_to_root[: leaf.path_to_root.index(queue) + 1], types, staying)
+            assert stays_guaranteed(leaf.path_to_root[: leaf.path_to_root.index(queue) + 1], types, staying)
             assert any(usage(queue, staying + victim)[name] > queue.max[name] for name in types), f"{victim} may stay"
-
-
-def claim_of(unit, others):
-    need = total(unit)
-    claim = next((queue for queue in unit[0].job.queue.path_to_root if queue.policy.guaranteed.keys() & need), None)
-    after = plus(need, usage(claim, others))
-    return claim and all(after[name] <= claim.policy.guaranteed.get(name, inf) for name in need) and claim
-
-
-def apart(victim, unit):
-    """The victim's queues, up to the ancestor that it shares with the asker."""
-    return [queue for queue in victim[0].job.queue.path_to_root if queue not in unit[0].job.queue.path_to_root]
-
-
-def may_evict(unit, claim, victim, others):
-    leaf, priority = victim[0].job.queue, priority_of(unit)
-    if claim in leaf.path_to_root or not is_exposed(leaf):
-        return False
-    for queue in apart(unit, victim):
-        properties = queue.policy.properties
-        if properties.preemption_fence or over_quota([queue], total(unit), others):
-            return False
-        priority = properties.priority_offset + (0 if properties.priority_fence else priority)
-    for queue in reversed(apart(victim, unit)):
-        properties = queue.policy.properties
-        if properties.priority_fence and properties.priority_offset > priority:
-            return False
-        priority = inf if properties.priority_fence else priority - properties.priority_offset
-    return priority_of(victim) <= priority
 
 
 def entitled_plan(unit, candidates, running, nodes):
     """It asks more than the rules do, so whatever it finds is surely allowed: no guarantee suffers in any type."""
-    job, need, tied = unit[0].job, total(unit), unit[0].spec.required_node
-    personal = job.quotas if tied else job.quotas[len(job.queue.path_to_root) :]
-    if over_quota(personal, need, running) or (not job.counts_as_running and any(a.has_no_slot() for a in job.quotas)):
-        return None
-    if tied:
-        eligible = [victim for victim in candidates if priority_of(victim) <= priority_of(unit)]
-    else:
-        claim = all(task.spec.may_preempt for task in unit) and claim_of(unit, running)
-        if not claim or not need.keys() <= claim.policy.guaranteed.keys():
-            return None
-        eligible = [victim for victim in candidates if may_evict(unit, claim, victim, running)]
-    for victims in (chosen for size in range(MOST_VICTIMS_TRIED + 1) for chosen in combinations(eligible, size)):
-        left = [task for task in running if not any(task in victim for victim in victims)]
-        is_fair = tied or all(keeps_guarantees(apart(victim, unit), total(victim), left) for victim in victims)
-        if is_fair and not over_quota(job.quotas, need, left) and can_be_seated(unit, nodes, left):
-            return victims
+    job, need = unit[0].job, total(unit)
+    for cause in causes_of(unit, running):
+        if cause == "guarantee" and not need.keys() <= claim_of(unit, running)[1]:
+            continue
+        eligible = [victim for victim in candidates if may_reach(cause, unit, victim, running)]
+        for size in range(cause == "priority", MOST_VICTIMS_TRIED + 1):
+            for victims in combinations(eligible, size):
+                left = [task for task in running if not any(task in victim for victim in victims)]
+                is_fair = cause == "required-node" or all(
+                    stays_guaranteed(apart(v, unit), total(v), left) for v in victims
+                )
+                if is_fair and not over_quota(job.quotas, need, left) and can_be_seated(unit, nodes, left):
+                    # By priority alone, a unit that fits beside everybody waits for the reservation that holds it back.
+                    return (
+                        None
+                        if cause == "priority"
+                        and can_be_seated(unit, nodes, running)
+                        and not over_quota(job.quotas, need, running)
+                        else victims
+                    )
     return None
 
 

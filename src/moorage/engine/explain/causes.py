@@ -1,7 +1,6 @@
 """Finding, with its numbers, what keeps a unit from starting."""
 
 from collections import Counter
-from math import inf
 
 from moorage.devices.usage import Usage
 from moorage.engine.partition.partition import Partition
@@ -12,8 +11,6 @@ from moorage.engine.planning.planner import (
     plan_unit,
     required_domains,
 )
-from moorage.engine.preemption.eligibility import GuaranteeVictimRules
-from moorage.engine.preemption.preempt import plan_eviction, victim_rules_for
 from moorage.engine.state.jobs import Gang, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
@@ -21,10 +18,8 @@ from moorage.engine.state.quota import Quota
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import amount_in
 from moorage.model.reasons import (
-    Cause,
     GangIncomplete,
     Misalignment,
-    NoPreemption,
     NoRoom,
     OverQuota,
     Shortage,
@@ -126,31 +121,3 @@ def _no_room(partition: Partition, shape: Shape, plan: Plan) -> NoRoom:
 def _closest(known: Misalignment | None, node: Node, shape: Shape, device_usage: Usage) -> Misalignment | None:
     found = node.machine.misalignment(device_usage, shape.request) if node.machine else None
     return found if found and (known is None or found.most_together > known.most_together) else known
-
-
-def preemption_cause(partition: Partition, unit: Unit, cause: Cause) -> NoPreemption | None:
-    """None if it is about to preempt. The delay comes last, so that nobody waits it out in vain."""
-    rules = victim_rules_for(partition, unit)
-    if rules is None:
-        return NoPreemption("limit")
-    if isinstance(rules, GuaranteeVictimRules):
-        if not partition.policy.preemption:
-            return NoPreemption("disabled")
-        if not unit.spec.may_preempt:
-            return NoPreemption("declined")
-        if rules.guarantee_queue is None:
-            return NoPreemption("no-guarantee")
-        if not rules.fits_guarantee():
-            return NoPreemption("guarantee-used", rules.guarantee_queue.path)
-    if plan_eviction(partition, rules) is None:
-        short = _short_types(cause)
-        if rules.guarantee_queue and short and short.isdisjoint(partition.lanes.names(rules.named)):
-            return NoPreemption("not-guaranteed", rules.guarantee_queue.path)
-        return NoPreemption("no-victims")
-    preempt_at = partition.pending.eligible_at(unit)[1] if rules.guarantee_queue else inf
-    return NoPreemption("delay", until=preempt_at) if partition.now < preempt_at < inf else None
-
-
-def _short_types(cause: Cause) -> set[str]:
-    room = cause.blocker if isinstance(cause, GangIncomplete) else cause
-    return {shortage.resource for shortage in room.shortages} if isinstance(room, NoRoom) else set()

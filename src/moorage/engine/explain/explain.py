@@ -10,9 +10,10 @@ from math import inf
 from msgspec.structs import replace
 
 from moorage.engine.backfill.reservations import Reservations, may_reserve
-from moorage.engine.explain.causes import capacity_cause, job_limit_cause, preemption_cause, quota_cause
+from moorage.engine.explain.causes import capacity_cause, job_limit_cause, quota_cause
 from moorage.engine.explain.expected_start import forecast
 from moorage.engine.explain.gated import gated_waits, with_drains
+from moorage.engine.explain.no_preemption import preemption_cause
 from moorage.engine.gangs.lifecycle import degraded_in_order
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.heaps import Entry, JobEntries, PendingClass
@@ -156,7 +157,7 @@ class _Explainer:
             start = forecast(partition, ahead, unit) if len(ahead) <= MAX_UNITS_FORECAST else None
         return replace(
             wait,
-            no_preemption=preemption_cause(partition, unit, wait.cause),
+            no_preemption=preemption_cause(partition, unit),
             reserved_nodes=tuple(sorted(node.id for node in reservation.shares)) if reservation else (),
             expected_start=start,
         )

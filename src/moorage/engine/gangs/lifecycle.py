@@ -4,7 +4,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end, evict, notify
 from moorage.engine.pending.pending_queue import batches
 from moorage.engine.state.gang_states import GangState, gang_state
-from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, WAITING, Gang, Task, protection_of
+from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, WAITING, Gang, Task
 from moorage.engine.state.timers import DegradedTimeout, GangTimeout, PlaceholderTimeout
 from moorage.model.decisions import Drop
 from moorage.model.events import GangSpec, TaskGroup
@@ -40,7 +40,7 @@ def _regroup(partition: Partition, gang: Gang) -> None:
     partition.degraded_gangs.pop(gang, None)
     states = {member.state for member in gang.members}
     placed = RUNNING in states or PLACEHOLDER in states
-    _share_protection(gang)
+    partition.victims.forget(gang)
 
     gang.state = gang_state(states)
     if gang.state is GangState.PENDING or gang.state is GangState.DEGRADED:
@@ -74,23 +74,6 @@ def _regroup(partition: Partition, gang: Gang) -> None:
                 partition.pending.withdraw(task)
     if not gang.members and not gang.elastic_tasks:
         gang.job.gangs.pop(gang, None)
-
-
-def _share_protection(gang: Gang) -> None:
-    """A gang is evicted whole, so each member is as safe as the most protected."""
-    if gang.members:
-        specs = {id(member.spec): member.spec for member in gang.members}.values()
-        level = max(map(protection_of, specs)), max(spec.priority for spec in specs)
-        for member in gang.members:
-            _set_victim_class(member, *level)
-
-
-def _set_victim_class(task: Task, protection: int, priority: int) -> None:
-    if task.victim_class.protection != protection or task.victim_class.priority != priority:
-        old, task.victim_class = task.victim_class, task.job.queue.victim_class(protection, priority, task.shape)
-        if task.node:
-            old.allocated -= 1
-            task.victim_class.allocated += 1
 
 
 def _describe_waiting(partition: Partition, gang: Gang) -> None:
@@ -164,6 +147,5 @@ def _split_off(partition: Partition, gang: Gang, members: list[Task]) -> None:
         else:
             del gang.members[task]
             task.gang = None
-            _set_victim_class(task, protection_of(task.spec), task.spec.priority)
             partition.pending.enqueue((task,))
     partition.changed_gangs[gang] = None

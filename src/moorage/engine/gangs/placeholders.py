@@ -174,10 +174,7 @@ def _grown(partition: Partition, placeholder: Task, spec: TaskGroup, model: Task
     shape = partition.shapes.of_task(spec, spec.resources)
     if shape.alternatives and spec.claims == model.spec.claims:
         shape = shape.alternatives[model.shape.alternatives.index(model.shape)]
-    victim_class = placeholder.job.queue.victim_class(
-        placeholder.victim_class.protection, placeholder.victim_class.priority, shape
-    )
-    grown = Task(placeholder.job, placeholder.name, placeholder.number, spec, shape, victim_class, placeholder.since)
+    grown = Task(placeholder.job, placeholder.name, placeholder.number, spec, shape, placeholder.since)
     if shape.alternatives:
         partition.with_alternatives[grown] = None
     return grown

@@ -24,7 +24,7 @@ from moorage.engine.partition.transitions import (
     withdraw_nomination,
 )
 from moorage.engine.planning.commit import recheck
-from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Job, Task, protection_of
+from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Job, Task
 from moorage.engine.state.runs import amend_run
 from moorage.model.decisions import Lost, Notice, RejectNode
 from moorage.model.errors import MoorageError
@@ -86,6 +86,7 @@ def remove_node(partition: Partition, node_id: str) -> None:
             return_to_waiting(partition, task, partition.now)
     for foreign_id in list(node.foreign):
         node_set.remove_foreign(foreign_id, partition.now)
+    partition.victims.changed.pop(node, None)
     if node.registered:
         node_set.remove_node(node)
     if partition.drains:
@@ -155,7 +156,6 @@ def update(partition: Partition, task: Task, spec: TaskGroup) -> None:
         partition.with_alternatives[task] = None
         shape = task.shape if task.shape in shape.alternatives else shape
     task.spec, task.shape = spec, shape
-    task.victim_class = task.job.queue.victim_class(protection_of(spec), spec.priority, shape)
 
     if was_on and spec.node in (None, was_on):
         devices, cpus = (grant.devices, grant.cpus) if grant else ((), ())

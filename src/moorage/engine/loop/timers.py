@@ -7,7 +7,7 @@ from moorage.engine.gates.drains import begin_drain
 from moorage.engine.gates.review import review
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end
-from moorage.engine.planning.commit import retry_nomination
+from moorage.engine.planning.commit import retry_nomination, stop_counting_on
 from moorage.engine.state import timers
 from moorage.model.decisions import Drop
 
@@ -27,6 +27,8 @@ def fire(partition: Partition, timer: timers.Timer) -> None:
                 end(partition, placeholder)
         case timers.NominationRetry():
             retry_nomination(partition, timer.unit)
+        case timers.Overdue():
+            stop_counting_on(partition, timer.task)
         case timers.Patience():
             for task in timer.unstarted():
                 partition.decisions.append(Drop(partition.now, task.job.id, task.name, "patience"))

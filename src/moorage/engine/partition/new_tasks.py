@@ -2,7 +2,7 @@
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.placement.soft_rule_order import SoftRuleOrder
-from moorage.engine.state.jobs import Job, Task, protection_of
+from moorage.engine.state.jobs import Job, Task
 from moorage.engine.state.shapes import Shape
 from moorage.model.errors import MoorageError
 from moorage.model.events import TaskGroup
@@ -26,19 +26,18 @@ def shape_of(partition: Partition, spec: TaskGroup) -> Shape:
 def new_tasks(partition: Partition, job: Job, spec: TaskGroup, shape: Shape | None = None) -> list[Task]:
     """Add the group's tasks to the job. They wait, but are not yet in the pending queue."""
     shape = shape or shape_of(partition, spec)
-    victim_class = job.queue.victim_class(protection_of(spec), spec.priority, shape)
     since = partition.now if spec.since is None else min(spec.since, partition.now)
     if spec.name is None:
         tasks, by_name, prefix = [], job.tasks, job.id + "-"
         for number in range(job.next_number, job.next_number + spec.count):
             name = f"{prefix}{number!r}"
-            task = by_name[name] = Task(job, name, number, spec, shape, victim_class, since)
+            task = by_name[name] = Task(job, name, number, spec, shape, since)
             tasks.append(task)
         job.next_number += spec.count
     elif spec.name in job.tasks:
         return []
     else:
-        tasks = [Task(job, spec.name, job.next_number, spec, shape, victim_class, since)]
+        tasks = [Task(job, spec.name, job.next_number, spec, shape, since)]
         # A name such as a restart reports again must not be given to a later task.
         stem, _, digits = spec.name.rpartition("-")
         taken = int(digits) if stem == job.id and digits.isdecimal() else 0

@@ -9,6 +9,8 @@ from moorage.config.policy import PartitionPolicy
 from moorage.devices.usage import Grant
 from moorage.engine.pending.pending_queue import PendingQueue, pending_units
 from moorage.engine.placement.node_order import node_choice
+from moorage.engine.preemption.node_prices import NodePrices
+from moorage.engine.preemption.victim_index import VictimIndex
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Gang, Job, PastJob, Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_set import NodeSet
@@ -50,6 +52,10 @@ class Partition:
         """How many allocated tasks have a deadline."""
 
         self.terminating: dict[Task, None] = {}
+        self.overdue: dict[Task, None] = {}
+        """Terminating tasks that are long past their grace period, so that no preemptor counts on them."""
+        self.victims = VictimIndex(self.node_set)
+        self.node_prices = NodePrices(self.victims)
         self.nominations: dict[Unit, list[Task]] = {}
         self.degraded_gangs: dict[Gang, None] = {}
         """Running gangs with members that wait. They are not in the pending queue: they go before it."""
@@ -87,7 +93,7 @@ class Partition:
             node.device_usage += grant.load
         if self.node_set.fullest_first:
             self.node_set.log(node)
-        task.victim_class.allocated += 1
+        self.victims.changed[node] = None
         job.used += need
         for quota in job.quotas:
             quota.used += need
@@ -107,7 +113,6 @@ class Partition:
             self.runs.ended.append(current_run(task, self.now, cause))
             task.attempt, task.run = task.attempt + 1, None
         del node.tasks[task]
-        task.victim_class.allocated -= 1
         job.used -= need
         for quota in job.quotas:
             quota.used -= need
@@ -124,6 +129,8 @@ class Partition:
             task.grant = None
         if self.terminating:
             self.terminating.pop(task, None)
+        if self.overdue and cause:
+            self.overdue.pop(task, None)
         self.usage_changed[job] = None
         return node
 

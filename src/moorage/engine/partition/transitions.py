@@ -26,7 +26,7 @@ from moorage.engine.state.jobs import (
     Unit,
 )
 from moorage.engine.state.runs import amend_run, current_run
-from moorage.engine.state.timers import GateReview
+from moorage.engine.state.timers import GateReview, Overdue
 from moorage.model.decisions import EvictionCause, Finished, Hold, Nominate, Notice, Place, Preempt
 from moorage.model.reasons import JobState
 from moorage.model.runs import EndCause
@@ -35,6 +35,7 @@ COMPLETING_SECONDS = 30.0
 PAST_JOBS_KEPT = 10_000
 STATES_KEPT = 16
 EVICTIONS_KEPT = 10
+OVERDUE_AFTER_GRACE = 600.0
 
 
 def begin(partition: Partition, task: Task, started: float) -> None:
@@ -162,8 +163,12 @@ def evict(
 
 
 def mark_terminating(partition: Partition, task: Task) -> None:
+    assert task.node
+    if task.state is not TERMINATING:
+        due = partition.now + task.spec.grace_period + OVERDUE_AFTER_GRACE
+        partition.timers.add(due, Overdue(task, task.attempt))
     task.move_to(TERMINATING)
-    partition.terminating[task] = None
+    partition.terminating[task] = partition.victims.changed[task.node] = None
     partition.set_deadline(task, partition.now)
     # Its capacity counts as freed from now on, which may give its own queue a claim.
     partition.usage_changed[task.job] = None

@@ -32,7 +32,7 @@ def choose_alternatives(partition: Partition) -> bool:
             if task.shape is not shape:
                 was_in_line = task.job_entries is not None
                 dequeue(partition, task)
-                reshape(task, shape)
+                task.shape = shape
                 # With a role, lining up would have it look for a placeholder again, in a round that may never come.
                 if was_in_line:
                     partition.pending.enqueue((task,))
@@ -45,16 +45,12 @@ def choose_alternatives(partition: Partition) -> bool:
 def choose_beside(partition: Partition, task: Task, placeholder: Task) -> None:
     """Give a task that replaces a placeholder the alternative that fits on the placeholder's node, or else anywhere."""
     if placeholder.shape in task.shape.alternatives:
-        reshape(task, placeholder.shape)
+        task.shape = placeholder.shape
     elif placeholder.node:
         plan = Plan(partition.node_set)
         plan.evict((placeholder,))
         here = (shape for shape in task.shape.alternatives if plan.admits(shape, placeholder.node))
-        reshape(task, next(here, None) or _best(partition, task.shape, task.job.quotas, 1))
-
-
-def reshape(task: Task, shape: Shape) -> None:
-    task.shape, task.victim_class = shape, task.job.queue.victim_class(*task.victim_class.level, shape)
+        task.shape = next(here, None) or _best(partition, task.shape, task.job.quotas, 1)
 
 
 def _lives(task: Task) -> bool:

@@ -9,7 +9,7 @@ from moorage.engine.state.jobs import NOMINATED, Gang
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Vector, amount_in, at_least_zero
+from moorage.engine.vectors import Demand, Vector, amount_in, at_least_zero
 
 Path = tuple[str | None, ...]
 """A domain's label values from its own level outwards. Racks in two blocks are two racks, even with one name."""
@@ -33,7 +33,7 @@ def levels_of(gang: Gang) -> tuple[str, ...]:
     return (*(levels[: levels.index(same)] if same in levels else levels), same)
 
 
-def nodes_with_room(shapes: Iterable[Shape], plan: Plan) -> list[Node]:
+def nodes_with_room(shapes: Iterable[Demand], plan: Plan) -> list[Node]:
     """The plan's candidate nodes that have the capacity for at least one of the shapes, in no fixed order."""
     shapes, altered = list(shapes), plan.altered()
     if plan.candidate_nodes is None:

@@ -1,115 +1,160 @@
-"""What a preemptor may take from whom."""
+"""Whom a preemptor may evict, by each of its rights: a guarantee, its priority, or being tied to a node."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Iterator
+from heapq import merge
+from itertools import takewhile
 from math import inf
 
-from moorage.engine.state.jobs import NEVER_A_VICTIM, Task, Unit, VictimClass
+from moorage.engine.partition.partition import Partition
+from moorage.engine.preemption.guarantees import Claim, Guards, NoGuards, within_device_share
+from moorage.engine.preemption.victims import NEVER_A_VICTIM, Exposed, Victim, by_order
+from moorage.engine.state.jobs import Task, Unit
+from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
-from moorage.engine.state.preemption_rights import guarantee_queue_of
+from moorage.engine.state.preemption_rights import priority_scope_of
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import ALL, Demand, Types, Vector, lanes_of
+from moorage.engine.state.quota import first_refusing
+from moorage.engine.vectors import ALL, Types
 from moorage.model.decisions import EvictionCause
 
 
-class VictimRules:
-    """Those of a task that is tied to a node: anything of no higher priority. No queue has a say."""
+class Rights:
+    """One ground on which a unit may evict. `base` is the partition once its terminating tasks have left."""
 
-    cause: EvictionCause = "required-node"
+    def __init__(
+        self, partition: Partition, unit: Unit, base: Plan, cause: EvictionCause, claim: Claim | None, guards: Guards
+    ) -> None:
+        self.partition, self.unit, self.base = partition, unit, base
+        self.cause, self.claim, self.guards = cause, claim, guards
+        self.prices = partition.node_prices
+        self.shapes = unit.shape.members or {unit.shape: 1}
+        self.has_filter = any(map(base.filter_for, self.shapes))
+        """Whether inter-task rules apply, so that a victim can be in the way whatever it holds."""
+        self.own_gang = unit.elastic_gang if isinstance(unit, Task) else unit
+        self.blocking_queues: list[Queue] = []
+        """The queues whose maxima the unit does not fit, nearest first."""
+        self.quota_short: Types = 0
+        self.watched: Types = claim.named if claim else 0
+        """The types of the guarantees and maxima that decide what is exposed."""
+        for queue in unit.job.queue.path_to_root:
+            self.watched |= queue.limited_mask & unit.shape.types
+            if short := base.short(queue, unit.shape):
+                self.blocking_queues.append(queue)
+                self.quota_short |= short
+        self.exposed: Exposed = {}
+        self.spares_by_priority = False
+        """Whether a unit of higher priority would have more victims."""
+        self._groups = self.prices.catch_up().groups
+        self._wanted = ALL if self.has_filter else unit.shape.types
+        self._expose()
 
-    def __init__(self, unit: Unit, plan: Plan) -> None:
-        self.unit = unit
-        self.plan = plan
-        self.guarantee_queue: Queue | None = None
-        self.named: Types = ALL
-        """The types for which it may preempt."""
+    def with_guards(self, guards: Guards) -> "Rights":
+        return Rights(self.partition, self.unit, self.base, self.cause, self.claim, guards)
 
-    def victim_classes(self) -> dict[VictimClass, Vector]:
-        """Where victims may come from, each with a mask of the lanes in which they can be of help."""
-        nodes = self.plan.node_set.candidates(self.unit.shape)
-        victim_classes = (task.victim_class for node in nodes for task in node.tasks)
-        return {
-            victim_class: ALL for victim_class in victim_classes if _is_within(victim_class, self.unit.spec.priority)
-        }
+    def victims(self, types: Types = ALL, queue: Queue | None = None) -> Iterator[Victim]:
+        """The exposed victims in their order: all, or those under a queue that hold one of some types."""
+        lists = [
+            takewhile(lambda victim, highest=highest: victim.priority <= highest, group.victims)  # type: ignore[misc]
+            for group, highest in self.exposed.items()
+            if queue is None or (group.types & types and queue in group.queue.path_to_root)
+        ]
+        return (victim for victim in merge(*lists, key=by_order) if not self.is_own(victim))
 
-    def may_take(self, victim: Sequence[Task], plan: Plan, short: Types) -> bool:
-        return True
+    def is_own(self, victim: Victim) -> bool:
+        """An elastic task cannot run without its gang."""
+        return victim.gang is not None and victim.gang is self.own_gang
 
-    def guards(self, victim_class: VictimClass) -> list[Queue]:
-        """The queues whose guarantees can save a victim in this victim class."""
-        return []
+    def covers(self, short: dict[Node, Types]) -> bool:
+        """Whether it may evict for these shortages. A guarantee must name one, or they are its devices' share."""
+        claim, everywhere = self.claim, self.quota_short
+        for types in short.values():
+            everywhere |= types
+        if claim is None or not everywhere or everywhere & claim.named & ~claim.exceeded:
+            return True
+        lanes, shape = self.partition.lanes, self.unit.shape
+        return all(
+            not (types | self.quota_short) & ~within_device_share(shape, claim.devices, node, lanes)
+            for node, types in short.items()
+        )
 
+    def _expose(self) -> None:
+        leaf, priority = self.unit.job.queue, self.unit.spec.priority
+        if self.cause == "required-node":
+            for queue in self._groups:
+                self._expose_queue(queue, priority)
+        elif self.claim:
+            self._expose_relatives(self.claim.queue, next(iter(self.blocking_queues), None), margin=0)
+        elif self.unit.spec.critical:
+            for queue in self._groups:
+                self._expose_queue(queue, priority - 1)
+        else:
+            if leaf in self._groups and not leaf.policy.properties.preemption_disabled:
+                self._expose_queue(leaf, priority - 1)
+            self._expose_relatives(leaf, priority_scope_of(leaf), margin=1)
 
-class GuaranteeVictimRules(VictimRules):
-    """Those of a unit that fits in a guarantee: what other queues have beyond theirs."""
-
-    cause = "guarantee"
-
-    def __init__(self, unit: Unit, plan: Plan) -> None:
-        super().__init__(unit, plan)
-        self.guarantee_queue = guarantee_queue_of(unit.job.queue, unit.shape.types)
-        self.named = self.guarantee_queue.guarantee_mask if self.guarantee_queue else 0
-
-    def fits_guarantee(self) -> bool:
-        claim = self.guarantee_queue
-        return claim is not None and not self.unit.shape.short(claim.guarantee - self.plan.used(claim)) & self.named
-
-    def victim_classes(self) -> dict[VictimClass, Vector]:
-        found: dict[VictimClass, Vector] = {}
-        priority: float = self.unit.spec.priority
-        inside_claim = True
+    def _expose_relatives(self, outside: Queue, within: Queue | None, margin: int) -> None:
+        """Priorities are compared at the shared ancestor, after the offsets and priority fences on both sides."""
+        priority, is_outside = self.unit.spec.priority, False
         for queue in self.unit.job.queue.path_to_root:
             properties = queue.policy.properties
-            if not queue.parent or properties.preemption_fence or self.plan.short(queue, self.unit.shape):
+            if not queue.parent or queue is within or properties.preemption_fence:
                 break
             priority = properties.priority_offset + (0 if properties.priority_fence else priority)
-            inside_claim = inside_claim and queue is not self.guarantee_queue
-            if not inside_claim:
-                for sibling in queue.parent.children.values():
-                    if sibling is not queue and sibling.used:
-                        self._collect(sibling, priority, 0, found)
-        return found
+            is_outside = is_outside or queue is outside
+            for sibling in queue.parent.children.values() if is_outside else ():
+                if sibling is not queue:
+                    self._expose_subtree(sibling, priority - margin)
 
-    def _collect(self, queue: Queue, priority: float, safe: Types, found: dict[VictimClass, Vector]) -> None:
-        if queue.guarantee_mask:
-            above = queue.above_guarantee(self.plan.used(queue))
-            if not above and queue.always_asked & queue.guarantee_mask:
-                return
-            safe |= queue.guarantee_mask ^ above
-            if (asked := self.unit.shape.types) and not asked & ~safe:
-                return
+    def _expose_subtree(self, queue: Queue, highest: float) -> None:
         properties = queue.policy.properties
-        if properties.priority_fence and properties.priority_offset > priority:
+        if properties.priority_fence and properties.priority_offset > highest:
+            self.spares_by_priority = True
             return
-        priority = inf if properties.priority_fence else priority - properties.priority_offset
-        if not properties.preemption_disabled:
-            for victim_class in queue.victim_classes.values():
-                if victim_class.allocated and _is_within(victim_class, priority):
-                    found[victim_class] = ~lanes_of(safe)
+        highest = inf if properties.priority_fence else highest - properties.priority_offset
+        if queue in self._groups and not properties.preemption_disabled:
+            self._expose_queue(queue, highest)
         for child in queue.children.values():
-            if child.used:
-                self._collect(child, priority, safe, found)
+            self._expose_subtree(child, highest)
 
-    def may_take(self, victim: Sequence[Task], plan: Plan, short: Types) -> bool:
-        """Each queue up to the preemptor's branch must be above its guarantee, and keep it in what is short."""
-        for queue in self.guards(victim[0].victim_class):
-            held, used = demand_of(victim), plan.used(queue)
-            named = queue.guarantee_mask & held.types
-            if named and (
-                not queue.above_guarantee(used) & named or held.short(used - queue.guarantee) & named & short
-            ):
-                return False
+    def _expose_queue(self, queue: Queue, highest: float) -> None:
+        groups = [
+            group
+            for group in self._groups[queue].values()
+            if group.protection != NEVER_A_VICTIM and (group.types & self._wanted or self.has_filter)
+        ]
+        for guard in self.guards.of(queue):
+            named, above = guard.guarantee_mask, guard.above_guarantee(self.base.used(guard))
+            self.watched |= named
+            groups = [group for group in groups if group.types & above or not group.types & named]
+        for group in groups:
+            if highest >= group.priorities[-1]:
+                self.exposed[group] = inf  # So that preemptors of different priorities share remembered prices.
+            else:
+                self.spares_by_priority = True
+                if highest >= group.priorities[0]:
+                    self.exposed[group] = highest
+
+
+def is_limited(unit: Unit) -> bool:
+    """Whether a user's or group's limit, `maxapplications`, or for a tied task any quota, refuses the unit."""
+    job = unit.job
+    if not job.counts_as_running and any(quota.has_no_slot() for quota in job.quotas):
         return True
-
-    def guards(self, victim_class: VictimClass) -> list[Queue]:
-        shared = self.unit.job.queue.path_to_root
-        return [queue for queue in victim_class.queue.path_to_root if queue.guarantee_mask and queue not in shared]
+    quotas = job.quotas if unit.shape.required_node else job.quotas[len(job.queue.path_to_root) :]
+    return first_refusing(quotas, unit.shape, needs_slot=False) is not None
 
 
-def demand_of(victim: Sequence[Task]) -> Demand:
-    return victim[0].shape if len(victim) == 1 else Demand(sum(task.shape.need for task in victim))
+def rights_of(partition: Partition, unit: Unit, base: Plan, claim: Claim | None) -> Iterator[Rights]:
+    """In the order in which they are tried. A queue takes back what it has lent before it evicts its own work."""
+    leaf = unit.job.queue
+    if unit.shape.required_node:
+        yield Rights(partition, unit, base, "required-node", None, NoGuards(leaf, base))
+        return
+    if claim and not claim.blocking:
+        yield Rights(partition, unit, base, "guarantee", claim, Guards(leaf, base))
+    if has_priority_rights(unit):
+        yield Rights(partition, unit, base, "priority", None, Guards(leaf, base))
 
 
-def _is_within(victim_class: VictimClass, priority: float) -> bool:
-    return victim_class.protection != NEVER_A_VICTIM and victim_class.priority <= priority
+def has_priority_rights(unit: Unit) -> bool:
+    return unit.spec.critical or unit.job.queue.policy.properties.priority_preemption

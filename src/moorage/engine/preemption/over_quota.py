@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import evict
-from moorage.engine.planning.commit import after_terminations
-from moorage.engine.preemption.eligibility import demand_of
-from moorage.engine.preemption.victims import Victim, newest_first, victims_among
-from moorage.engine.state.jobs import NEVER_A_VICTIM, Task
+from moorage.engine.planning.commit import without
+from moorage.engine.preemption.victims import NEVER_A_VICTIM, Victim
+from moorage.engine.state.jobs import Task
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import GUARD, Types, Vector, amount_in
+from moorage.engine.vectors import GUARD, Demand, Types, Vector, amount_in
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -23,6 +22,8 @@ HOUR = 3600
 
 Excess = dict[int, "Fraction"]
 """What a queue has to give up, by lane."""
+Tasks = list[Task]
+"""A victim's tasks, without the elastic ones that were taken before."""
 
 
 def deadline_of(partition: Partition, queue: Queue) -> float | None:
@@ -33,7 +34,7 @@ def deadline_of(partition: Partition, queue: Queue) -> float | None:
 
 def review_quotas(partition: Partition) -> None:
     """Start the grace of queues that have gone over their maximum, and clear that of queues that fit again."""
-    plan = after_terminations(partition)
+    plan = without(partition, partition.terminating)
     for queue in [*partition.over_quota, *partition.maybe_over_quota]:
         enforced = partition.policy.quota_preemption and queue.policy.properties.quota_preemption_delay is not None
         if enforced and _exceeded(queue, plan):
@@ -57,6 +58,10 @@ def enforce_quotas(partition: Partition, tried: dict[Queue, Vector]) -> None:
         del tried[queue]
 
 
+def demand_of(victim: Tasks) -> Demand:
+    return victim[0].shape if len(victim) == 1 else Demand(sum(task.shape.need for task in victim))
+
+
 def _exceeded(queue: Queue, plan: Plan) -> Types:
     return queue.exceeded(plan.used(queue))
 
@@ -67,7 +72,8 @@ class OverQuotaEviction:
 
         self._now = partition.now
         self._top = queue
-        self._plan = plan = after_terminations(partition)
+        self._groups = partition.node_prices.catch_up().groups
+        self._plan = plan = without(partition, partition.terminating)
         self.exceeded = _exceeded(queue, plan)
         self._shifts = [partition.lanes.shift(name) for name in partition.lanes.names(self.exceeded)]
         self._excess = {shift: amount_in(plan.used(queue) - queue.max_vector, shift) for shift in self._shifts}
@@ -76,7 +82,7 @@ class OverQuotaEviction:
         self._taken: set[Task] = set()
         self._apportion(queue, {shift: Fraction(excess) for shift, excess in self._excess.items()})
 
-    def choose(self) -> list[Victim]:
+    def choose(self) -> list[Tasks]:
         plan, victims = self._plan, []
         while (over := _exceeded(self._top, plan)) and (victim := self._next(self._top, over)):
             victims.append(victim)
@@ -87,7 +93,7 @@ class OverQuotaEviction:
                 for shift in self._shifts:
                     self._debts[queue][shift] -= amount_in(need, shift)
 
-        needed: list[Victim] = []
+        needed: list[Tasks] = []
         gangs = Counter(victim[0].gang for victim in victims)
         for victim in reversed(victims):
             plan.unevict(victim)
@@ -111,15 +117,15 @@ class OverQuotaEviction:
         for child, amounts in above.items():
             self._apportion(child, {shift: debt[shift] * amounts[shift] / totals[shift] for shift in debt})
 
-    def _next(self, queue: Queue, over: Types) -> Victim | None:
+    def _next(self, queue: Queue, over: Types) -> Tasks | None:
         """One of the queue's own tasks, or else one from below, trying the child with the largest debt first."""
         if queue not in self._candidates:
-            exposed = () if queue.policy.properties.preemption_disabled else queue.tasks()
-            tasks = (task for task in exposed if task.victim_class.protection != NEVER_A_VICTIM)
-            self._candidates[queue] = sorted(victims_among(tasks), key=self._order, reverse=True)
+            groups = () if queue.policy.properties.preemption_disabled else self._groups.get(queue, {}).values()
+            victims = (victim for group in groups if group.protection != NEVER_A_VICTIM for victim in group.victims)
+            self._candidates[queue] = sorted(victims, key=self._order, reverse=True)
         candidates = self._candidates[queue]
         while candidates:
-            victim = [task for task in candidates.pop() if task not in self._taken]
+            victim = [task for task in candidates.pop().all_tasks() if task not in self._taken]
             if victim and demand_of(victim).types & over and self._keeps_guarantees(victim):
                 return victim
 
@@ -133,28 +139,21 @@ class OverQuotaEviction:
         return None
 
     def _order(self, victim: Victim) -> Any:
-        demand, first = demand_of(victim), victim[0]
+        demand, first = victim.demand, victim.tasks[0]
         matching = (demand.types & self.exceeded).bit_count() / (demand.types.bit_count() or 1)
         hours = 0 if first.started is None else (self._now - first.started) // HOUR
         shares = [
             amount_in(demand.need, shift) / (amount_in(self._top.max_vector, shift) or 1) for shift in self._shifts
         ]
-        return (
-            first.victim_class.protection,
-            -matching,
-            first.victim_class.priority,
-            hours,
-            sorted(shares)[::-1],
-            newest_first(victim),
-        )
+        return victim.group.protection, -matching, victim.priority, hours, sorted(shares)[::-1], victim.order[3:]
 
-    def _keeps_guarantees(self, victim: Victim) -> bool:
+    def _keeps_guarantees(self, victim: Tasks) -> bool:
         demand = demand_of(victim)
         return not any(
             demand.short(self._plan.used(queue) - queue.guarantee) & queue.guarantee_mask & self.exceeded
             for queue in self._path(victim)
         )
 
-    def _path(self, victim: Victim) -> Iterable[Queue]:
+    def _path(self, victim: Tasks) -> Iterable[Queue]:
         lineage = victim[0].job.queue.path_to_root
         return lineage[: lineage.index(self._top) + 1]

@@ -1,17 +1,19 @@
-"""Preemption for a preemptor: to restore a guarantee, or for a task that is tied to a node."""
+"""Preemption for a waiting unit: by a guarantee, by priority, or for a task that is tied to a node."""
 
 from msgspec import Struct
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import evict
 from moorage.engine.planning.commit import after_terminations, nominate
-from moorage.engine.planning.planner import members_by_shape, plan_unit, required_domains
-from moorage.engine.preemption.eligibility import GuaranteeVictimRules, VictimRules
-from moorage.engine.preemption.victims import Eviction
-from moorage.engine.state.jobs import TERMINATING, Gang, Unit, VictimClass
+from moorage.engine.planning.planner import plan_unit
+from moorage.engine.preemption.eligibility import Rights, has_priority_rights, is_limited, rights_of
+from moorage.engine.preemption.guarantees import Claim, claim_of, devices_among
+from moorage.engine.preemption.selection import Eviction
+from moorage.engine.preemption.victim_search import could_hold_all, find_eviction
+from moorage.engine.state.jobs import TERMINATING, Task, Unit
+from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
-from moorage.engine.state.quota import first_refusing
-from moorage.engine.vectors import ALL, Types, Vector
+from moorage.engine.vectors import ALL, Types, Vector, at_least_zero, each_type, lanes_of, larger_of
 
 
 class NoVictims(Struct, frozen=True):
@@ -32,70 +34,72 @@ class NoVictims(Struct, frozen=True):
 
 def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
     """Evict for the unit. None means that it has started or is nominated."""
-    rules = victim_rules_for(partition, unit)
-    if isinstance(rules, GuaranteeVictimRules) and not rules.fits_guarantee():
-        return NoVictims(retry_queue=rules.guarantee_queue, total_at_least=(unit.shape.need,), any_priority=True)
-    if rules is None or (eviction := plan_eviction(partition, rules)) is None:
+    if is_limited(unit):
         return NoVictims()
-    carry_out(partition, rules, eviction)
-    return None
+    base = after_terminations(partition)
+    claim = None if unit.shape.required_node else claim_of(unit, base)
+    if claim and claim.blocking and not has_priority_rights(unit):
+        return _guarantee_used(claim, base)
+    failures = []
+    if claim and claim.blocking:
+        failures.append(NoVictims(claim.named, member_at_least=unit.shape.need, any_priority=True))
+    for rights in rights_of(partition, unit, base, claim):
+        eviction = find_eviction(rights)
+        if eviction and not would_only_skip_the_line(rights, eviction):
+            _carry_out(rights, eviction)
+            return None
+        failures.append(NoVictims() if eviction else _diagnose(rights))
+    return _combined(failures) if failures else NoVictims()
 
 
-def victim_rules_for(partition: Partition, unit: Unit) -> VictimRules | None:
-    """None where the limit of a user or group, a cap on jobs, or for a tied task any quota, is in the way."""
-    job, plan = unit.job, after_terminations(partition)
-    if not job.counts_as_running and any(quota.has_no_slot() for quota in job.quotas):
-        return None
-    if unit.shape.required_node:
-        return None if first_refusing(job.quotas, unit.shape, needs_slot=False) else VictimRules(unit, plan)
-    personal = job.quotas[len(job.queue.path_to_root) :]
-    return None if first_refusing(personal, unit.shape, needs_slot=False) else GuaranteeVictimRules(unit, plan)
-
-
-def plan_eviction(partition: Partition, rules: VictimRules) -> Eviction | None:
-    """A plan after which the whole unit fits. Reserved nodes are open to it, so free capacity may suffice."""
-    unit, victim_classes = rules.unit, rules.victim_classes()
-    if isinstance(unit, Gang):
-        return _plan_gang(partition, rules, victim_classes, unit)
-    eviction = Eviction(partition, rules, victim_classes, rules.plan.copy())
-    placed = eviction.seat(unit, partition.node_set.candidates(unit.shape), set())
-    return eviction if placed and eviction.complete() else None
-
-
-def carry_out(partition: Partition, rules: VictimRules, eviction: Eviction) -> None:
-    short = tuple(partition.lanes.names(eviction.short))
-    tasks = [task for victim in eviction.victims for task in victim]
-    evict(
-        partition,
-        tasks,
-        rules.cause,
-        rules.unit.job.id,
-        rules.guarantee_queue.path if rules.guarantee_queue else None,
-        short,
+def would_only_skip_the_line(rights: Rights, eviction: Eviction) -> bool:
+    """A priority is a right to evict, not to take reserved room. Otherwise every small job would, and starve the large."""
+    partition, unit = rights.partition, rights.unit
+    if eviction.victims or rights.cause != "priority" or unit.spec.critical:
+        return False
+    present = Plan(partition.node_set)
+    return not any(present.short(quota, unit.shape) for quota in unit.job.quotas) and bool(
+        plan_unit(partition, unit, present)
     )
-    # Every victim is needed, but what a gang only holds or has been nominated is free at once.
+
+
+def _carry_out(rights: Rights, eviction: Eviction) -> None:
+    partition, unit = rights.partition, rights.unit
+    tasks = [task for victim in eviction.victims for task in victim.all_tasks()]
+    queue = rights.claim.queue.path if rights.claim else None
+    evict(partition, tasks, rights.cause, unit.job.id, queue, tuple(partition.lanes.names(eviction.short)))
+    # Every victim is needed, but a gang's placeholders and nominated members free their room at once.
     must_wait = any(task.state is TERMINATING and not (task.gang or task.elastic_gang) for task in tasks)
-    nominate(partition, rules.unit, eviction.plan, must_wait)
+    nominate(partition, unit, eviction.placements, must_wait)
 
 
-def _plan_gang(
-    partition: Partition, rules: VictimRules, victim_classes: dict[VictimClass, Vector], gang: Gang
-) -> Eviction | None:
-    if plan := plan_unit(partition, gang, rules.plan):
-        eviction = Eviction(partition, rules, victim_classes, plan)
-        return eviction if eviction.complete() else None
-    if not victim_classes:
-        return None
-    members = [task for tasks in members_by_shape(partition.node_set, gang).values() for task in tasks]
-    plans: list[Eviction] = []
-    for nodes in required_domains(gang, partition.node_set):
-        if nodes is None and plans:
-            break
-        eviction = Eviction(partition, rules, victim_classes, rules.plan.copy())
-        eviction.plan.candidate_nodes = nodes
-        placed = all(
-            eviction.seat(task, partition.node_set.by_name() if nodes is None else nodes, set()) for task in members
+def _guarantee_used(claim: Claim, base: Plan) -> NoVictims:
+    left = at_least_zero(claim.queue.guarantee - base.used(claim.queue))
+    lanes = map(lanes_of, each_type(claim.devices or claim.named))
+    too_much = tuple([(left & lane) + (lane & -lane) for lane in lanes])
+    return NoVictims(claim.named, claim.queue, too_much, any_priority=True)
+
+
+def _diagnose(rights: Rights) -> NoVictims:
+    """If one type alone is too scarce, nothing about the others matters."""
+    shape = rights.unit.shape
+    watched = rights.watched | rights.prices.index.shielding_types
+    if could_hold_all(rights):
+        return NoVictims(ALL if rights.has_filter else shape.types | watched)
+    devices = each_type(devices_among(shape.types, rights.partition.lanes))
+    scarce = next((types for types in devices if not could_hold_all(rights, types)), shape.types)
+    too_much = shape.need & lanes_of(scarce) if isinstance(rights.unit, Task) else None
+    return NoVictims(scarce | watched, member_at_least=too_much, any_priority=not rights.spares_by_priority)
+
+
+def _combined(failures: list[NoVictims]) -> NoVictims:
+    """Another unit is ruled out only if each of its rights fails, and a retry is due if any of them may now succeed."""
+    first, *others = failures
+    for other in others:
+        one, two = first.member_at_least, other.member_at_least
+        first = NoVictims(
+            first.retry_types | other.retry_types,
+            member_at_least=None if one is None or two is None else larger_of(one, two),
+            any_priority=first.any_priority and other.any_priority,
         )
-        if placed and eviction.complete():
-            plans.append(eviction)
-    return min(plans, key=Eviction.cost, default=None)
+    return first

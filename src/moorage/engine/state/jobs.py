@@ -42,36 +42,6 @@ TASK_TRANSITIONS: Final = {
     DONE: set(),
 }
 
-NEVER_A_VICTIM: Final = 4
-
-
-def protection_of(spec: TaskGroup) -> int:
-    """The class of a victim; the lowest goes first: ordinary, originator, opted out, both."""
-    return NEVER_A_VICTIM if spec.required_node else spec.originator + 2 * (not spec.preemptible)
-
-
-class VictimClass:
-    """The tasks of one queue that are equally good victims."""
-
-    __slots__ = (
-        "allocated",
-        "largest",
-        "level",
-        "priority",
-        "protection",
-        "queue",
-    )
-
-    def __init__(self, queue: Queue, protection: int, priority: int) -> None:
-        self.queue = queue
-        self.protection = protection
-        self.priority = priority
-        self.level = protection, priority
-        """The lowest goes first."""
-        self.allocated = 0
-        self.largest: Vector = 0
-        """No task in it needs more of any type."""
-
 
 class Task(Struct, eq=False):
     job: Job
@@ -79,7 +49,6 @@ class Task(Struct, eq=False):
     number: int
     spec: TaskGroup
     shape: Shape
-    victim_class: VictimClass
     since: float
     """When its latest wait began."""
     state: TaskState = WAITING

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
-    from moorage.engine.state.jobs import Task, VictimClass
+    from moorage.engine.state.jobs import Task
     from moorage.engine.state.shapes import Shape
 
 K = TypeVar("K")
@@ -20,8 +20,6 @@ NodeShare = tuple[int, int]
 """The resources and the devices that a reservation takes of one node."""
 Availability = tuple[float, int, "Grant | None"]
 """When a node will have capacity, which may be past; how many tasks end before that; and the devices that it gives."""
-Cost = tuple[int, int, int]
-"""The worst class and the highest priority among victims, and the number of tasks."""
 
 
 class BoundedCache(dict[K, V], Generic[K, V]):
@@ -34,17 +32,7 @@ class BoundedCache(dict[K, V], Generic[K, V]):
         return value
 
 
-class EvictionCost(Struct, frozen=True):
-    """What evictions for a shape would have cost on a node that was not the cheapest."""
-
-    cost: Cost
-    victim_classes: frozenset[VictimClass]
-    exposed: frozenset[VictimClass]
-    """Those of the node's victim classes that victims could come from."""
-
-
 class NodeCache(Struct):
     by_deadline: list[Task] | None = None
     availability: BoundedCache[tuple[Shape, NodeShare], Availability | None] = field(default_factory=BoundedCache)
     withheld: BoundedCache[tuple[float, NodeShare], NodeShare] = field(default_factory=BoundedCache)
-    eviction_costs: BoundedCache[Shape, EvictionCost] = field(default_factory=BoundedCache)

@@ -101,6 +101,10 @@ class NodeSet:
         if not (node.registered or node.tasks or node.foreign):
             self.nodes.pop(node.id, None)
 
+    def note_change(self, node: Node) -> None:
+        """Something about the node has changed that is neither an allocation nor a release."""
+        self._changed(node)
+
     def regrant(self, node: Node, user: Task | Foreign, old: Grant, new: Grant) -> None:
         if new is not old:
             user.grant = new

@@ -9,25 +9,22 @@ from typing import TYPE_CHECKING
 from moorage.config.dynamic import after_reload, dynamic_queue
 from moorage.config.policy import Allowance, QueuePolicy
 from moorage.engine.pending.job_orders import JOB_ORDERS, Fifo
-from moorage.engine.state.jobs import Job, Task, VictimClass
+from moorage.engine.state.jobs import Job
 from moorage.engine.state.quota import Quota
-from moorage.engine.vectors import ALL, LANE, WIDTH, Demand, Lanes, Types, Vector, larger_of
+from moorage.engine.vectors import LANE, WIDTH, Lanes, Types, Vector
 from moorage.model.resources import NOTHING, UNLIMITED, Limit, Resources
 
 if TYPE_CHECKING:
     from moorage.engine.pending.heaps import Waitlist
 
 WILDCARD = "*"
-MAX_IDLE_VICTIM_CLASSES = 64
 
 
 class Queue(Quota):
     __slots__ = (
         "_first_whole",
         "_forbidden",
-        "_tidy_at",
         "_wholes",
-        "always_asked",
         "blocked_preemptors",
         "children",
         "draining",
@@ -43,7 +40,6 @@ class Queue(Quota):
         "policy",
         "tracks_usage",
         "user_quotas",
-        "victim_classes",
     )
 
     def __init__(self, policy: QueuePolicy, parent: Queue | None) -> None:
@@ -65,10 +61,6 @@ class Queue(Quota):
         self.jobs: dict[str, Job] = {}
         self.user_quotas: dict[tuple[str | None, str | None], Quota] = {}
         """By user and group, of which one is None."""
-        self.victim_classes: dict[tuple[int, int], VictimClass] = {}
-        self._tidy_at = MAX_IDLE_VICTIM_CLASSES
-        self.always_asked: Types = ALL
-        """Every task in or below it asks for these."""
         self.blocked_preemptors: Waitlist = {}
         """Lines that may preempt once this queue's guarantee has capacity for them."""
         self._first_whole = inf
@@ -80,9 +72,6 @@ class Queue(Quota):
         yield self
         for child in self.children.values():
             yield from child.walk()
-
-    def tasks(self) -> Iterator[Task]:
-        return (task for job in self.jobs.values() if job.used for task in job.tasks.values())
 
     def effective_max(self) -> Limit:
         """The least maximum along the path, for each type that any level names."""
@@ -117,25 +106,6 @@ class Queue(Quota):
             if fraction > largest:
                 largest = fraction
         return largest
-
-    def victim_class(self, protection: int, priority: int, demand: Demand) -> VictimClass:
-        victim_class = self.victim_classes.get((protection, priority))
-        if victim_class is None:
-            if len(self.victim_classes) >= self._tidy_at:
-                self._drop_idle_victim_classes()
-            victim_class = self.victim_classes[protection, priority] = VictimClass(self, protection, priority)
-        if not demand.fits(victim_class.largest):
-            victim_class.largest = larger_of(victim_class.largest, demand.need)
-        if self.always_asked & demand.types != self.always_asked:
-            for queue in self.path_to_root:
-                queue.always_asked &= demand.types
-        return victim_class
-
-    def _drop_idle_victim_classes(self) -> None:
-        """Where each job has a priority of its own, such as its deadline, they would pile up."""
-        in_use = [task.victim_class for job in self.jobs.values() for task in job.tasks.values()]
-        self.victim_classes = {victim_class.level: victim_class for victim_class in dict.fromkeys(in_use)}
-        self._tidy_at = 2 * len(self.victim_classes) + MAX_IDLE_VICTIM_CLASSES + len(in_use) // MAX_IDLE_VICTIM_CLASSES
 
 
 class QueueTree:

@@ -10,7 +10,7 @@ from math import inf
 
 from msgspec import Struct
 
-from moorage.engine.state.jobs import DONE, PLACEHOLDER, Gang, Job, Task, Unit
+from moorage.engine.state.jobs import DONE, PLACEHOLDER, TERMINATING, Gang, Job, Task, Unit
 from moorage.model.events import Drain
 
 _MIN_COMPACTED = 1024
@@ -81,6 +81,16 @@ class NominationRetry(Struct):
         return self.nominations.get(self.unit) is self.tasks
 
 
+class Overdue(Struct):
+    """A terminating task is still there long after its grace period."""
+
+    task: Task
+    attempt: int
+
+    def is_current(self) -> bool:
+        return self.task.state is TERMINATING and self.task.attempt == self.attempt
+
+
 class Patience(Struct):
     """Tasks that give up if they have not started."""
 
@@ -122,6 +132,7 @@ Timer = (
     | PlaceholderTimeout
     | OrphanedPlaceholders
     | NominationRetry
+    | Overdue
     | Patience
     | GateReview
     | DrainStart

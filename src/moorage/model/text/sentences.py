@@ -71,6 +71,7 @@ def describe_eviction(eviction: Preempt) -> str:
     short = f" ({', '.join(eviction.short)})" if eviction.short else ""
     why = {
         "guarantee": f"for job {eviction.for_job}, to restore the guarantee of queue {eviction.queue}{short}",
+        "priority": f"for job {eviction.for_job}, which has a higher priority{short}",
         "required-node": f"for job {eviction.for_job}, which can run only on that node{short}",
         "quota": f"because queue {eviction.queue} was over its maximum{short}",
         "broken-gang": "because its gang had lost a member for too long",
@@ -167,14 +168,16 @@ def _are_free(amount: int, resource: str) -> str:
 def _no_preemption(reason: reasons.NoPreemption, clock: Clock | None) -> str:
     if reason.why == "delay":
         when = f"from {clock(reason.until)}" if clock and reason.until is not None else "once it has waited longer"
-        return f"It may preempt {when}."
+        return f"It only waits out its queue's preemption.delay, and may preempt {when}."
     why = {
         "disabled": "it is switched off",
         "declined": "the task may not preempt",
         "no-guarantee": "its queue has no guarantee of what it asks for",
         "guarantee-used": f"it asks for more than is left of the guarantee of queue {reason.queue}",
-        "not-guaranteed": f"the guarantee of queue {reason.queue} names nothing that is short",
+        "not-guaranteed": f"the guarantee of queue {reason.queue} does not cover what is short",
         "limit": "evicting others would not lift that limit",
+        "protected": f"the tasks that would make room are protected by the guarantee of queue {reason.queue}",
+        "reserved": "its priority lets it evict, but not take room that is reserved",
         "no-victims": "no tasks that it may evict would make enough room",
     }
     return f"Preemption does not help: {why[reason.why]}."

@@ -1,0 +1,177 @@
+"""Every possible victim, by node and by queue and priority. It is brought up to date only when a preemptor reads it."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
+
+from moorage.engine.preemption.victims import (
+    Holding,
+    Victim,
+    VictimGroup,
+    by_order,
+    newest_first,
+    protection_of,
+)
+from moorage.engine.state.jobs import PLACEHOLDER, RUNNING, TERMINATING, Gang, Task
+from moorage.engine.state.node import Node
+from moorage.engine.state.node_set import NodeSet
+from moorage.engine.state.queues import Queue
+from moorage.engine.vectors import Demand, Types
+
+
+class VictimIndex:
+    def __init__(self, node_set: NodeSet) -> None:
+        self.changed: dict[Node, None] = {}
+        """Nodes on which a task has been allocated or has changed its state. Releases are in the node set's log."""
+        self.groups: dict[Queue, dict[tuple[int, Types], VictimGroup]] = {}
+        self.holdings: dict[Node, dict[Victim, Holding]] = {}
+        self.nodes: list[Node] = []
+        """In the order of names, which is that of the bits in a bitmap of nodes."""
+        self.positions: dict[Node, int] = {}
+        self.shielding_types: Types = 0
+        """Those of gang members whose end could leave the rest of their gang less protected."""
+        self._node_set = node_set
+        self._change_seq = -1
+        self._victims: dict[Task | Gang, Victim] = {}
+        self._regrouped: dict[Gang, None] = {}
+        self._stale: dict[Node, None] = {}
+
+    def forget(self, gang: Gang) -> None:
+        """The gang's members have changed."""
+        if victim := self._victims.get(gang):
+            self.changed.update(dict.fromkeys(victim.holdings))
+            self._remove(victim)
+
+    def catch_up(self) -> int | None:
+        """Returns a bitmap of the nodes on which anything has changed, or None if the nodes have been renumbered."""
+        node_set = self._node_set
+        renumbered = node_set.by_name() is not self.nodes and self._renumber()
+        if self._change_seq != node_set.change_seq:
+            if node_set.has_forgotten(self._change_seq):
+                self.changed.update(dict.fromkeys(self.holdings))
+            self.changed.update(dict.fromkeys(node_set.changed_since(self._change_seq)))
+            self._change_seq = node_set.change_seq
+        if not self.changed:
+            return None if renumbered else 0
+        changed, self.changed = self.changed, {}
+        self._stale = changed.copy()
+        for node in changed:
+            self._remove_departed(node)
+        for node in changed:
+            self._add_arrived(node)
+        for gang in self._regrouped:
+            self._add_gang(gang)
+        self._regrouped.clear()
+        return None if renumbered else self.bitmap(self._stale)
+
+    def bitmap(self, nodes: Iterable[Node]) -> int:
+        positions = self.positions
+        return sum([1 << positions[node] for node in nodes if node in positions])
+
+    def nodes_in(self, bitmap: int) -> Iterator[Node]:
+        while bitmap:
+            lowest = bitmap & -bitmap
+            yield self.nodes[lowest.bit_length() - 1]
+            bitmap ^= lowest
+
+    def _renumber(self) -> bool:
+        before, self.nodes = self.nodes, self._node_set.by_name()
+        if before == self.nodes:
+            return False
+        self.positions = {node: position for position, node in enumerate(self.nodes)}
+        for groups in self.groups.values():
+            for group in groups.values():
+                nodes: dict[int, set[Node]] = {priority: set() for priority in group.priorities}
+                for victim in group.victims:
+                    nodes[victim.priority].update(victim.holdings)
+                group.nodes = {priority: self.bitmap(each) for priority, each in nodes.items()}
+        return True
+
+    def _remove_departed(self, node: Node) -> None:
+        serials = node.tasks
+        departed = [
+            victim
+            for victim, holding in self.holdings.get(node, {}).items()
+            for task, serial in holding.tasks.items()
+            if serials.get(task) != serial or task.state is TERMINATING
+        ]
+        for victim in dict.fromkeys(departed):
+            self._remove(victim)
+            if gang := victim.gang or victim.tasks[0].elastic_gang:
+                self._regrouped[gang] = None
+
+    def _add_arrived(self, node: Node) -> None:
+        known = self._victims
+        for task in node.tasks:
+            if task in known or not _is_evictable(task):
+                continue
+            if gang := task.gang:
+                if not ((victim := known.get(gang)) and node in victim.holdings and task in victim.holdings[node].tasks):
+                    self._regrouped[gang] = None
+            else:
+                self._add([task], None, [], task.shape, protection_of(task.spec), task.spec.priority)
+                if task.elastic_gang:
+                    self._regrouped[task.elastic_gang] = None
+
+    def _add_gang(self, gang: Gang) -> None:
+        """A gang goes whole, so it is as hard to evict as the hardest of its tasks."""
+        if gang in self._victims:
+            self._remove(self._victims[gang])
+        if members := list(filter(_is_evictable, gang.members)):
+            elastic = [self._victims[task] for task in gang.elastic_tasks if task in self._victims]
+            extras = [each.tasks[0] for each in elastic]
+            specs = {id(task.spec): task.spec for task in (*gang.members, *extras)}.values()
+            levels = {(protection_of(spec), spec.priority) for spec in specs}
+            demand = Demand(sum([task.shape.need for task in members + extras]))
+            if len(levels) > 1:
+                self.shielding_types |= demand.types
+            self._add(members, gang, elastic, demand, *map(max, zip(*levels, strict=True)))
+
+    def _add(
+        self, tasks: list[Task], gang: Gang | None, elastic: list[Victim], demand: Demand, protection: int, priority: int
+    ) -> None:
+        first = tasks[0]
+        groups = self.groups.setdefault(first.job.queue, {})
+        group = groups.get((protection, demand.types))
+        if group is None:
+            group = groups[protection, demand.types] = VictimGroup(first.job.queue, protection, demand.types)
+        order = protection, priority, len(tasks) + len(elastic), *newest_first(first)
+        victim = self._victims[gang or first] = Victim(tasks, gang, elastic, demand, group, priority, order)
+        for task in tasks:
+            node = task.node
+            assert node
+            if holding := victim.holdings.get(node):
+                holding.tasks[task] = node.tasks[task]
+                holding.need += task.shape.need
+            else:
+                victim.holdings[node] = holding = Holding(victim, {task: node.tasks[task]}, task.shape.need)
+                self.holdings.setdefault(node, {})[victim] = holding
+                self._stale[node] = None
+        insort(group.victims, victim, key=by_order)
+        if priority not in group.nodes:
+            insort(group.priorities, priority)
+        group.nodes[priority] = group.nodes.get(priority, 0) | self.bitmap(victim.holdings)
+
+    def _remove(self, victim: Victim) -> None:
+        group, priority, victims = victim.group, victim.priority, victim.group.victims
+        del self._victims[victim.gang or victim.tasks[0]]
+        position = bisect_left(victims, victim.order, key=by_order)
+        del victims[position]
+        for node in victim.holdings:
+            self._stale[node] = None
+            others = self.holdings[node]
+            del others[victim]
+            if not any(other.group is group and other.priority == priority for other in others):
+                group.nodes[priority] &= ~self.bitmap((node,))
+                if not others:
+                    del self.holdings[node]
+        victim.holdings.clear()  # So that it is freed at once, even while the cycle collector is off.
+        if not any(other.priority == priority for other in victims[max(position - 1, 0) : position + 1]):
+            del group.nodes[priority], group.priorities[bisect_left(group.priorities, priority)]
+        if not victims:
+            del self.groups[group.queue][group.protection, group.types]
+            if not self.groups[group.queue]:
+                del self.groups[group.queue]
+
+
+def _is_evictable(task: Task) -> bool:
+    return task.state is RUNNING or task.state is PLACEHOLDER

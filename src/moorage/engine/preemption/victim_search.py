@@ -1,0 +1,190 @@
+"""Finding victims for one right: by the cheapest nodes, and where that fails by two more thorough searches."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from moorage.engine.planning.gang_search import depends_on_order, needs_search
+from moorage.engine.planning.planner import plan_unit, required_domains
+from moorage.engine.planning.topology import nodes_with_room
+from moorage.engine.preemption.cheapest_nodes import by_cheapest_nodes, could_afford
+from moorage.engine.preemption.eligibility import Rights
+from moorage.engine.preemption.fit_test import FitTest
+from moorage.engine.preemption.guarantees import Guards
+from moorage.engine.preemption.selection import Eviction, Selection
+from moorage.engine.preemption.victims import Victim, by_order, without_followers
+from moorage.engine.state.jobs import Gang, Task
+from moorage.engine.state.node import Node
+from moorage.engine.state.shapes import Shape
+from moorage.engine.vectors import ALL, Demand, Types, Vector, at_least_zero, copies_in, each_type, lanes_of
+
+FEW_VICTIMS = 11
+"""With no more exposed victims than this, every set of them is tried."""
+MAX_SETS_TRIED = 200
+"""With more."""
+
+
+def find_eviction(rights: Rights) -> Eviction | None:
+    """A plan after which the whole unit fits. Reserved nodes are open to it, so it may need no victim."""
+    unit = rights.unit
+    if isinstance(unit, Gang):
+        if not could_hold_all(rights):
+            return None
+        plan = plan_unit(rights.partition, unit, rights.base)
+        if plan and (eviction := Selection(rights).finish(plan.placements)):
+            return eviction
+    eviction = _search(rights)
+    if eviction is None and rights.claim and _could_straddle(rights):
+        return _search(rights.with_guards(Guards(unit.job.queue, rights.base, may_straddle=True)))
+    return eviction
+
+
+def could_hold_all(rights: Rights, types: Types = ALL) -> bool:
+    """False if, in these types alone, some kind of member would lack room even without all the exposed victims."""
+    freeable = rights.prices.freeable(rights.exposed, rights.base)
+    return all(_could_hold(rights, shape, count, types, freeable) for shape, count in rights.shapes.items())
+
+
+def _could_hold(rights: Rights, shape: Shape, count: int, types: Types, freeable: dict[Node, Vector]) -> bool:
+    demand = Demand(shape.need if types == ALL else shape.need & lanes_of(types))
+    same, totals = rights.unit.shape.same, dict[str | None, int]()
+    copies: dict[Vector, int] = {}
+
+    def rooms() -> Iterator[tuple[Node, Vector]]:
+        yield from freeable.items()
+        yield from ((n, rights.base.free(n)) for n in nodes_with_room([demand], rights.base) if n not in freeable)
+
+    for node, free in rooms():
+        if demand.fits(free) and node.penalty(shape) is not None:
+            if free not in copies:
+                copies[free] = copies_in(free, demand.need, count)
+            domain = node.labels.get(same) if same else ""
+            totals[domain] = totals.get(domain, 0) + copies[free]
+            if totals[domain] >= count and domain is not None:
+                return True
+    return False
+
+
+def _could_straddle(rights: Rights) -> bool:
+    guards, types = rights.guards, rights.unit.shape.types
+    return any(
+        guard.guarantee_mask & group.types & types & guards.straddling_types(guard)
+        for group in rights.exposed
+        for guard in guards.of(group.queue)
+    )
+
+
+def _search(rights: Rights) -> Eviction | None:
+    unit, node_set = rights.unit, rights.partition.node_set
+    most_freed = rights.guards.most_freed({group.queue for group in rights.exposed})
+    if isinstance(unit, Gang):
+        if not (rights.exposed and could_afford(rights, node_set.by_name(), most_freed)):
+            return None
+    elif (rest := at_least_zero(unit.shape.need - most_freed)) and not nodes_with_room([Demand(rest)], rights.base):
+        return None
+    if eviction := by_cheapest_nodes(rights, most_freed):
+        return eviction
+    if not (rights.exposed and could_hold_all(rights)):
+        return None
+    if isinstance(unit, Gang) and (rights.has_filter or needs_search(node_set, unit.shape)):
+        selection = _shortest_prefix(rights)
+        if selection is None and not depends_on_order(rights.shapes):
+            return None
+        if selection and (plan := plan_unit(rights.partition, unit, selection.plan)):
+            eviction = selection.finish(plan.placements)
+    return eviction or _SetSearch(rights, most_freed).run()
+
+
+def _shortest_prefix(rights: Rights) -> Selection | None:
+    """The first so many victims in their order that make room for the gang, guarantees aside."""
+    selection, victims = Selection(rights), list(rights.victims())
+    taken: list[list[Victim]] = []
+
+    def fits_with(count: int) -> bool:
+        while len(taken) < count:
+            taken.append(selection.take(victims[len(taken)]))
+        while len(taken) > count:
+            selection.spare(taken.pop())
+        return plan_unit(rights.partition, rights.unit, selection.plan) is not None
+
+    too_few, enough = 0, len(victims)
+    if not fits_with(enough):
+        return None
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if fits_with(middle) else (middle, enough)
+    fits_with(enough)
+    return selection
+
+
+class _SetSearch:
+    """Tries sets of victims depth first, in their order, and leaves a branch as soon as a guarantee forbids it."""
+
+    def __init__(self, rights: Rights, most_freed: Vector) -> None:
+        self._rights = rights
+        self._most_freed = most_freed
+        self._first = list(islice(rights.victims(), MAX_SETS_TRIED))
+        self._budget = 1 << FEW_VICTIMS + 2 if len(self._first) <= FEW_VICTIMS else MAX_SETS_TRIED
+
+    def run(self) -> Eviction | None:
+        for nodes in self._areas():
+            self._budget -= 1
+            if self._budget < 0:
+                break
+            if nodes is not None and not could_afford(self._rights, nodes, self._most_freed):
+                continue
+            selection = Selection(self._rights)
+            selection.plan.candidate_nodes = nodes
+            fit_test = FitTest(self._rights, selection.plan)
+            if eviction := self._extend(selection, fit_test, self._candidates(nodes), self._surely_short(nodes)):
+                return eviction
+        return None
+
+    def _areas(self) -> Iterator[list[Node] | None]:
+        rights = self._rights
+        if isinstance(rights.unit, Gang):
+            yield from required_domains(rights.unit, rights.partition.node_set)
+            return
+        shape = rights.unit.shape
+        nodes = [node for _, _, node in rights.prices.ascending(shape, rights.exposed, rights.base)]
+        if rights.quota_short:
+            nodes += sorted(set(nodes_with_room([shape], rights.base)).difference(nodes))
+        yield from ([node] for node in nodes)
+
+    def _candidates(self, nodes: list[Node] | None) -> list[Victim]:
+        rights = self._rights
+        if nodes is None or len(self._first) <= FEW_VICTIMS:
+            return self._first
+        found = {holding.victim for node in nodes for holding in rights.prices.holdings(node, rights.exposed)}
+        for queue in rights.blocking_queues:
+            found.update(islice(rights.victims(rights.quota_short, queue), FEW_VICTIMS))
+        return sorted((victim for victim in found if not rights.is_own(victim)), key=by_order)[:MAX_SETS_TRIED]
+
+    def _surely_short(self, nodes: list[Node] | None) -> Types:
+        rights = self._rights
+        short = rights.quota_short
+        for types in each_type(rights.unit.shape.types):
+            if nodes is not None and isinstance(rights.unit, Task):
+                short |= rights.unit.shape.short(rights.base.free(nodes[0]))
+            elif not all(_could_hold(rights, shape, count, types, {}) for shape, count in rights.shapes.items()):
+                short |= types
+        return short
+
+    def _extend(self, selection: Selection, fit_test: FitTest, rest: list[Victim], short: Types) -> Eviction | None:
+        for position, victim in enumerate(rest):
+            self._budget -= 1
+            if self._budget < 0:
+                break
+            added = selection.take(victim)
+            if added and not self._rights.guards.refusal_of_all(without_followers(selection.victims), short, ALL):
+                for each in added:
+                    fit_test.update(each)
+                if selection.fits_quota() and (placements := fit_test.find()):
+                    eviction = selection.copy().finish(placements)
+                else:
+                    eviction = self._extend(selection, fit_test, rest[position + 1 :], short)
+                if eviction:
+                    return eviction
+            selection.spare(added)
+            for each in added:
+                fit_test.update(each)
+        return None
