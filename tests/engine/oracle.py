@@ -73,31 +73,35 @@ class Case(Random):
             Identity(labels={"app": self.choice("uv")}), **fields, **self.some(spread=(5, [(Spread(peers()),)]))
         )
 
-    def tasks(self, count, priorities):
-        fields = {"cpu": self.choice((1, 1, 2, 2, 3, 4)), "priority": self.choice(priorities)}
+    def tasks(self, count, is_new):
+        fields = {
+            "cpu": self.choice((1, 1, 1, 2, 2, 2, 3, 4)),
+            "priority": self.choice((0, 1, 1) if is_new else (-1, 0, 0, 0, 1)),
+        }
         fields |= self.some(gpu=(2.5, (1, 1, 2, 0.5)), aligned=(10, (True,)), selector=(12, ({"rack": ["r"]},)))
-        fields |= self.some(originator=(10, (True,)), preemptible=(10, (False,)), critical=(25, (True,)))
+        fields |= self.some(originator=(10, (True,)), preemptible=(10, (False,)))
+        fields |= self.some(critical=(12, (True,))) if is_new else {}
         return builders.tasks(count, **fields, **self.some(constraints=(3, (self.constraints(),))))
 
-    def job(self, name, queue, is_gang, priorities, at=0):
+    def job(self, name, queue, is_gang, at=0):
         if not is_gang:
-            return builders.job(name, self.tasks(1, priorities), queue=queue, at=at)
+            return builders.job(name, self.tasks(1, at > 0), queue=queue, at=at)
         counts = self.choice(((2,), (2,), (3,), (1, 1), (2, 1), (1, 1, 1)))
         fields = self.some(same=(5, ("rack",)), prefer_same=(6, ("rack", ("host", "rack"))))
         fields |= {} if at else self.some(min=(4, (1, 2)))
-        return builders.gang(name, *(self.tasks(count, priorities) for count in counts), queue=queue, at=at, **fields)
+        return builders.gang(name, *(self.tasks(count, at > 0) for count in counts), queue=queue, at=at, **fields)
 
     def world(self):
         """A cluster on which nothing waits but the job `new`, which has just arrived."""
-        asking, names = self.choice(LEAVES), [f"n{number}" for number in range(self.choice((1, 2, 2, 3, 3, 4)))]
+        asking, names = self.choice(LEAVES), [f"n{number}" for number in range(self.choice((1, 2, 2, 3, 3, 3, 4)))]
         world = World(self.config(asking), *map(self.node, names), checked=False, shutdown=1000)
         others = [asking, *self.choices([leaf for leaf in LEAVES if leaf != asking], k=2) * 3]
         for number in range(self.choice((0, 2, 5, 8, 8, 8))):
             if len(world.runs) < MOST_RUNNING:
-                world.apply(self.job(f"old{number}", self.choice(others), self.random() < 0.3, (-1, 0, 0, 0, 1)))
+                world.apply(self.job(f"old{number}", self.choice(others), self.random() < 0.3))
                 if (job := world.engine.job(f"old{number}")) and any(not task.node for task in job.tasks.values()):
                     world.apply(builders.cancel(job.id))
-        new = self.job("new", asking, self.random() < 0.6, (0, 1, 1), at=1)
+        new = self.job("new", asking, self.random() < 0.6, at=1)
         if not new.gang and self.random() < 0.1:
             new = builders.job("new", queue=asking, at=1, cpu=self.choice((1, 2, 4)), required_node=self.choice(names))
         world.until(1).deliver(new)
@@ -110,6 +114,7 @@ class Search:
     def __init__(self, partition, unit):
         self.unit, self.nodes, self.capacity = unit, partition.node_set.by_name(), partition.capacity
         self.placed = [task for node in self.nodes for task in node.tasks]
+        self.usages = {node: node.device_usage for node in self.nodes}
         self.quota_short = rules.over_quota(unit[0].job.quotas, total(unit), self.placed)
         self.placements = cache(self._placements)
 
@@ -170,7 +175,7 @@ class Search:
         for node in {node: None for _, node in placement}:
             here, free = [task for task, on in placement if on is node], rules.room(node, self.placed)
             short[node] = self.quota_short | {name for name, amount in total(here).items() if amount > free[name]}
-            usage = node.device_usage
+            usage = self.usages[node]
             for task in here if node.machine else ():
                 if grant := node.machine.choose(usage, task.shape.request):
                     usage += grant.load
@@ -180,7 +185,10 @@ class Search:
 
     def allows(self, cause, gone, placement, guarantees="straddle"):
         by_node, victims = self.short_by_node(placement), rules.whole_gangs(sorted(gone, key=self.placed.index))
-        if not all(total(v).keys() & self.quota_short or any(task.node in by_node for task in v) for v in victims):
+        serve = (
+            total(victim).keys() & self.quota_short or any(t.node in by_node for t in victim) for victim in victims
+        )
+        if not (self.unit[0].gang or all(serve)):
             return False
         if cause == "guarantee" and not rules.claim_covers(self.unit, by_node, self.placed):
             return False
@@ -189,9 +197,15 @@ class Search:
         capacity = self.capacity if cause == "guarantee" and guarantees == "straddle" else None
         return rules.keeps_guarantees(self.unit, victims, set().union(*by_node.values()), self.placed, capacity)
 
-    def allowed_set(self, cause, guarantees="straddle"):
-        sets = self.minimal_sets(self.reachable(cause))
-        return next((s for s in sets if any(self.allows(cause, s, p, guarantees) for p in self.placements(s))), None)
+    def can_preempt(self, cause, guarantees="straddle"):
+        """True or False. None if it depends on where a gang's members go, since that decides which types are short."""
+        verdicts = [
+            {self.allows(cause, gone, placement, guarantees) for placement in self.placements(gone)}
+            for gone in self.minimal_sets(self.reachable(cause))
+        ]
+        if any(True in each for each in verdicts):
+            return True if {True} in verdicts or not self.unit[0].gang else None
+        return False
 
 
 def judge(seed):
@@ -204,9 +218,9 @@ def judge(seed):
     search = Search(partition, unit)
     fits_now = bool(search.placements(frozenset()))
     causes = rules.causes_of(unit, search.placed)
-    possible = {} if fits_now else {c: gone for c in causes if (gone := search.allowed_set(c)) is not None}
-    protected = not (fits_now or possible) and any(search.allowed_set(cause, "ignore") for cause in causes)
-    strict = "guarantee" in possible and search.allowed_set("guarantee", "strict")
+    possible = {} if fits_now else {cause: search.can_preempt(cause) for cause in causes}
+    unguarded = [] if fits_now or any(possible.values()) else [search.can_preempt(cause, "ignore") for cause in causes]
+    strict = possible.get("guarantee") and search.can_preempt("guarantee", "strict")
     told = world.wait("new")
     world.settle()
     if fits_now:
@@ -218,23 +232,23 @@ def judge(seed):
     assert "new" not in world.running(), "it has started, but does not fit"
 
     why = told.no_preemption.why if told.no_preemption else "never" if getattr(told.cause, "never", 0) else "delay"
-    evictions = world.until(32).decided(Preempt)
-    if not possible:
-        assert not evictions, "it has evicted, but no set of victims is allowed"
+    evictions = [each for each in world.until(32).decided(Preempt) if each.for_job == "new"]
+    depends = ["depends on the placement"] * (None in possible.values())
+    assert (why == "delay") == bool(evictions), told
+    if not evictions:
+        assert not any(possible.values()), f"it could preempt, but says {why}"
         assert all(task.state is WAITING for task in unit)
-        assert why != "delay" and (why == "protected") == protected, told
-        return [f"waited: {why}"]
-    assert evictions, f"it could evict {possible}, but says {why}"
-    assert why == "delay", told
+        assert depends or None in unguarded or (why == "protected") == any(unguarded), told
+        return [f"waited: {why}", *depends]
     cause, gone = evictions[0].cause, frozenset(world.engine.job(e.job).tasks[e.task] for e in evictions)
-    assert cause == next(iter(possible)), possible
+    assert cause in causes and not any(possible[earlier] for earlier in causes[: causes.index(cause)]), possible
     assert gone <= set(search.reachable(cause)), "a victim is out of its reach"
-    assert gone in search.minimal_sets(list(gone)), "the victims are too few or too many"
+    assert gone in search.minimal_sets([task for task in search.placed if task in gone]), "too few or too many victims"
     nominated = {job.tasks[each.task]: partition.node_set.nodes[each.node] for each in world.decided(Nominate)}
     taken = [each for each in search.placements(gone) if _by_shape(dict(each)) == _by_shape(nominated)]
     guarantees = "strict" if strict else "straddle"
     assert any(search.allows(cause, gone, each, guarantees) for each in taken), "the victims are not allowed"
-    return [f"preempted: {cause}", *["straddled"] * (cause == "guarantee" and not strict)]
+    return [f"preempted: {cause}", *depends, *["straddled"] * (cause == "guarantee" and strict is False)]
 
 
 def _by_shape(nodes):

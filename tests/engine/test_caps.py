@@ -31,7 +31,7 @@ CACHES = (
     "state.node.MAX_RANKS",
     "state.node_cache.MAX_CACHED",
     "placement.fragmentation.scores.MAX_CACHED_SCORES",
-    "state.queues.MAX_IDLE_VICTIM_CLASSES",
+    "preemption.node_prices.MAX_REMEMBERED",
     "vectors.MAX_BOUNDS_KEPT",
     "loop.wakeups.MAX_NODES_ASKED",
 )

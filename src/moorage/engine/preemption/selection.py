@@ -9,6 +9,7 @@ from moorage.engine.planning.gang_search import depends_on_order
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest, Placements
 from moorage.engine.preemption.victims import Victim, without_followers
+from moorage.engine.state.jobs import Gang
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
@@ -65,7 +66,8 @@ class Selection:
             return None
         by_node = _short_by_node(placements, rights.base)
         short, victims = _union(by_node.values(), rights.quota_short), without_followers(self.victims)
-        serve = all(
+        # As in kube-scheduler, a lone task evicts on other nodes only for quota.
+        serve = isinstance(rights.unit, Gang) or all(
             victim.demand.types & rights.quota_short or any(task.node in by_node for task in victim.all_tasks())
             for victim in victims
         )
