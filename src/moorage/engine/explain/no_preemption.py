@@ -8,6 +8,7 @@ from moorage.engine.preemption.preempt import would_only_skip_the_line
 from moorage.engine.preemption.victim_search import find_eviction
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.preemption_rights import preemption_delay
+from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import ALL
 from moorage.model.reasons import NoPreemption
 
@@ -32,17 +33,19 @@ def preemption_cause(partition: Partition, unit: Unit) -> NoPreemption | None:
                 return NoPreemption("reserved")
             until = unit.since + preemption_delay(unit, partition.policy.preemption)
             return NoPreemption("delay", until=until) if partition.now < until else None
-    return next(filter(None, map(_obstacle, all_rights)), NoPreemption("no-victims"))
+    if guard := next(filter(None, map(_protecting_queue, all_rights)), None):
+        return NoPreemption("protected", guard.path)
+    if claim and not claim.blocking and not unit.shape.required_node:
+        everything, unguarded = Claim(claim.queue, ALL, 0, 0), NoGuards(unit.job.queue, base)
+        if find_eviction(Rights(partition, unit, base, "guarantee", everything, unguarded)):
+            return NoPreemption("not-guaranteed", claim.queue.path)
+    return NoPreemption("no-victims")
 
 
-def _obstacle(rights: Rights) -> NoPreemption | None:
-    """The guarantee without which there would be a plan: that of a victim's queue, or else the unit's own."""
-    partition, unit, base, claim = rights.partition, rights.unit, rights.base, rights.claim
-    unguarded = NoGuards(unit.job.queue, base)
-    if eviction := find_eviction(rights.with_guards(unguarded)):
-        guards = Guards(unit.job.queue, base, may_straddle=claim is not None)
-        guard = guards.refusal_of_all(eviction.victims, eviction.short, eviction.short)
-        return NoPreemption("protected", guard.path) if guard else None
-    if claim and find_eviction(Rights(partition, unit, base, rights.cause, Claim(claim.queue, ALL, 0, 0), unguarded)):
-        return NoPreemption("not-guaranteed", claim.queue.path)
-    return None
+def _protecting_queue(rights: Rights) -> Queue | None:
+    """If there would be a plan but for the victims' guarantees, a queue whose guarantee forbids it."""
+    leaf, base = rights.unit.job.queue, rights.base
+    if (eviction := find_eviction(rights.with_guards(NoGuards(leaf, base)))) is None:
+        return None
+    guards = Guards(leaf, base, may_straddle=rights.claim is not None)
+    return guards.refusal_of_all(eviction.victims, eviction.short, eviction.short)

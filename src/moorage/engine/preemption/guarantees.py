@@ -77,7 +77,9 @@ class Guards:
     def of(self, leaf: Queue) -> list[Queue]:
         """The queues with a guarantee from a victim's leaf up to, but not including, the preemptor's ancestors."""
         if leaf not in self._guards:
-            self._guards[leaf] = [each for each in leaf.path_to_root if each.guarantee_mask and each not in self._shared]
+            self._guards[leaf] = [
+                each for each in leaf.path_to_root if each.guarantee_mask and each not in self._shared
+            ]
         return self._guards[leaf]
 
     def straddling_types(self, guard: Queue) -> Types:
@@ -97,7 +99,9 @@ class Guards:
         for leaf in leaves:
             most = leaf.used
             for guard in self.of(leaf):
-                capped = guard.guarantee_mask & ~self.straddling_types(guard) if self.may_straddle else guard.guarantee_mask
+                capped = (
+                    guard.guarantee_mask & ~self.straddling_types(guard) if self.may_straddle else guard.guarantee_mask
+                )
                 most -= at_least_zero(most - at_least_zero(self._base.used(guard) - guard.guarantee)) & lanes_of(capped)
             total += most
         return total

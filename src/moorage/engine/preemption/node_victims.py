@@ -15,7 +15,9 @@ _in_order = attrgetter("victim.order")
 def exposed_among(holdings: Iterable[Holding], exposed: Exposed) -> list[Holding]:
     """In the order in which they go."""
     highest = exposed.get
-    return sorted([each for each in holdings if each.victim.priority <= highest(each.victim.group, -inf)], key=_in_order)
+    return sorted(
+        [each for each in holdings if each.victim.priority <= highest(each.victim.group, -inf)], key=_in_order
+    )
 
 
 def victims_on(

@@ -53,7 +53,7 @@ def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
 
 
 def would_only_skip_the_line(rights: Rights, eviction: Eviction) -> bool:
-    """A priority is a right to evict, not to take reserved room. Otherwise every small job would, and starve the large."""
+    """A priority is a right to evict, not to take reserved room, or small jobs would starve the large ones."""
     partition, unit = rights.partition, rights.unit
     if eviction.victims or rights.cause != "priority" or unit.spec.critical:
         return False

@@ -105,7 +105,9 @@ class VictimIndex:
             if task in known or not _is_evictable(task):
                 continue
             if gang := task.gang:
-                if not ((victim := known.get(gang)) and node in victim.holdings and task in victim.holdings[node].tasks):
+                if not (
+                    (victim := known.get(gang)) and node in victim.holdings and task in victim.holdings[node].tasks
+                ):
                     self._regrouped[gang] = None
             else:
                 self._add([task], None, [], task.shape, protection_of(task.spec), task.spec.priority)
@@ -127,7 +129,13 @@ class VictimIndex:
             self._add(members, gang, elastic, demand, *map(max, zip(*levels, strict=True)))
 
     def _add(
-        self, tasks: list[Task], gang: Gang | None, elastic: list[Victim], demand: Demand, protection: int, priority: int
+        self,
+        tasks: list[Task],
+        gang: Gang | None,
+        elastic: list[Victim],
+        demand: Demand,
+        protection: int,
+        priority: int,
     ) -> None:
         first = tasks[0]
         groups = self.groups.setdefault(first.job.queue, {})
