@@ -42,6 +42,8 @@ class ClusterBackend:
         self._context = context
         self._session = Session(context)
         self._jobs = Jobs(self._session.client, self._session.namespace)
+        self._logged: Job | None = None
+        """The job whose log was last read. Reading it again for each task would list all its pods each time."""
 
     def call(self, call: protocol.Call, kind: type[T]) -> T:
         return cast(T, self._session.run(self._answer(call)))
@@ -118,12 +120,14 @@ class ClusterBackend:
         return job
 
     async def _copy_task_log(self, job_id: int, task: int, follow: bool, tail: int | None, emit: Emit[bytes]) -> None:
-        job = await self._job_with(job_id, task)
+        if not (self._logged and self._logged.id == job_id and self._logged.request.has_task(task)):
+            self._logged = await self._job_with(job_id, task)
+        job = self._logged
         position = next(position for position, index in enumerate(job.request.indices()) if index == task)
         copied: set[str] = set()
-        async with JobWatch(self._jobs, job) as watch:
+        async with JobWatch(self._jobs, job, position) as watch:
             async for _, tasks in watch.states():
-                pods = [pod for pod in watch.pods_with_output(position) if pod.key not in copied]
+                pods = [pod for pod in watch.pods_with_output() if pod.key not in copied]
                 copied.update(pod.key for pod in pods)
                 for pod in pods if tail is None else pods[-1:]:
                     await watch.copy_log(pod, emit, follow, tail)

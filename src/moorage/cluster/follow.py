@@ -12,7 +12,7 @@ from moorage.cluster.objects import TaskPod
 from moorage.cluster.session import Emit
 from moorage.cluster.status import as_cancelled, describe, in_order
 from moorage.host.api.jobs import Job, Task
-from moorage.kubernetes.api.retry import ApiError
+from moorage.kubernetes.api.retry import ApiError, retry
 from moorage.model.errors import MoorageError
 
 PAUSE_SECONDS = 0.1
@@ -23,11 +23,11 @@ _NO_LIMIT = aiohttp.ClientTimeout(connect=30)
 
 
 class JobWatch:
-    """Use it with `async with`. It carries on while the API server is away."""
+    """Use it with `async with`. It carries on while the API server is away. With `position`, it sees only one task."""
 
-    def __init__(self, jobs: Jobs, job: Job) -> None:
+    def __init__(self, jobs: Jobs, job: Job, position: int | None = None) -> None:
         self._jobs, self._job = jobs, job
-        self._batches, self._pods = jobs.informers([job.id])
+        self._batches, self._pods = jobs.informers([job.id], position)
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = asyncio.Event()
 
@@ -48,7 +48,8 @@ class JobWatch:
             self._changed.clear()
             batch = next(iter(self._batches.items.values()), None)
             if batch and batch.end():
-                await self._pods.catch_up()  # Its watch may lag behind the Job's.
+                await self.__aexit__()
+                await retry(self._pods.load)  # Their watch may have lagged behind the Job's.
             self._job, tasks = describe(batch, self._pods.items.values()) if batch else (await self._deleted(), [])
             yield self._job, tasks
             if self._job.ended:
@@ -56,10 +57,8 @@ class JobWatch:
             await asyncio.sleep(PAUSE_SECONDS)
             await self._changed.wait()
 
-    def pods_with_output(self, position: int | None = None) -> list[TaskPod]:
-        """Of one task or of all, in the order of their starts."""
-        pods = self._pods.items.values()
-        return in_order(pod for pod in pods if pod.main.container_id and position in (None, pod.position))
+    def pods_with_output(self) -> list[TaskPod]:
+        return in_order(pod for pod in self._pods.items.values() if pod.main.container_id)
 
     async def copy_log(self, pod: TaskPod, emit: Emit[bytes], follow: bool, tail: int | None = None) -> None:
         """With `follow`, until the command has ended. A stream that breaks is taken up after its last line."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from moorage.cluster import manifest
 from moorage.cluster.ledger import Ledger
-from moorage.cluster.objects import FORMAT_VERSION, ID_LABEL, BatchJob, Submission, TaskPod, object_name
+from moorage.cluster.objects import FORMAT_VERSION, ID_LABEL, INDEX, BatchJob, Submission, TaskPod, object_name
 from moorage.cluster.status import as_cancelled, describe
 from moorage.host.api.jobs import Command, Details, Job
 from moorage.host.api.protocol import Enqueue
@@ -76,13 +76,15 @@ class Jobs:
             raise
         return describe(created, ())[0]
 
-    def informers(self, ids: Collection[int] | None) -> tuple[Informer[BatchJob], Informer[TaskPod]]:
-        """Of these jobs and their pods, at least. They are not started."""
-        is_few = ids is not None and 0 < len(ids) <= MAX_SELECTED
-        params = {"labelSelector": f"{ID_LABEL} in ({','.join(map(str, ids or ()))})" if is_few else ID_LABEL}
+    def informers(
+        self, ids: Collection[int] | None, position: int | None = None
+    ) -> tuple[Informer[BatchJob], Informer[TaskPod]]:
+        """Of these jobs at least, and of their pods, or those of one task. They are not started."""
+        jobs = f"{ID_LABEL} in ({','.join(map(str, ids))})" if ids and len(ids) <= MAX_SELECTED else ID_LABEL
+        pods = jobs if position is None else f"{jobs},{INDEX}={position}"
         return (
-            Informer(self.client, self._path, BatchJob, params=params),
-            Informer(self.client, f"{self.core_path}/pods", TaskPod, params=params),
+            Informer(self.client, self._path, BatchJob, params={"labelSelector": jobs}),
+            Informer(self.client, f"{self.core_path}/pods", TaskPod, params={"labelSelector": pods}),
         )
 
     async def read(self, ids: Collection[int] | None = None) -> dict[int, Details]:

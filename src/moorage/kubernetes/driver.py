@@ -75,8 +75,8 @@ class Driver:
         apply, spawn = self._apply, self._background.spawn
         self._writer = writer = Writer(client, self._leadership)
         self._events = events = EventRecorder(writer)
-        refusals = KubeletRefusals(cluster)
-        self._plugins = plugins = [*create_plugins(cluster, apply, writer, spawn), refusals]
+        self._plugins = plugins = create_plugins(cluster, apply, writer, spawn)
+        [refusals] = (plugin for plugin in plugins if isinstance(plugin, KubeletRefusals))
         translator = Translator(cluster, plugins)
         self._users = users = Users(cluster, spawn)
         self._configuration = ConfigWatcher(cluster, apply, users, events)

@@ -13,8 +13,9 @@ from moorage.kubernetes.ha import checkpoint
 from moorage.kubernetes.plugins.dra.objects import MAX_CONSUMERS
 from moorage.kubernetes.plugins.dra.pending_pods import HEAD_START_SECONDS
 from moorage.kubernetes.plugins.dra.plugin import MAX_SECONDS_AFTER_END
+from moorage.kubernetes.plugins.kubelet_refusals import REFUSAL_SECONDS
 from moorage.kubernetes.plugins.node_topology import MAX_UNITS
-from moorage.kubernetes.sync.reconciler import AVOID_NODE_SECONDS, MAX_APP_ID_LENGTH
+from moorage.kubernetes.sync.reconciler import MAX_APP_ID_LENGTH
 from moorage.model.codec import encoder, event_decoder
 from tests.kubernetes.support.builders import node, pod, user_info
 from tests.kubernetes.support.claims import FINALIZER, GPUS, exact, gpu, resource_slice, using, wants
@@ -118,8 +119,9 @@ def test_how_long_pods_stay_off_a_node_that_has_refused_similar_pods(driver):
         refused = pod("refused", nodeName="n1")
         driver.put("nodes", node("n1")).put("pods", refused)
         driver.put("pods", refused | {"status": {"phase": "Failed", "reason": "TopologyAffinityError"}}, pod("next"))
-        assert (await driver.wait(AVOID_NODE_SECONDS / 2)).schedule() == []
-        assert (await driver.wait(AVOID_NODE_SECONDS / 2)).schedule() == ["next"]
+        assert (await driver.wait(REFUSAL_SECONDS / 2)).schedule() == []
+        await driver.wait(REFUSAL_SECONDS / 2)
+        assert (await driver.wait(1)).schedule() == ["next"]
 
     asyncio.run(scene())
 

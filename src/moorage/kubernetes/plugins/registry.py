@@ -8,6 +8,7 @@ from moorage.kubernetes.context.writer import Writer
 from moorage.kubernetes.plugins.constraints import PodConstraints
 from moorage.kubernetes.plugins.disruption_budgets import DisruptionBudgets
 from moorage.kubernetes.plugins.dra.plugin import Claims
+from moorage.kubernetes.plugins.kubelet_refusals import KubeletRefusals
 from moorage.kubernetes.plugins.node_topology import NodeTopology
 from moorage.kubernetes.plugins.volumes.plugin import Volumes
 
@@ -19,4 +20,5 @@ def create_plugins(cluster: Cluster, apply: Apply, writer: Writer, spawn: Spawn)
         NodeTopology(cluster, apply),
         Claims(cluster, apply, writer, spawn),
         DisruptionBudgets(cluster),
+        KubeletRefusals(cluster),
     ]
