@@ -15,7 +15,7 @@ from moorage.cli.clients import TARGET, Target, client, context_option, exit_lik
 from moorage.host.api.jobs import MAX_TASKS, Job
 from moorage.host.api.protocol import Enqueue
 from moorage.host.client.client import Client, SubmitOptions, enqueue_call
-from moorage.host.client.command import STANDARD_INPUT, reads_program_from_input
+from moorage.host.client.command import STANDARD_INPUT, split_at_standard_input
 from moorage.host.client.options import is_in_queue
 from moorage.host.client.terminal import Terminal, in_foreground
 from moorage.model.errors import MoorageError
@@ -95,11 +95,11 @@ def _job_command(act: Callable[[Client, Enqueue], None]) -> click.Command:
     ) -> None:
         if not (command or options["script"]):
             raise click.UsageError("Give a COMMAND, or a script with --script.")
-        if act.__name__ == "submit" and not options["script"] and reads_program_from_input(command):
+        if act.__name__ == "submit" and not options["script"] and (parts := split_at_standard_input(command)):
             if sys.stdin is None or os.isatty(0):
                 raise MoorageError(f"{command[0]} would have nothing to run; give it a script, or use `moorage run`")
-            options["script"], options["interpreter"] = STANDARD_INPUT, [w for w in command if w not in ("-", "-s")]
-            command = ()
+            options["script"], options["interpreter"] = STANDARD_INPUT, parts[0]
+            command = tuple(parts[1])
         jobs = client()
         options["env"] = (dict(os.environ) if jobs.is_local else {}) | dict(map(_variable, variables))
         call = enqueue_call(command, options, jobs.is_local)

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage.host.api.jobs import MAX_DEPENDENCIES, MAX_TASKS, Request
-from moorage.host.client.command import command_for, items_for
+from moorage.host.client.command import command_for, items_for, split_at_standard_input
 from moorage.host.client.options import request_for
 from moorage.model.errors import MoorageError
 
@@ -95,6 +95,20 @@ def test_sbatch_lines_are_found_however_the_script_is_run(tmp_path, words):
         (tmp_path / name).chmod(0o755)
     with pytest.raises(MoorageError, match="line 2: `#SBATCH -t 5` would have no effect"):
         command_for(words, {"folder": tmp_path, "env": {"PATH": f"{tmp_path}:/bin"}}, Request())
+
+
+@pytest.mark.parametrize(
+    ("line", "parts"),
+    [
+        ("/bin/bash -l", (["/bin/bash", "-l"], [])),
+        ("bash -euo pipefail", (["bash", "-euo", "pipefail"], [])),
+        ("sh -e -s -- one", (["sh", "-e"], ["one"])),
+        ("env A=1 python3 -u - one -x", (["env", "A=1", "python3", "-u"], ["one", "-x"])),
+        *((line, None) for line in ("sh -c true", "python -m http", "python -V", "sh job -", "env", "which bash")),
+    ],
+)
+def test_an_interpreter_that_would_run_its_standard_input_is_recognised(line, parts):
+    assert split_at_standard_input(line.split()) == parts
 
 
 def test_a_sweep_must_use_its_lines():

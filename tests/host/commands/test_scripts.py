@@ -19,7 +19,7 @@ def test_a_script_is_copied_and_its_copy_goes_with_its_task(box, tmp_path):
     assert not Path(copy).parent.exists()
 
 
-@pytest.mark.parametrize("words", [["bash"], ["sh", "-e", "-s"], ["--script", "-"]])
+@pytest.mark.parametrize("words", [["bash"], ["--script", "-"]])
 def test_a_script_on_standard_input_runs(box, words):
     job = int(box.cli("submit", *words, input="echo from stdin\nexit 3\n").stdout)
     assert (box.output(job), box.job(job).exit_status) == ("from stdin\n", 3)

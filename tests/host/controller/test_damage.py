@@ -69,6 +69,7 @@ def test_a_ruined_database_is_refused_and_without_it_tasks_keep_their_gpus_and_l
 def test_a_bad_row_costs_only_its_own_job(server):
     server.start(cpus=2)
     bad_job, bad_command, bad_task, good = (server.submit("echo ran", hold=True, count=2) for _ in range(4))
+    bad_item = server.submit("true {}", each=["a"], hold=True)
     follower = server.submit("true", after=[bad_job])
     server.client.hold(bad_task, [0])
     server.stop()
@@ -76,13 +77,16 @@ def test_a_bad_row_costs_only_its_own_job(server):
     server.in_database("UPDATE commands SET command = 7 WHERE job = ?", bad_command)
     server.in_database("UPDATE tasks SET task = '[]'")
     server.in_database("UPDATE facts SET value = 'x' WHERE name = 'memory'")
+    server.in_database("DELETE FROM items")
     client = server.start().client
+    client.release(bad_item)
+    assert "damaged" in client.wait(bad_item).reason
     for job in bad_command, bad_task, good:
         client.release(job)
     ended = [client.wait(job) for job in (bad_job, bad_command, bad_task, good, follower)]
     assert [job.state for job in ended] == ["lost", "failed", "lost", "completed", "cancelled"]
     assert all("damaged" in job.reason for job in ended[:3])
-    assert [job.state for job in client.jobs(limit=9).jobs] == [job.state for job in ended]
+    assert [job.state for job in client.jobs(limit=9).jobs if job.id != bad_item] == [job.state for job in ended]
     assert "cannot start again" in server.cli("requeue", bad_job).stderr
 
 

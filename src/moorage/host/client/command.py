@@ -24,7 +24,8 @@ STANDARD_INPUT = "-"
 # The limit on locked memory is left out: the service raises it for RDMA, and a login's is too small for that.
 _LIMITS = [f"RLIMIT_{name}" for name in ("AS", "CORE", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC", "STACK")]
 _INTERPRETER = re.compile(r"(?:ba|da|z|k|c|tc|fi)?sh|python[0-9.]*|perl|ruby")
-_FLAG_WITHOUT_PROGRAM = re.compile(r"-[elsuvx]*|--login|--norc|--noprofile")
+_FLAG_WITHOUT_PROGRAM = re.compile(r"-[eluvx]*[eluvxo]|--login|--norc|--noprofile")
+_STANDARD_INPUT_WORDS = ("-", "-s", "/dev/stdin")
 _DIRECTIVE = re.compile(rb"^[ \t]*#SBATCH\b.*", re.MULTILINE)
 
 
@@ -108,10 +109,21 @@ def items_for(options: CommandOptions) -> list[bytes]:
     return items
 
 
-def reads_program_from_input(words: Sequence[str]) -> bool:
-    """Whether the command is an interpreter with nothing to run but its standard input, as in `bash <<EOF`."""
-    flags_only = all(map(_FLAG_WITHOUT_PROGRAM.fullmatch, words[1:]))
-    return bool(words and flags_only and _INTERPRETER.fullmatch(Path(words[0]).name))
+def split_at_standard_input(words: Sequence[str]) -> tuple[list[str], list[str]] | None:
+    """If the command runs its standard input, as `bash <<EOF` does: the interpreter, and the arguments."""
+    start = 0
+    if words and Path(words[0]).name == "env":
+        start = next((index for index, word in enumerate(words[1:], 1) if "=" not in word), 0)
+    if not (words and _INTERPRETER.fullmatch(Path(words[start]).name)):
+        return None
+    for index, word in enumerate(words[start + 1 :], start + 1):
+        if word in _STANDARD_INPUT_WORDS:
+            arguments = list(words[index + 1 :])
+            return list(words[:index]), arguments[1:] if arguments[:1] == ["--"] else arguments
+        is_option_name = words[index - 1].startswith("-") and words[index - 1].endswith("o")
+        if not (is_option_name or _FLAG_WITHOUT_PROGRAM.fullmatch(word)):
+            return None
+    return list(words), []
 
 
 def _directory(folder: Word | None) -> Path:

@@ -15,7 +15,7 @@ from moorage.host.api.settings import Settings
 from moorage.host.controller.launch import output_file, task_variables, visible_gpus
 from moorage.host.controller.live_job import LiveJob
 from moorage.host.controller.schema import StoreError
-from moorage.host.controller.store import Store
+from moorage.host.controller.store import DAMAGED, Store
 from moorage.host.machine.node_monitor import NodeMonitor
 from moorage.host.machine.runs import Ended, Runs
 from moorage.host.supervisor.messages import Launch, Record, RunResult, SetTimeLimit, Stop
@@ -160,6 +160,11 @@ class Dispatcher:
         job, request, cgroup = live.job, live.job.request, self._runs.cgroup_path(name)
         if task.devices and not self._machine.lock_gpus(visible_gpus(live, task)):
             return self._give_back(live, task)
+        item = None
+        with suppress(StoreError):
+            item = self._store.item(job.id, task.index) if live.stored.has_items else None
+        if live.stored.has_items and item is None:
+            return self._finish_run(live, task, Record(0, RunResult("not-runnable", 126, time.time(), DAMAGED)))
         launch = Launch(
             owner=live.stored.owner,
             record=str(self._runs.record_path(name)),
@@ -168,7 +173,7 @@ class Dispatcher:
             log_limit=self._settings.log_limit,
             grace=self._grace(live),
             time_limit=request.time,
-            item=self._store.item(job.id, task.index) if live.stored.has_items else None,
+            item=item,
             terminal=live.terminal,
             cpus=self._cpus_for(task),
             numa=task.numa,

@@ -255,8 +255,8 @@ class Driver:
         job.out_of_memory = result.outcome == "failed" and any(task.out_of_memory for task in live.tasks.values())
         job.held_by = None
         self._runtime.outcomes.note(str(job.id), result)
-        if result.outcome != "completed" and job.request.count > 1:
-            # The task that failed may have done so under an earlier engine, and jobs that follow must still know.
+        if result.outcome != "completed":
+            # Jobs that follow must know, also if a task failed under an earlier engine or the last one completed.
             self._runtime.apply(Cancel(str(job.id), at=self._runtime.now()))
         live.detach()
         del self.live_jobs[job.id]

@@ -22,6 +22,9 @@ def recover(runtime: Runtime, store: Store, runs: Runs, driver: Driver, unknown:
     rebooted = store.metadata("boot", str) != boot
     store.stage_metadata("boot", boot)
     found = [driver.track(_load(LiveJob(stored, store.tasks(stored.job.id)), gpus)) for stored in store.unfinished()]
+    for live in found:
+        if live.running:
+            store.stage(live.stored, *live.running.values())
     running = [(live, task) for live in found for task in live.running.values()]
     unknown.adopt(runs.names() - {live.run_name(task) for live, task in running} - driver.on_end.due.keys())
     driver.on_end.recover()

@@ -1,5 +1,6 @@
 """Opens the database of jobs: checks that it is whole, and brings it to the current format."""
 
+import logging
 import os
 import sqlite3
 from pathlib import Path
@@ -34,6 +35,8 @@ _MIGRATIONS = (
 )
 FORMAT_VERSION = len(_MIGRATIONS)
 
+log = logging.getLogger(__name__)
+
 
 class StoreError(MoorageError):
     pass
@@ -47,6 +50,8 @@ def store_error(path: Path, error: sqlite3.Error) -> StoreError:
 def open_database(path: Path, *, was_used: bool) -> sqlite3.Connection:
     """`was_used` says that a server has run on this state, so that an empty file has lost its jobs."""
     if not path.exists():
+        if was_used:
+            log.warning("%s is missing, so the server starts without the jobs that it held", path)
         _create(path)
     elif was_used and not path.stat().st_size:
         raise _damaged(path, "it is empty")
@@ -56,8 +61,11 @@ def open_database(path: Path, *, was_used: bool) -> sqlite3.Connection:
 def _create(path: Path) -> None:
     """It appears whole or not at all. It holds environments, and SQLite gives its side files the same mode."""
     new = path.with_suffix(".new")
-    for stale in (*path.parent.glob(f"{path.name}-*"), *path.parent.glob(f"{new.name}*")):
-        stale.unlink()
+    for unfinished in path.parent.glob(f"{new.name}*"):
+        unfinished.unlink()
+    for side_file in path.parent.glob(f"{path.name}-*"):
+        # The write-ahead log of a database that was moved away may hold its latest jobs.
+        side_file.replace(side_file.with_name(f"old-{side_file.name}"))
     os.close(os.open(new, os.O_RDWR | os.O_CREAT, 0o600))
     _connect(new).close()
     new.rename(path)
