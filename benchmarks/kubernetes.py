@@ -1,11 +1,13 @@
 """Binding speed beside kube-scheduler, failover time, and memory, on a real API server.
 
-    python -m benchmarks.kubernetes [plain anti-affinity spread soft gangs failover memory] [--nodes N] [--pods N]
+    python -m benchmarks.kubernetes [plain anti-affinity spread soft gangs pod-groups failover memory]
+        [--nodes N] [--pods N]
 
 It needs the servers that scripts/test.py installs. Each run has a fresh cluster whose nodes and pods exist before the
 scheduler starts. The rate runs from the first bind to the last, and CPU time includes start-up. kube-scheduler has
 its rate limit lifted; it knows no gangs, so it binds their pods singly. In `soft`, each pod has a preferred
-anti-affinity by host and a ScheduleAnyway spread by zone.
+anti-affinity by host and a ScheduleAnyway spread by zone. In `pod-groups`, every ten pods have a scheduler-plugins
+PodGroup.
 """
 
 import argparse
@@ -21,8 +23,10 @@ import psutil
 from tests.kubernetes.support.builders import node, pod
 from tests.kubernetes.support.helpers import create_all, group, member, ready
 from tests.kubernetes.support.lab import Lab, eventually
+from tests.kubernetes.support.operators import COSCHEDULING, create, custom, in_group, install
 
 PODS_PER_JOB = 50
+PODS_PER_GROUP = 10
 MAX_WATCHES = 1000
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 
@@ -49,6 +53,8 @@ def rules_of(workload, job):
 
 def job_pod(number, workload="plain", **spec):
     job = f"job-{number // PODS_PER_JOB}"
+    if workload == "pod-groups":
+        return in_group(COSCHEDULING, f"group-{number // PODS_PER_GROUP}", f"{job}-{number}", **spec)
     return pod(f"{job}-{number}", labels={"applicationId": job}, **rules_of(workload, job), **spec)
 
 
@@ -87,6 +93,12 @@ def check(workload, placements):
 def race(workload, scheduler_name, nodes, pods):
     """Pods a second, and CPU seconds."""
     with cluster(nodes) as lab:
+        if workload == "pod-groups":
+            install(lab.api, COSCHEDULING)
+            for first in range(0, pods, PODS_PER_GROUP):
+                size = min(PODS_PER_GROUP, pods - first)
+                spec = {"minMember": size, "minResources": {"cpu": size}}
+                create(lab.api, custom(COSCHEDULING, f"group-{first // PODS_PER_GROUP}", spec))
         create_all(lab.api, "pods", [job_pod(n, workload, schedulerName=scheduler_name) for n in range(pods)])
         version = lab.api.call("GET", lab.api.path("pods"), limit=1)["metadata"]["resourceVersion"]
         scheduler = lab.start_scheduler() if scheduler_name == "moorage" else lab.start_kube_scheduler()
@@ -128,7 +140,7 @@ def full_cluster(nodes, pods):
 
 
 def main():
-    races = ["plain", "anti-affinity", "spread", "soft", "gangs"]
+    races = ["plain", "anti-affinity", "spread", "soft", "gangs", "pod-groups"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=[*races, "failover", "memory"])
     parser.add_argument("--nodes", type=int, default=1000)

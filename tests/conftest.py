@@ -2,8 +2,8 @@ import signal
 
 from hypothesis import HealthCheck, settings
 
-# It has its own command, scripts/test_node.py.
-collect_ignore = ["real_node"]
+# They have their own commands in scripts/.
+collect_ignore = ["real_node", "spark"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

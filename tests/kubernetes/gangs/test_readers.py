@@ -222,6 +222,14 @@ async def test_the_replacements_of_a_whole_gang_start_together():
 
 
 @in_a_loop
+async def test_a_pod_beyond_the_minimum_does_not_start_in_the_place_of_a_gang_that_is_ending():
+    world = group_with(cluster(2), minMember=2).put("pods", *map(running, members(2)), *members(1, prefix="extra"))
+    world.put("pods", *(running(each, deletionTimestamp="2030-01-01T00:00:00Z") for each in members(2)))
+    assert world.remove("pods", "default/w0").schedule() == []
+    assert world.remove("pods", "default/w1").schedule() == []
+
+
+@in_a_loop
 async def test_a_gang_is_submitted_once_however_its_pods_arrive():
     world = group_with(cluster(), minMember=50)
     for each in members(60):

@@ -26,7 +26,7 @@ from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Declar
 from moorage.kubernetes.sync.translator import Translator, is_owned_by
 from moorage.kubernetes.sync.users import ANONYMOUS, Users
 from moorage.model.decisions import Reject
-from moorage.model.events import Cancel, Submit, TaskGroup
+from moorage.model.events import Cancel, End, Submit, TaskGroup
 
 TASKS_PER_SUBMIT = 500
 MAX_ID_PART = 400
@@ -111,7 +111,7 @@ class JobGrouper:
         return False
 
     def withdrawn(self, record: PodRecord) -> None:
-        """The pod has gone or cannot start, which may decide whether its gang is complete."""
+        """The pod is going or cannot start, which may decide whether its gang is complete."""
         if record.workload:
             self._changed_gangs[self._id_of(record)] = None
         if record.job:
@@ -206,7 +206,9 @@ class JobGrouper:
 
     def _offer(self, job: JobRecord, records: list[PodRecord]) -> Iterator[None]:
         """Submit the job's new tasks. Until a gang has started, its declaration follows its pods."""
-        workload = job.workload
+        for record, task in job.parked.items():
+            record.task, record.wait_reason = task, None
+        workload, records, job.parked = job.workload, [*job.parked, *records], {}
         if workload and (not job.declaration or (workload.id and not any(map(is_running, job.pods.values())))):
             records = self._declare(job, records)
         # Bound pods go first, because a job that already runs is never rejected.
@@ -247,29 +249,30 @@ class JobGrouper:
 
     def _declare(self, job: JobRecord, arrivals: list[PodRecord]) -> list[PodRecord]:
         """Submit the gang if it is ready and has changed. Returns the pods that are still to be submitted."""
-        for record, task in job.parked.items():
-            record.task, record.wait_reason = task, None
-        arrivals, job.parked = [*job.parked, *arrivals], {}
         records = [record for record in job.pods.values() if record.task]
         try:
             declaration = self._gangs.declare(job, records)
         except PodMustWait as error:
             if not any(record.node for record in records):
                 self._cancel_gang(job)
-                arrivals = records
-            return self._park(job, arrivals, str(error))
+            else:
+                new = set(arrivals)
+                for record in records:
+                    if not (record.node or record in new):
+                        self._apply(End(at=0, job=job.header.id, task=task_name(record.pod)))
+            self._park(job, records, str(error))
+            return [record for record in arrivals if record.node]
         if declaration == job.declaration and set(declaration.members).isdisjoint(arrivals):
             return arrivals
         self._cancel_gang(job)
         return self._submit_gang(job, declaration, records) if records else []
 
-    def _park(self, job: JobRecord, records: list[PodRecord], message: str) -> list[PodRecord]:
-        """Keep the waiting pods from the engine, and return the bound ones."""
+    def _park(self, job: JobRecord, records: list[PodRecord], message: str) -> None:
+        """Keep the waiting pods from the engine."""
         explanation = Explanation(SKIPPED, "incomplete gang", message)
         for record in records:
             if record.task and not record.node:
                 job.parked[record], record.task, record.wait_reason = record.task, None, explanation
-        return [record for record in records if record.node]
 
     def _submit_gang(self, job: JobRecord, declaration: Declaration, records: list[PodRecord]) -> list[PodRecord]:
         assert job.workload
@@ -284,9 +287,10 @@ class JobGrouper:
         except PodMustWait as error:
             if job.workload.id:
                 self._gangs.record(job, None)
-                return self._park(job, records, f"{job.workload.title} cannot be used: {error}")
-            message = f"the annotation {labels.TASK_GROUPS} cannot be used: {error}"
-            self._reject([record for record in records if not record.node], MALFORMED, message)
+                self._park(job, records, f"{job.workload.title} cannot be used: {error}")
+            else:
+                message = f"the annotation {labels.TASK_GROUPS} cannot be used: {error}"
+                self._reject([record for record in records if not record.node], MALFORMED, message)
             return [record for record in records if record.node]
         if not declaration.rules.open:
             self._submit_tasks(job.header, [record for record in others if record.node])

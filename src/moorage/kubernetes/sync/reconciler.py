@@ -230,6 +230,8 @@ class Reconciler:
             self._binder.finish(record)
         if task != record.task or node != record.node:
             record.task, record.node = task, node
+            if task.leaving:
+                self._jobs.withdrawn(record)
             self._apply(Update(at=0, job=record.job.header.id, task=as_reported(record)))
         return None
 
