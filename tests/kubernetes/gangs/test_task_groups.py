@@ -166,7 +166,9 @@ def test_a_ray_cluster_starts_whole_and_a_drained_member_keeps_its_claim(lab, ap
 
 def test_a_new_leader_evicts_no_gang_whose_placeholders_expired_under_the_old_one(lab, api, kubelet):
     def worker(name):
-        annotations = member("worker", group("worker", 3), parameters="placeholderTimeoutInSeconds=1")
+        annotations = member(
+            "worker", group("worker", 3), parameters="placeholderTimeoutInSeconds=1 evictIfBroken=true"
+        )
         return job_pod(name, "gang", annotations=annotations)
 
     api.create("nodes", node("n1", cpu=3))

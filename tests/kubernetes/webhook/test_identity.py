@@ -91,7 +91,7 @@ def test_failing_closed_spares_kube_system_and_our_own_pods(lab, api, user):
     eventually(lambda: api.list("pods", "kube-system"))
     restarted = eventually(lambda: api.list("pods", NAMESPACE))[0]["metadata"]["name"]
     api.delete("pods", restarted, NAMESPACE)
-    eventually(lambda: len({one["metadata"]["name"] for one in api.list("pods", NAMESPACE)} - {restarted}) == 2)
+    eventually(lambda: len({one["metadata"]["name"] for one in api.list("pods", NAMESPACE)} - {restarted}) == 4)
 
 
 def test_settings_say_who_may_speak_for_others(lab, api, webhook, user):

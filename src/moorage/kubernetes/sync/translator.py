@@ -17,6 +17,7 @@ from moorage.kubernetes.context.plugin import Plugin, PodMustWait
 from moorage.kubernetes.gangs.workload import Role
 from moorage.model.events import SetForeign, SetNode, TaskGroup
 
+MAX_SECONDS = 10**12
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 log = logging.getLogger(__name__)
@@ -72,15 +73,16 @@ class Translator:
     def task(self, pod: Pod, node: str | None) -> TaskGroup:
         """Raises PodMustWait, but never with a `node`: what runs is always allocated."""
         spec = pod.spec
-        deadline = spec.active_deadline_seconds
+        deadline, grace = spec.active_deadline_seconds, min(max(spec.termination_grace_period_seconds, 0), MAX_SECONDS)
         task = TaskGroup(
             resources=pod_request(pod),
             priority=spec.priority,
-            time_limit=deadline and min(deadline + max(spec.termination_grace_period_seconds, 0), 10**12),
+            time_limit=deadline and min(deadline + grace, MAX_SECONDS),
             name=task_name(pod),
             since=pod.metadata.creation_timestamp.timestamp(),
             required_node=_only_node(bytes(spec.affinity)) if spec.affinity and is_owned_by(pod, "DaemonSet") else None,
             preemptible=self._allows_preemption(pod),
+            grace_period=grace,
             may_preempt=spec.preemption_policy != "Never",
             critical=spec.priority_class_name in CRITICAL_CLASSES,
             service=_is_service(pod),
