@@ -10,6 +10,7 @@ from moorage.devices.usage import Request
 from moorage.model.decisions import Preempt, Reject
 from moorage.model.events import Observe, SetForeign
 from moorage.model.quantity import GPU
+from moorage.model.text.sentences import describe_wait
 from moorage.model.topology import Claim, ClaimRequest, Container, Device, MatchAttribute
 from tests.devices.support.machines import mig_gpu, slices
 from tests.engine.support import audit
@@ -114,6 +115,7 @@ def test_an_aligned_claim_waits_where_another_would_be_split():
     world.apply(SetForeign("other", "n1", resources(gpu=2), ("gpu0", "gpu3"), at=0))
     world.apply(job("strict", claims=one_of((2, "a")), aligned=True))
     assert not world.running()
+    assert "2 GPUs are free, but only 1 on one NUMA node" in describe_wait(world.engine.explain("strict").waits[0])
     assert world.apply(job("easy", claims=one_of((2, "a")))).running() == {"easy": 1}
 
 

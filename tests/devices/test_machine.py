@@ -42,7 +42,7 @@ def test_devices_alone_may_name_the_numa_nodes():
 
 def test_a_failed_device_is_capacity_but_is_never_chosen():
     host = machine_for(devices=[Device("bad", GPU, healthy=False), Device("good", GPU)])
-    assert (host.capacity, host.usable) == (resources(gpu=2), resources(gpu=1))
+    assert host.capacity == resources(gpu=2)
     assert host.choose(using(host, "good"), request(gpu=0.1)) is None
     grant = host.force(0, request(gpu=1), ["bad"])
     assert host.overbooked(grant.load, grant)

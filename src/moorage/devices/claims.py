@@ -10,11 +10,10 @@ from itertools import islice
 from moorage.devices.allocator import closest, is_aligned, span
 from moorage.devices.claim_filters import Masks, slots_by_value, suitable_slots
 from moorage.devices.claim_search import MAX_STEPS, ClaimSearch
-from moorage.devices.layout import Layout, slots_in, slots_of, union
+from moorage.devices.layout import Layout, slots_in, union
 from moorage.devices.needs import Need
 from moorage.model.quantity import UNIT
-from moorage.model.reasons import Misalignment
-from moorage.model.topology import Claim, ClaimRequest
+from moorage.model.topology import Claim
 
 _VALUES_COMPARED = 8
 
@@ -29,31 +28,12 @@ def claim_slots(layout: Layout, usage: int, claim: Claim, preferred: int) -> tup
     if found is None:
         return None
     width = len(span(layout, union(found)))
-    return found, width <= 1 or width <= _idle_width(layout, claim)
-
-
-def fragmentation(layout: Layout, usage: int, claim: Claim) -> Misalignment | None:
-    """For a refused claim of one partition or share: enough is free in sum, but too little on any one device."""
-    need, *others = claim.needs
-    slots = layout.units.get(need.resource, 0) & layout.counters.devices
-    if others or need.count > 1 or need.admin or not slots:
-        return None
-    shares, held = layout.counters.shares(usage), layout.unpack(usage)
-    parts = sorted({layout.devices[slot].part for slot in slots_of(slots)})
-    each_size = Claim(tuple(ClaimRequest(need.resource, part=part) for part in parts))
-    idle = union(ClaimSearch(layout, usage, each_size).candidates)
-    room = [layout.devices[slot].part for slot in slots_of(idle)]
-    room += [layout.devices[slot].part - shares[slot] for slot in slots_of(slots) if slot in shares]
-    used = sum(
-        shares.get(slot, 0) + layout.devices[slot].part * bool(held[slot])
-        for slot in slots_of(layout.units[need.resource])
-    )
-    free, most = layout.capacity[need.resource] - used, max([0, *room])
-    return Misalignment(need.resource, need.part, free, most, "device") if most < need.part <= free else None
+    return found, width <= 1 or width <= idle_width(layout, claim)
 
 
 @lru_cache(maxsize=4096)
-def _idle_width(layout: Layout, claim: Claim) -> int:
+def idle_width(layout: Layout, claim: Claim) -> int:
+    """The number of NUMA nodes that the claim spans on an idle machine."""
     return len(span(layout, union(ClaimSearch(layout, 0, claim).narrowest() or ())))
 
 

@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from moorage.devices.allocator import Choice, allocate, is_aligned, overcommit, span
-from moorage.devices.claims import claim_slots, fragmentation
+from moorage.devices.claim_diagnosis import claim_misalignment
+from moorage.devices.claims import claim_slots
 from moorage.devices.diagnosis import Diagnosis
 from moorage.devices.kubelet import predict
 from moorage.devices.layout import Layout, cpu_count, load_of, slots_in, slots_of, union
@@ -44,7 +45,6 @@ class Machine:
         self.layout = layout = Layout(numa, devices)
         pools = layout.units
         self.capacity = layout.capacity
-        self.usable = Resources({name: (slots & layout.usable).bit_count() * UNIT for name, slots in pools.items()})
         self.cpus = (layout.pools.get(VCORE, 0) & layout.usable).bit_count()
         self._gpu_slots = list(slots_of(union(pools[name] for name in pools if is_gpu(name)) & layout.usable))
 
@@ -114,7 +114,7 @@ class Machine:
     def misalignment(self, usage: Usage, request: Request) -> Misalignment | None:
         """How a refused request finds enough free, but not together. None if something is plainly short."""
         if claim := self._refused_claim(usage, request):
-            return fragmentation(self.layout, usage, claim)
+            return claim_misalignment(self.layout, usage, claim)
         return self._diagnose(usage, request).misalignment()
 
     def short_types(self, usage: Usage, request: Request) -> frozenset[str]:

@@ -5,6 +5,7 @@ covers those:
 
 - It compares the values of `distinctAttribute` by pointer, and so accepts equal ones.
 - It does not give back a candidate's counters when a taint or a constraint then rejects the candidate.
+- For `All` in any but the first entry of `firstAvailable`, it goes on with the first entry after one device.
 - It does not count the counters of shared devices, and may take one shared device twice for one request.
 - It checks the capacity of a request's nth device against the nth device of the slice. So slices here are uniform and
   long enough, and a shared device has a slice to itself.
@@ -117,11 +118,11 @@ class RandomDevices:
         options = {"schedulerName": "default-scheduler"} if is_probe else {}
         if self.chance(0.12):
             return pod(name, "100m", resources={GPU: str(self.random.randint(1, 3))}, **options), None
-        kinds = [self._gpus, self._gpus, self._mig, self._mig, self._nic, self._nic, self._network]
-        kinds += [self._all, lambda: exact(device_class=ATTACHED)] * is_probe
+        counted_kinds = [self._gpus, self._gpus, self._mig, self._mig, self._nic, self._nic, self._network]
+        kinds = counted_kinds + [self._all, lambda: exact(device_class=ATTACHED)] * is_probe
         requests = {f"r{number}": self.random.choice(kinds)() for number in range(self.random.choice([1, 1, 2, 3]))}
         if self.chance(0.15):
-            requests["r0"] = [("first", requests["r0"]), ("second", self.random.choice(kinds)())]
+            requests["r0"] = [("first", requests["r0"]), ("second", self.random.choice(counted_kinds)())]
         plain = [key for key, each in requests.items() if isinstance(each, dict) and each["selectors"] == cel(PLAIN)]
         counted = [key for key in plain if "count" in requests[key]]
         constraints = [{"matchAttribute": PCIE_ROOT, "requests": counted}] if counted and self.chance(0.5) else []

@@ -57,6 +57,9 @@ class Plugin:
     def forget(self, pod: Pod) -> None:
         """A pod, ours or foreign, is deleted or finished, and the engine has been told. `pod` is its last state."""
 
+    def before_sync(self) -> None:
+        """Called before dirty nodes and pods are translated. A plugin handles changes that it has batched here."""
+
     def caught_up(self) -> None:
         """Called when no node or pod is dirty, before the engine schedules. A plugin applies its own events here."""
 

@@ -70,7 +70,7 @@ class Reconciler:
     def catch_up(self) -> Iterator[None]:
         """Sync all dirty objects to the engine. It yields now and then, for the caller to let other work in."""
         cluster = self._cluster
-        while cluster.dirty_nodes or cluster.dirty_pods:
+        while self._has_dirty_objects():
             nodes, cluster.dirty_nodes = cluster.dirty_nodes, {}
             for name in nodes:
                 self._sync_node(name)
@@ -85,6 +85,11 @@ class Reconciler:
             yield from self._jobs.submit(arrivals)
         for plugin in self._translator.plugins:
             plugin.caught_up()
+
+    def _has_dirty_objects(self) -> bool:
+        for plugin in self._translator.plugins:
+            plugin.before_sync()
+        return bool(self._cluster.dirty_nodes or self._cluster.dirty_pods)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old

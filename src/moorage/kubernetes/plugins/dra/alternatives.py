@@ -5,7 +5,7 @@ from devices that are charged differently, such as the sizes of MIG instance tha
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
 from itertools import islice, product
 from math import prod
@@ -66,7 +66,11 @@ class Alternatives:
         self._inventory = inventory
         self._cache: dict[tuple[object, ...], dict[Claim, Selection]] = {}
         self._prune_at = SPARE_FILTERS
-        inventory.match_handlers += self._cache.clear, on_change
+        self._on_change = on_change
+        self._depends_on_nodes = False
+        """Some cached alternatives depend on which devices are on the same node."""
+        inventory.match_handlers.append(self._invalidate)
+        inventory.pool_handlers.append(lambda pool: self._invalidate() if self._depends_on_nodes else None)
 
     def of(self, claims: Sequence[ResourceClaim], shared: bool, extended: Mapping[str, str]) -> dict[Claim, Selection]:
         """The alternatives for all of a pod's unallocated claims together, best first. Raises PodMustWait.
@@ -95,6 +99,11 @@ class Alternatives:
         self._cache.clear()
         self._prune_at = 2 * len(self._inventory) + SPARE_FILTERS
 
+    def _invalidate(self) -> None:
+        self._cache.clear()
+        self._depends_on_nodes = False
+        self._on_change()
+
     def _find(
         self, claims: Sequence[ResourceClaim], shared: bool, extended: Mapping[str, str]
     ) -> dict[Claim, Selection]:
@@ -104,11 +113,14 @@ class Alternatives:
             for position, claim in enumerate(claims)
             for request in specs[position].requests
         ]
-        _drop_mixes(options)
+        selections: Iterable[Selection] = product(*options)
+        if prod(map(len, options)) > MAX_ALTERNATIVES:
+            self._depends_on_nodes = True
+            selections = _possible_on_one_node(options, self._inventory.trait_sets())
         for constraint in (constraint for spec in specs for constraint in spec.constraints):
             self._inventory.compare(constraint.attribute)
         found: dict[Claim, Selection] = {}
-        for selection in filter(_is_within_limits, product(*options)):
+        for selection in filter(_is_within_limits, selections):
             found.setdefault(_engine_claim(specs, selection, shared), selection)
         if not found:
             limits = f"{MAX_DEVICES_PER_CLAIM} devices for a claim, and {MAX_DEVICES_PER_POD} for a pod"
@@ -206,14 +218,33 @@ def _is_optional(needs: tuple[ClaimRequest, ...]) -> bool:
     return Claim(needs).is_optional
 
 
-def _drop_mixes(options: list[list[Option]]) -> None:
-    """Remove the least preferred mixes until the combinations are within the limit. Raises PodMustWait."""
-    while prod(map(len, options)) > MAX_ALTERNATIVES:
-        with_mixes = [each for each in options if any(option.is_mix for option in each)]
-        if not with_mixes:
-            raise PodMustWait(f"its claims can be met in more than {MAX_ALTERNATIVES} ways, which is Moorage's limit")
-        longest = max(with_mixes, key=len)
-        del longest[max(position for position, option in enumerate(longest) if option.is_mix)]
+def _possible_on_one_node(options: Sequence[Sequence[Option]], nodes: Iterable[Set[str]]) -> list[Selection]:
+    """The selections for which some node has all the traits, cut to the limit by dropping mixes. Raises PodMustWait."""
+
+    def has_mix(positions: Sequence[int]) -> bool:
+        return any(each[at].is_mix for each, at in zip(options, positions, strict=True))
+
+    def offered(each: Sequence[Option], traits: Set[str]) -> list[int]:
+        return [at for at, one in enumerate(each) if all(n.or_unclaimed or n.trait in traits for n in one.needs)]
+
+    too_many = PodMustWait(f"its claims can be met in more than {MAX_ALTERNATIVES} ways, which is Moorage's limit")
+    found: set[tuple[int, ...]] = set()
+    for traits in nodes:
+        choices = [offered(each, traits) for each in options]
+        while prod(map(len, choices)) > MAX_ALTERNATIVES:
+            mixes = [
+                (len(own), at, own) for each, own in zip(options, choices, strict=True) for at in own if each[at].is_mix
+            ]
+            if not mixes:
+                raise too_many
+            _, least_preferred, longest = max(mixes)
+            longest.remove(least_preferred)
+        found.update(product(*choices))
+    ranked = sorted(found, key=lambda positions: (has_mix(positions), positions))
+    if len(ranked) > MAX_ALTERNATIVES and not has_mix(ranked[MAX_ALTERNATIVES]):
+        raise too_many
+    kept = sorted(ranked[:MAX_ALTERNATIVES]) or [(0,) * len(options)]
+    return [tuple(each[at] for each, at in zip(options, positions, strict=True)) for positions in kept]
 
 
 def _is_within_limits(selection: Selection) -> bool:

@@ -25,7 +25,7 @@ def amount_of(text: str) -> int:
 
 
 def clamped_amount(text: str) -> int:
-    """Like `amount_of`, for what another scheduler has written, which is counted whatever it says."""
+    """Like `amount_of`, but a value out of range counts as the nearest in range."""
     return max(0, min(math.ceil(quantity_value(text) * UNIT), MAX_AMOUNT))
 
 

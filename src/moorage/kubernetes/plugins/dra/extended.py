@@ -57,7 +57,7 @@ class ExtendedClaim(Struct):
             name=claim_name(self.pod),
             namespace=pod.namespace,
             annotations={ANNOTATION: "true"},
-            owner_references=(Owner("Pod", pod.name, pod.uid, controller=True),),
+            owner_references=(Owner(api_version="v1", kind="Pod", name=pod.name, uid=pod.uid, controller=True),),
             finalizers=(FINALIZER,),
         )
         return ResourceClaim(metadata, Raw(msgspec.json.encode(ClaimSpec(DeviceClaim(tuple(self.requests))))))

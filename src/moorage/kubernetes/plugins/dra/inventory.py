@@ -1,7 +1,7 @@
 """The cluster's claimable devices by node, and which of them each filter in use matches.
 
 A filter is evaluated here, once for each device. The engine only learns the outcome, as a trait of the device.
-Changes to slices, classes, rules and nodes only mark pools and nodes dirty; they are read again when next asked for.
+Changes to slices, classes, rules and nodes only mark pools and nodes dirty; `refresh` reads them again.
 """
 
 from collections import Counter
@@ -143,6 +143,11 @@ class Inventory:
             known.described = (*own, *(replace(device, healthy=False, numa=()) for device in remote))
         return known.described
 
+    def trait_sets(self) -> set[frozenset[str]]:
+        """The traits that occur together on a node. The empty set stands for the nodes without claimable devices."""
+        by_node = (frozenset(trait for each in self.devices(node) for trait in each.traits) for node in self._nodes)
+        return {frozenset(), *by_node}
+
     def matches(self, device_filter: DeviceFilter) -> Matches:
         if device_filter not in self._matches:
             matches = Matches()
@@ -166,7 +171,7 @@ class Inventory:
             self._describe_again(node)
 
     def refresh(self) -> None:
-        """Read the dirty pools and nodes again. Call this before asking anything."""
+        """Read the dirty pools and nodes again."""
         if not (self._dirty_pools or self._dirty_nodes):
             return
         before = self._summary()
@@ -305,14 +310,15 @@ def _matching(device_filter: DeviceFilter, known: _NodeDevices) -> tuple[dict[Ad
     found, obstacle = {}, None
     for device, cause in (*((device, None) for device in known.usable.values()), *known.unusable):
         try:
-            terms = device_filter.terms(device) if selects(device_filter.selectors, device) else None
+            if not selects(device_filter.selectors, device):
+                continue
         except SelectorError as error:
-            obstacle = f"a selector cannot be evaluated for device {'/'.join(device.address)}: {error}"
-            continue
-        if terms is None:
+            obstacle = cause or f"a selector cannot be evaluated for device {'/'.join(device.address)}: {error}"
             continue
         if cause:
             obstacle = cause
+        elif (terms := device_filter.terms(device)) is None:
+            continue
         elif device.unsupported:
             obstacle = f"device {'/'.join(device.address)} uses a feature that Moorage lacks: {device.unsupported}"
         elif taint := device_filter.untolerated_taint(device):

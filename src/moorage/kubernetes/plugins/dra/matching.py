@@ -5,8 +5,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from moorage.kubernetes.api.quantity import quantity_value
-from moorage.kubernetes.plugins.dra.capacity import Consumption, amount_of, part_consumed
+from moorage.kubernetes.plugins.dra.capacity import Consumption, clamped_amount, part_consumed
 from moorage.kubernetes.plugins.dra.devices import PoolDevice
 from moorage.kubernetes.plugins.dra.objects import (
     DeviceClass,
@@ -33,7 +32,8 @@ class DeviceFilter(Struct, frozen=True):
 
     selectors: tuple[DeviceSelector, ...]
     tolerations: tuple[DeviceToleration, ...]
-    capacity: tuple[tuple[str, str], ...]
+    capacity: tuple[tuple[str, int], ...]
+    """The thousandths that are requested of each."""
     every: bool
     """The request is for all devices that the selectors match."""
     extended_resource: str
@@ -42,7 +42,9 @@ class DeviceFilter(Struct, frozen=True):
     @classmethod
     def of(cls, device_class: DeviceClass, request: ExactRequest, extended_resource: str = "") -> "DeviceFilter":
         selectors = device_class.spec.selectors + request.selectors
-        capacity = tuple(sorted((request.capacity.requests or {}).items()))
+        capacity = tuple(
+            (name, clamped_amount(text)) for name, text in sorted((request.capacity.requests or {}).items())
+        )
         return cls(selectors, request.tolerations, capacity, request.allocation_mode == "All", extended_resource)
 
     def untolerated_taint(self, device: PoolDevice) -> str | None:
@@ -53,17 +55,17 @@ class DeviceFilter(Struct, frozen=True):
 
     def terms(self, device: PoolDevice) -> Terms | None:
         """None if the device lacks a capacity that is requested, or never has that much of it."""
-        requested = {qualified(name, device.driver): text for name, text in self.capacity}
-        for name, text in requested.items():
-            if name not in device.capacity or not 0 <= quantity_value(text) <= quantity_value(device.capacity[name]):
-                return None
+        requested = {qualified(name, device.driver): amount for name, amount in self.capacity}
+        if any(
+            name not in device.capacity or clamped_amount(device.capacity[name]) < requested[name] for name in requested
+        ):
+            return None
         waits = bool(device.listed.binding_conditions)
         if device.shared is None:
             return Terms(waits, device.part, device.resource)
         consumed = {}
         for name, capacity in device.shared.items():
-            text_or_none = requested.get(qualified(name, device.driver))
-            amount = capacity.charge(None if text_or_none is None else amount_of(text_or_none))
+            amount = capacity.charge(requested.get(qualified(name, device.driver)))
             if amount is None:
                 return None
             consumed[name] = amount

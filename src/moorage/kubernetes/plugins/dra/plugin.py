@@ -66,7 +66,6 @@ class Claims(Plugin):
         """Until when a pod that has ended stays charged. Both maps are by the pod's uid."""
 
     def amend_node(self, node: Node, event: SetNode) -> SetNode:
-        self._inventory.refresh()
         devices = self._inventory.devices(node.key)
         if not devices and node.key not in self._described:
             return event
@@ -79,7 +78,6 @@ class Claims(Plugin):
         return replace(event, devices=(*(event.devices or ()), *devices))
 
     def amend_task(self, pod: Pod, task: TaskGroup) -> TaskGroup:
-        self._inventory.refresh()
         extended = None if pod.spec.node_name else self._extended.claim_for(pod)
         if task.hold:
             return self._as_placeholder(task, extended)
@@ -147,8 +145,10 @@ class Claims(Plugin):
         for key in claim_keys(pod):
             self._on_claim(key)
 
-    def caught_up(self) -> None:
+    def before_sync(self) -> None:
         self._inventory.refresh()
+
+    def caught_up(self) -> None:
         self._tracker.report()
         self._alternatives.prune(self._claims.values())
 

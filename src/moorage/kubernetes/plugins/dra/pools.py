@@ -8,6 +8,7 @@ from fractions import Fraction
 from msgspec import Struct
 
 from moorage.kubernetes.api.objects import Node
+from moorage.kubernetes.api.quantity import quantity_value
 from moorage.kubernetes.plugins.dra.capacity import SharedCapacity, amount_of
 from moorage.kubernetes.plugins.dra.devices import PoolDevice
 from moorage.kubernetes.plugins.dra.objects import CounterSet, ResourceSlice, SliceSpec, device_id
@@ -140,6 +141,8 @@ def _set_parts(partitions: Sequence[PoolDevice], totals: Mapping[str, _Totals]) 
 
 
 def _read_capacity(device: PoolDevice) -> None:
+    for text in device.capacity.values():
+        quantity_value(text)
     if device.listed.allow_multiple_allocations:
         device.shared = {name: SharedCapacity.read(each) for name, each in sorted(device.listed.capacity.items())}
     if device.driver == NVIDIA and not device.counters:

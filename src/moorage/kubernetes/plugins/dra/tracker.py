@@ -117,10 +117,13 @@ class AllocationTracker:
 
     def charge(self, key: str, pod: Pod, node: str) -> bool:
         """Make the pod the claim's charged pod, unless another is."""
-        if key not in self.charged:
+        known_pod, known_node = self.charged.get(key, (pod, None))
+        if known_pod.metadata.uid != pod.metadata.uid:
+            return False
+        if known_node != node:
             self.charged[key] = pod, node
             self._report(key)
-        return self.charged[key][0].metadata.uid == pod.metadata.uid
+        return True
 
     def uncharge(self, key: str, pod: Pod) -> None:
         if key in self.charged and self.charged[key][0].metadata.uid == pod.metadata.uid:

@@ -58,11 +58,9 @@ class Writes:
     async def create(self, in_flight: InFlight) -> None:
         """Create the claim for a pod's extended resources, and wait until the cache has it."""
         claim = in_flight.claim
-        body = msgspec.json.decode(msgspec.json.encode(claim))
-        body["metadata"]["ownerReferences"][0]["apiVersion"] = "v1"
         try:
             async with self._slots:
-                await retry(lambda: self._write("POST", claim.path.rpartition("/")[0], body, JSON), _is_worth_retrying)
+                await retry(lambda: self._write("POST", claim.path.rpartition("/")[0], claim, JSON), _is_worth_retrying)
         except ApiError as error:
             if error.status != CONFLICT:  # An earlier attempt, whose answer was lost, has created it.
                 raise
