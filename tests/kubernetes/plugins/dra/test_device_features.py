@@ -78,14 +78,13 @@ def test_an_ordinary_gpu_request_is_served_by_a_device_plugin_or_a_claim_and_cou
     eventually(lambda: gpus_used(scheduler) == 5)
 
 
-def test_an_init_container_that_needs_more_than_the_others_makes_the_claim_as_large_as_the_peak(api, scheduler):
-    add_gpu_node(api, "n1", 3)
+def test_on_kubernetes_1_34_a_larger_init_container_gets_devices_of_its_own(api, scheduler):
+    add_gpu_node(api, "n1", 4)
     body = pod("user", resources={GPU: "1"})
     body["spec"]["initContainers"] = [pod("", resources={GPU: "3"})["spec"]["containers"][0] | {"name": "setup"}]
     api.create("pods", body)
-    eventually(lambda: api.node_of("user") or api.events("user"))
-    assert api.node_of("user"), api.events("user")
-    assert len(devices_of(api, "user")) == 3
+    bound(api, "user")
+    assert len(devices_of(api, "user")) == 4
 
 
 def test_the_claim_of_a_bind_that_failed_is_deleted(lab, api, relay):

@@ -14,6 +14,7 @@ from moorage.kubernetes.api.informer import Informer
 from moorage.kubernetes.api.objects import ExtendedClaimStatus, Metadata, Owner, Pod, RequestMapping
 from moorage.kubernetes.api.pod_requests import pod_request
 from moorage.kubernetes.api.quantity import amounts_of
+from moorage.kubernetes.api.retry import ApiError
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.plugins.dra.objects import (
     FINALIZER,
@@ -74,6 +75,7 @@ class ExtendedResources:
         self._classes = classes.items
         self._class_names: dict[str, str] = {}
         """By the name of each resource that a class serves."""
+        self._borrows_from_several = True
         classes.handlers.append(lambda old, new: self._read_classes())
 
     def claim_for(self, pod: Pod) -> ExtendedClaim | None:
@@ -86,8 +88,13 @@ class ExtendedResources:
             for name, amount in pod_request(pod).items()
             if name in self._class_names and amount <= MAX_DEVICES_PER_CLAIM * UNIT
         }
-        extended = _claim_for(pod, served) if served else None
+        extended = _claim_for(pod, served, self._borrows_from_several) if served else None
         return extended if extended and extended.requests else None
+
+    def note_refusal(self, error: ApiError) -> None:
+        """Kubernetes 1.34 refuses a status that maps one container's resource to several requests."""
+        if "requestMappings" in error.message and "Duplicate value" in error.message:
+            self._borrows_from_several = False
 
     def _read_classes(self) -> None:
         """Of two classes that name one resource, the newer wins, and then the first by name."""
@@ -128,7 +135,7 @@ def without(resources: Resources, names: Collection[str]) -> Resources:
     return Resources({name: amount for name, amount in resources.items() if name not in names})
 
 
-def _claim_for(pod: Pod, class_names: Mapping[str, str]) -> ExtendedClaim:
+def _claim_for(pod: Pod, class_names: Mapping[str, str], from_several: bool) -> ExtendedClaim:
     """An init container borrows the devices of containers that start after it, so the claim is only the pod's peak."""
     extended = ExtendedClaim(pod, [], [])
     containers = [*pod.spec.init_containers, *pod.spec.containers]
@@ -140,7 +147,7 @@ def _claim_for(pod: Pod, class_names: Mapping[str, str]) -> ExtendedClaim:
         for place, resource in enumerate(sorted(container.resources.requests)):
             if resource not in class_names or not (missing := amounts[resource] // UNIT):
                 continue
-            used = _borrow(later[resource], missing) if ends_early else []
+            used = _borrow(later[resource], missing, from_several) if ends_early else []
             if (missing := missing - sum(count for count, _ in used)) > 0:
                 name = f"container-{index}-request-{place}"
                 extended.requests.insert(0, DeviceRequest(name, ExactRequest(class_names[resource], count=missing)))
@@ -150,12 +157,12 @@ def _claim_for(pod: Pod, class_names: Mapping[str, str]) -> ExtendedClaim:
     return extended
 
 
-def _borrow(requests: list[tuple[int, str]], count: int) -> list[tuple[int, str]]:
-    """The smallest request that has `count` devices, or else the largest ones until they have."""
+def _borrow(requests: list[tuple[int, str]], count: int, from_several: bool) -> list[tuple[int, str]]:
+    """The smallest request that has `count` devices, or else, if that is allowed, the largest ones until they have."""
     if enough := [request for request in requests if request[0] >= count]:
         return [min(enough)]
     borrowed = []
-    for request in sorted(requests, reverse=True):
+    for request in sorted(requests, reverse=True) if from_several else ():
         if count > 0:
             borrowed.append(request)
             count -= request[0]

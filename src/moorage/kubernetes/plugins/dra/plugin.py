@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from moorage.kubernetes.api.index import Index
 from moorage.kubernetes.api.objects import Node, Pod
+from moorage.kubernetes.api.retry import ApiError
 from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.engine_link import Apply
@@ -229,7 +230,11 @@ class Claims(Plugin):
         for each in in_flight:
             await self._writes.allocate(each)
         if extended or pod.status.extended_resource_claim_status:
-            await self._writes.set_extended_status(pod, extended.status if extended else None)
+            try:
+                await self._writes.set_extended_status(pod, extended.status if extended else None)
+            except ApiError as error:
+                self._extended.note_refusal(error)
+                raise
         for key in (*(claim.key for claim in allocated), *(each.claim.key for each in in_flight)):
             await wait_until_ready(self._tracker, key, lambda text: self._events.waits_for_devices(pod, text))
 
