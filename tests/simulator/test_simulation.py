@@ -34,6 +34,14 @@ SCENARIOS = {
         [node(), job("x", duration=9, time_limit=2), job("y", time_limit=3)],
         ["0 start x-0", "2 end x-0", "2 start y-0", "5 end y-0"],
     ),
+    "a queue's default time limit ends a task that has neither": (
+        [
+            config(queues(a=0).replace('"name": "a"', '"name": "a", "properties": {"timelimit.default": "7s"}')),
+            node(),
+            job("x"),
+        ],
+        ["0 start x-0", "7 end x-0"],
+    ),
     "tasks of no duration follow one another within the instant": (
         [node(), job("x", count=2, duration=0)],
         ["0 start x-0", "0 end x-0", "0 start x-1", "0 end x-1"],

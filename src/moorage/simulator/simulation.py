@@ -18,7 +18,7 @@ from moorage.model.runs import Run
 from moorage.simulator.decision_totals import DecisionTotals
 from moorage.simulator.input.policy import configure
 from moorage.simulator.input.workload import Workload
-from moorage.simulator.task_ends import TaskEnds, has_timed_tasks
+from moorage.simulator.task_ends import TaskEnds, tasks_may_end
 
 # Steps of scheduling between two reports to the listeners, so that a huge burst streams out and shows its progress.
 _BUDGET = 50_000
@@ -50,7 +50,7 @@ class Simulation:
         self.applied = 0
         """How many of the workload's events have happened."""
         self._ends = TaskEnds(self.engine)
-        self._tasks_end = not workload.is_recording and any(map(has_timed_tasks, self._events))
+        self._tasks_end = not workload.is_recording and tasks_may_end(first_policy, self._events)
 
     def run(self, until: float | None = None) -> None:
         """Go on to the end of the instant `until`, or until nothing can change any more."""

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from heapq import heappop, heappush
 from math import inf
 
+from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
 from moorage.engine.views.jobs import are_first_tasks
-from moorage.model.events import End, Event, Finish, Outcome, Submit, Update
+from moorage.model.events import Configure, End, Event, Finish, Outcome, Submit, Update
 from moorage.model.runs import Run
 
 _Batch = tuple[float, int, str, dict[str, None], Outcome | None]
@@ -14,9 +15,20 @@ _Batch = tuple[float, int, str, dict[str, None], Outcome | None]
 _TIMED_OUT: Outcome = "timed-out"
 
 
-def has_timed_tasks(event: Event) -> bool:
+def tasks_may_end(policy: Policy | None, events: Iterable[Event]) -> bool:
+    """If none can, a burst of starts need not be recorded."""
+    return bool(policy and _may_set_time_limits(policy.text)) or any(map(_gives_run_times, events))
+
+
+def _gives_run_times(event: Event) -> bool:
+    if type(event) is Configure:
+        return _may_set_time_limits(event.yaml)
     groups = event.tasks if type(event) is Submit else (event.task,) if type(event) is Update else ()
     return any(group.duration is not None or group.time_limit is not None for group in groups)
+
+
+def _may_set_time_limits(config: str) -> bool:
+    return "timelimit." in config.lower()
 
 
 class TaskEnds:
