@@ -68,7 +68,7 @@ class KubeletRefusals(Plugin):
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if not old or old.is_finished or (new and not new.is_finished):
             return
-        if new and _was_refused(new):
+        if new and _was_refused(old, new):
             if new.spec.scheduler_name in self.cluster.settings.scheduler_names:
                 self._add_refusal_of(new)
         elif refusals := self._refusals.get(old.spec.node_name):
@@ -133,11 +133,12 @@ def _pinned_types(pod: Pod) -> frozenset[str]:
     return frozenset(name for container in pinned_containers(pod) for name in container.resources)
 
 
-def _was_refused(pod: Pod) -> bool:
+def _was_refused(before: Pod, pod: Pod) -> bool:
     """Kubelets keep adding reasons. What they have in common is that no container was made."""
     status = pod.status
-    never_started = status.reason not in ("", "DeadlineExceeded") and not status.container_statuses
-    is_rejected = never_started or status.message.startswith("Pod was rejected")
+    has_started = before.status.phase == "Running" or status.container_statuses
+    has_reason = status.reason not in ("", "DeadlineExceeded")
+    is_rejected = (has_reason and not has_started) or status.message.startswith("Pod was rejected")
     return status.phase == "Failed" and bool(pod.spec.node_name) and is_rejected
 
 
