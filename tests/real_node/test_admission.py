@@ -22,6 +22,7 @@ def test_a_device_on_both_numa_nodes_is_reached_from_either_and_counts_once(lab,
     api.create("pods", admission_pod("second", 3 - cpus, {NIC: 1}))
     waits(api, "second", saying=NIC)
     api.delete("pods", "first", gracePeriodSeconds=0)
+    lab.report_topology()
     assert verdict(api, "second") == "admitted"
 
 

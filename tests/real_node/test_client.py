@@ -59,11 +59,11 @@ def test_run_streams_the_output_and_returns_the_exit_status(lab, start):
 
 
 def test_the_members_of_a_gang_find_each_other(start):
-    first = "echo $WORLD_SIZE tasks | nc -l -p $MASTER_PORT"
-    second = "until echo rank $RANK is here | nc $MASTER_ADDR $MASTER_PORT 2>/dev/null; do sleep 1; done"
+    first = """nc -l -p $MASTER_PORT -e sh -c 'read line; echo "$line meets rank $RANK of $WORLD_SIZE"'"""
+    second = "until echo rank $RANK | nc $MASTER_ADDR $MASTER_PORT 2>/dev/null; do sleep 1; done"
     script = f"if [ $RANK = 0 ]; then {first}; else {second}; fi"
     output = finish(start("run", "--gang", "--count=2", "--gpus=2", SMALL, "sh", "-c", script))
-    assert sorted(output.splitlines()) == ["2 tasks", "rank 1 is here"]
+    assert output == "rank 1 meets rank 0 of 2\n"
 
 
 def test_an_array_is_throttled_and_retried_and_keeps_its_logs(start, tmp_path):

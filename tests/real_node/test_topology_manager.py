@@ -17,12 +17,16 @@ SETTINGS = [*itertools.product(POLICIES, ("container", "pod")), ("none", "contai
 
 def random_containers(chance):
     def one(name):
-        devices = {GPU: chance.choice([0, 0, 0, 1, 1, 1, 2, 3]), NIC: chance.choice([0, 0, 0, 1])}
+        devices = {GPU: chance.choice([0, 0, 0, 1, 1, 1, 2, 2, 4]), NIC: chance.choice([0, 0, 0, 1])}
         cpu = chance.choice(["10m", "10m", "10m", 1, 1, 2])
         return container(name, cpu, {resource: count for resource, count in devices.items() if count})
 
     first = chance.choice([{}, {}, {"initContainers": [one("init")]}])
-    return first | {"containers": [one(f"main-{number}") for number in range(chance.choice([1, 1, 2]))]}
+    main = [one(f"main-{number}") for number in range(chance.choice([1, 1, 2]))]
+    # Of four GPUs the kubelet takes three at random, and later verdicts would depend on which.
+    if sum(int(each["resources"]["limits"].get(GPU, 0)) for each in main) == 3:
+        main.pop()
+    return first | {"containers": main}
 
 
 def kubelets_verdict(api, name, containers):

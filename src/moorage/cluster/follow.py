@@ -50,7 +50,8 @@ class JobWatch:
             if batch and batch.end():
                 await self.__aexit__()
                 await retry(self._pods.load)  # Their watch may have lagged behind the Job's.
-            self._job, tasks = describe(batch, self._pods.items.values()) if batch else (await self._deleted(), [])
+            job, tasks = describe(batch, self._pods.items.values()) if batch else (None, [])
+            self._job = job if job and job.state != "cancelled" else await self._deleted()
             yield self._job, tasks
             if self._job.ended:
                 return
@@ -58,7 +59,7 @@ class JobWatch:
             await self._changed.wait()
 
     def pods_with_output(self) -> list[TaskPod]:
-        return in_order(pod for pod in self._pods.items.values() if pod.main.container_id)
+        return in_order(pod for pod in self._pods.items.values() if pod.has_started)
 
     async def copy_log(self, pod: TaskPod, emit: Emit[bytes], follow: bool, tail: int | None = None) -> None:
         """With `follow`, until the command has ended. A stream that breaks is taken up after its last line."""
@@ -76,8 +77,9 @@ class JobWatch:
                 await self._jobs.client.exchange("GET", path, params, _NO_LIMIT, partial(reader.read, is_last=is_last))
                 failures = 0
             except ApiError as error:
-                # A kubelet removes the containers of a deleted pod, and their logs with them.
-                if error.status == 404 or (is_last and (not now or now.metadata.deletion_timestamp)):
+                # A kubelet removes the containers of a deleted pod with their logs, and answers 400 if it has none.
+                is_gone = error.status == 400 or not now or now.metadata.deletion_timestamp
+                if error.status == 404 or (is_last and is_gone):
                     return
                 failures += 1
                 if error.status in (401, 403) or (is_last and failures > MAX_LOG_FAILURES):

@@ -106,7 +106,8 @@ class Jobs:
                 raise
             stored = batch.submission()
             command = Command(list(map(os.fsencode, stored.words)), stored.directory.encode(), {}, 0o022)
-            found[job.id] = Details(job, tasks, command)
+            recorded = found[job.id].job if job.state == "cancelled" and job.id in found else job
+            found[job.id] = Details(recorded, tasks, command)
         return {job: found[job] for job in sorted(found) if ids is None or job in ids}
 
     async def details(self, job: int) -> Details:

@@ -16,12 +16,12 @@ from moorage.host.api.jobs import Request
 from moorage.host.api.protocol import Enqueue
 from moorage.host.supervisor.command import THREAD_VARIABLES
 from moorage.kubernetes.context import labels
+from moorage.kubernetes.gangs.references import GANG
 from moorage.model.errors import MoorageError, quoted
 from moorage.model.quantity import GPU
 
 Fields = dict[str, Any]
 
-GANG, ALIGNED = "moorage.io/gang", "moorage.io/numa-aligned"
 GPU_RESOURCE = "moorage.io/gpu-resource"
 """An annotation of the pod template, for GPUs other than NVIDIA's."""
 KEEP_SECONDS = 7 * 86400
@@ -105,7 +105,7 @@ def _pod_template(call: Enqueue, submission: Submission, template: Fields) -> Fi
     request, name = call.request, object_name(submission.id)
     marks, spec = template.get("metadata", {}), template["spec"]
     annotations = marks.get("annotations", {})
-    asked = {labels.QUEUE: request.queue, GANG: request.gang and "true", ALIGNED: request.aligned and "true"}
+    asked = {labels.QUEUE: request.queue, GANG: request.gang and "true", labels.ALIGNED: request.aligned and "true"}
     annotations |= {key: value for key, value in asked.items() if value}
     # A label of the template would win over the annotation that has the job's own queue.
     kept = {key: value for key, value in marks.get("labels", {}).items() if not (request.queue and key == labels.QUEUE)}

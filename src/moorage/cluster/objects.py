@@ -133,6 +133,10 @@ class TaskPod(Object):
         name = self.spec.containers[0].name
         return next((each for each in self.status.container_statuses if each.name == name), ContainerStatus(name))
 
+    @property
+    def has_started(self) -> bool:
+        return bool(self.main.container_id and (self.main.state.running or self.main.state.terminated))
+
     def condition(self, kind: str, status: str) -> Condition | None:
         return next((each for each in self.status.conditions if (each.type, each.status) == (kind, status)), None)
 

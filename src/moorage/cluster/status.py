@@ -8,7 +8,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from moorage.cluster.objects import BatchJob, Submission, TaskPod
-from moorage.host.api.jobs import CANCELLED, LOST, TIMED_OUT, Job, State, Task
+from moorage.host.api.jobs import CANCELLED, LOST, TIMED_OUT, Job, Request, State, Task
 from moorage.host.client.options import queue_path
 
 _NORMAL_WAITS = "ContainerCreating", "PodInitializing"
@@ -46,11 +46,12 @@ def describe(batch: BatchJob, pods: Iterable[TaskPod]) -> tuple[Job, list[Task]]
     job.out_of_memory = any(task.out_of_memory for task in tasks)
 
     end = batch.end()
-    if batch.metadata.deletion_timestamp and not end:
-        job.state = "running" if job.started else "waiting"  # It ends when its pods and the Job have gone.
-        return job, tasks
+    if batch.metadata.deletion_timestamp and not (end or job.running):
+        return as_cancelled(job, "its Job was deleted"), tasks
     if not end:
-        job.state = "running" if job.running else "waiting"
+        # The Job's end follows that of its last pod by a second.
+        is_ending = job.completed + job.failed == job.request.count or (job.request.gang and failures)
+        job.state = "running" if job.running or (job.started and is_ending) else "waiting"
         job.held_by = job.user if batch.spec.suspend else None
         job.reason = next((task.reason for task in tasks if task.state == "waiting" and task.reason), None)
         return job, tasks
@@ -78,13 +79,17 @@ def _tasks(batch: BatchJob, job: Job, latest: dict[int, TaskPod]) -> list[Task]:
         task = _task_of(pod, index) if pod else Task(index, "waiting", job.submitted)
         if position in completed:
             task.state, task.exit_status, task.reason = "completed", 0, None
-        elif task.exit_status and not (position in failed or is_over):
+        elif task.exit_status and not (position in failed or is_over) and _starts_again(task, job.request):
             task.reason = f"it starts again: {task.reason or f'it exited with {task.exit_status}'}"
             task.state, task.exit_status = "waiting", None
         elif position in failed and task.exit_status is None:
             task.state, task.exit_status, task.reason = "lost", LOST, _GONE
         tasks.append(task)
     return tasks
+
+
+def _starts_again(task: Task, request: Request) -> bool:
+    return request.requeue if task.state == "preempted" else task.retries < request.retries
 
 
 def _task_of(pod: TaskPod, index: int) -> Task:

@@ -134,7 +134,7 @@ class Client:
             except (aiohttp.ClientError, TimeoutError) as error:
                 if isinstance(error, aiohttp.ClientSSLError):
                     await self._reload(used)
-                cause = str(error) or "no answer in time"
+                cause = str(error).replace(f" ssl:{used.tls}", "") or "no answer in time"
                 if isinstance(error, aiohttp.ClientConnectorError):
                     self._warn(cause)
                 raise ApiError(f"{method} {path}", NO_ANSWER, cause) from None

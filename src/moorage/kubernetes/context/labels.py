@@ -15,6 +15,7 @@ PLAIN_APP_ID = "applicationId"
 PLAIN_QUEUE = "queue"
 SPARK_APP_ID = "spark-app-selector"
 
+ALIGNED = "moorage.io/numa-aligned"
 AUTOSCALER_POD = "moorage.io/stand-in"
 
 _UNIQUE_ENDING = "-uniqueautogen"
