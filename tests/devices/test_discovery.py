@@ -138,7 +138,7 @@ def test_this_machine_is_found_and_drawn():
 
 
 def test_a_driver_that_does_not_start_is_named(gpus, monkeypatch):
-    assert Nvml().fault is None
+    assert Nvml().error is None
     monkeypatch.setattr(Driver, "nvmlInitWithFlags", lambda *_: pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    assert "version mismatch" in Nvml().fault
+    assert "version mismatch" in Nvml().error

@@ -91,7 +91,7 @@ def _session() -> Iterator[None]:
 
 class Nvml:
     def __init__(self) -> None:
-        self.fault: str | None = None
+        self.error: str | None = None
         """Why there are no GPUs although NVIDIA's library is installed, as after an upgrade without a reboot."""
         self.warnings: list[str] = []
         """The GPUs that are left out, or whose links are unknown, each with the cause."""
@@ -104,7 +104,7 @@ class Nvml:
                     self._add_gpu(index)
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-                self.fault = f"NVIDIA's GPUs cannot be used: {error}"
+                self.error = f"NVIDIA's GPUs cannot be used: {error}"
 
     def gpus(self) -> tuple[Device, ...]:
         """In PCI order, with their UUIDs as ids. Their NUMA nodes are for sysfs to tell."""

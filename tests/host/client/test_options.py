@@ -84,7 +84,7 @@ def test_chosen_indices_are_kept_as_ranges(indices):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_the_lines_of_a_sweep_are_read_as_editors_save_them(tmp_path, encoding, newline):
-    (tmp_path / "lines").write_bytes(newline.join(["", "é 1", " ", "b"]).encode(encoding))
+    (tmp_path / "lines").write_bytes(newline.join(["", "é 1 ", " ", "b"]).encode(encoding))
     assert items_for({"each": tmp_path / "lines"}) == ["é 1".encode(), b"b"]
 
 

@@ -43,6 +43,14 @@ def test_every_interface_shows_how_a_job_ended(server):
     assert (row.split()[0], row.split()[3]) == (str(jobs["cancelled"]), "cancelled")
 
 
+def test_the_pages_and_the_api_know_why_a_gated_job_waits(box):
+    held = box.submit("true", hold=True)
+    follower = box.submit("true", after=[held])
+    assert "on hold" in get(box, f"/jobs/{held}")
+    [wait] = json.loads(get(box, f"/api/v1/jobs/{follower}/explanation"))["waits"]
+    assert wait["cause"] == {"type": "dependency", "dependencies": [{"job": str(held)}]}
+
+
 def test_yunikorns_routes_and_the_metrics_count_failures(server):
     (server.folder / "sitecustomize.py").write_text(SHORT_LINGER)
     server.env["PYTHONPATH"] = str(server.folder)

@@ -6,6 +6,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
+from moorage.model.errors import MoorageError
 from tests.support import moorage, require
 
 HERE = Path(__file__).parents[1] / "support"
@@ -30,6 +33,25 @@ def test_its_state_opens_whole_and_its_unfinished_jobs_go_on(server):
     assert array.tasks[1].devices == ("GPU-00000000",)
     assert (server.log(2), server.log(3)) == ("0\n2\n", "later\n")
     assert server.submit("true") == 5
+
+
+@pytest.mark.parametrize("reason", ["null", '"it was evicted"'])
+def test_its_running_task_is_adopted_and_gets_no_message_but_a_stop(server, reason):
+    """This process stands in for its supervisor, which took anything on the pipe for an order to stop."""
+    require(os.geteuid() == 0, "root, who owns the stored jobs")
+    (server.state / "runs").mkdir(parents=True)
+    script = (HERE / "version_1.sql").read_text().replace('"time":null', '"time":1e9')
+    with closing(sqlite3.connect(server.state / "jobs.sqlite")) as database:
+        database.executescript(script.replace('"exit_status":null,"reason":null}\'', f'"reason":{reason}}}\''))
+    (server.state / "runs/2-1.1.json").write_text(f'{{"shepherd":{os.getpid()}}}')
+    os.mkfifo(server.state / "runs/2-1.1")
+    with os.fdopen(os.open(server.state / "runs/2-1.1", os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        client = server.start("--keep-days", 36_500, cpus=2, gpus=2).client
+        with pytest.raises(MoorageError, match="can only be stopped"):
+            client.signal(2, "USR1")
+        assert (server.job(2).running, pipe.read() is None) == (1, reason == "null")
+        client.cancel(2)
+        assert pipe.read()
 
 
 def test_a_private_server_takes_up_its_settings(server):

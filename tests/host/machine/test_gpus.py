@@ -46,10 +46,11 @@ def test_two_servers_never_give_out_the_same_gpu(server, tmp_path_factory):
         late = other.submit("echo $CUDA_VISIBLE_DEVICES; exec sleep 600", gpus=1, count=2, hold=True)
         first = server.submit("echo $CUDA_VISIBLE_DEVICES; exec sleep 600", gpus=1)
         taken = eventually(lambda: server.log(first))
-        server.restart()
+        server.kill()
         other.client.release(late)
         assert {eventually(lambda: other.log(late)), taken} == {"0\n", "1\n"}
         assert "by a job of another Moorage server" in other.cli("why", late).stdout
+        assert server.start().job(first).state == "running"
         server.client.cancel(first)
         eventually(lambda: sorted(other.log(late).split()) == ["0", "1"])
 

@@ -103,7 +103,7 @@ def items_for(options: CommandOptions) -> list[bytes]:
     elif each == STANDARD_INPUT == options.get("script"):
         raise MoorageError("--each and --script cannot both read standard input")
     else:
-        items, where = [line for line in _read_file(each).splitlines() if line.strip()], os.fspath(each)
+        items, where = [line.rstrip() for line in _read_file(each).splitlines() if line.strip()], os.fspath(each)
     if not 0 < len(items) <= MAX_TASKS:
         raise MoorageError(f"{where} has {len(items):,} lines, and a job needs from 1 to {MAX_TASKS:,} tasks")
     return items
@@ -159,7 +159,7 @@ def _read_script(source: Word | bytes) -> tuple[str, bytes]:
     if not text.strip():
         raise MoorageError("the script is empty, so the job would run nothing")
     # A shell takes the carriage returns of a file from Windows for parts of its words.
-    return name, text.replace(b"\r\n", b"\n") if text.partition(b"\n")[0].endswith(b"\r") else text
+    return name, re.sub(rb"\r\n?", b"\n", text) if b"\r" in text.partition(b"\n")[0] else text
 
 
 def _interpreter_of(script: bytes) -> list[str]:

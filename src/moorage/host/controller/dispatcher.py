@@ -76,7 +76,7 @@ class Dispatcher:
                 # A power cut may have taken the record with it, so after one its absence proves nothing.
                 record = Record(0, RunResult("lost", LOST, time.time()))
             return self._finish_run(live, task, record)
-        self._machine.lock_gpus(task.devices)
+        self._machine.lock_gpus(task.devices, adopted=True)
         if live.must_stop(task):
             self.stop(live, task)
         elif live.job.request.time and not self._runs.can_only_stop(name):
@@ -178,6 +178,7 @@ class Dispatcher:
             cpus=self._cpus_for(task),
             numa=task.numa,
             devices=task.devices,
+            gpu_locks=self._machine.locks.names(task.devices),
             memory=request.memory,
             cgroup=str(cgroup) if cgroup else None,
             output=output_file(request.output, job, task),
@@ -233,5 +234,7 @@ class Dispatcher:
                 self._runs.kill_leftovers(name, record)
                 record = Record(0, RunResult("lost", LOST, time.time()), usage=record.usage)
         if task.devices:
-            self._machine.unlock_gpus_except({device for each in self._allocated.values() for device in each.devices})
+            self._machine.locks.release_all_but(
+                {device for each in self._allocated.values() for device in each.devices}
+            )
         self._ended(live, task, record)

@@ -88,16 +88,16 @@ class Caller:
 
 
 class SocketServer:
-    def __init__(self, folder: Path, *, shared: bool) -> None:
+    def __init__(self, directory: Path, *, shared: bool) -> None:
         """Callers queue up from now on. Unless it is `shared`, only the server's own user is served."""
         self.connections: Counter[int] = Counter()
         self.calls = 0
         self._shared = shared
-        self._path = folder / SOCKET
+        self._path = directory / SOCKET
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
         self._path.unlink(missing_ok=True)
-        with socket_address(folder) as address:
+        with socket_address(directory) as address:
             self._socket.bind(address)
         self._path.chmod(0o666 if shared else 0o600)
         self._socket.listen(socket.SOMAXCONN)

@@ -49,15 +49,15 @@ class NodeMonitor:
         self._hardware = replace(found, devices=tuple(usable))
         self._polled = self.gpus.numbers.keys() & {gpu.id for gpu in nvidia}
         real = self._polled if topology else self.gpus.numbers
-        self._locks = GpuLocks(
+        self.locks = GpuLocks(
             {gpu.id: gpu.id if gpu.id in self._polled else gpu.address for gpu in found.devices if gpu.id in real}
         )
 
         self._unhealthy = {device.id for device in self._hardware.devices if not device.healthy}
         self._foreign_pids: dict[str, list[int]] = {}
         self._foreign_users: dict[str, str] = {}
-        fault = None if topology else self._nvml.fault
-        self.error = fault and f"{fault}; fix that, and restart the server"
+        error = None if topology else self._nvml.error
+        self.error = error and f"{error}; fix that, and restart the server"
         self._warnings = [*([] if topology else self._nvml.warnings), *filter(None, [self.error])]
         for warning in self._warnings:
             log.warning("%s", warning)
@@ -73,14 +73,11 @@ class NodeMonitor:
         used = [f"{gpu} is used outside the queue, by {user}" for gpu, user in self._foreign_users.items()]
         return used + [f"{gpu} is unhealthy" for gpu in sorted(self._unhealthy)] + self._warnings
 
-    def lock_gpus(self, devices: Collection[str]) -> bool:
+    def lock_gpus(self, devices: Collection[str], *, adopted: bool = False) -> bool:
         """If another server has just taken one of them, the engine is told."""
-        if not (acquired := self._locks.acquire(devices)):
+        if not (acquired := self.locks.acquire(devices, adopted=adopted)):
             self._report_foreign()
         return acquired
-
-    def unlock_gpus_except(self, devices: Collection[str]) -> None:
-        self._locks.release_all_but(devices)
 
     async def watch(self, has_jobs: Callable[[], bool]) -> None:
         while self.gpus.numbers:
@@ -113,7 +110,7 @@ class NodeMonitor:
 
     def _report_foreign(self) -> None:
         users = {gpu: _processes(pids) for gpu, pids in self._foreign_pids.items() if pids}
-        users |= dict.fromkeys(self._locks.held_by_others(), "a job of another Moorage server")
+        users |= dict.fromkeys(self.locks.held_by_others(), "a job of another Moorage server")
         for gpu in sorted(self._foreign_users.keys() - users.keys()):
             self._runtime.apply(RemoveForeign(_foreign_id(gpu), at=self._runtime.now()))
         for gpu in sorted(users.keys() - self._foreign_users.keys()):

@@ -5,6 +5,7 @@ psutil finds descendants by reading every process of the machine, and it would b
 
 import ctypes
 import os
+import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,17 @@ def prefer_memory(numa: Sequence[int]) -> None:
         # A kernel that refuses the preference must not leave that of the task before.
         if _syscall(ctypes.c_long(_SET_MEMPOLICY), ctypes.c_long(mode), mask, ctypes.c_ulong(words * 64 + 1)) and numa:
             prefer_memory(())
+
+
+def bind_abstract_name(name: str) -> socket.socket | None:
+    """A socket that holds the name until it is closed. None if another has it."""
+    holder = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    try:
+        holder.bind(f"\0{name}")
+    except OSError:
+        holder.close()
+        return None
+    return holder
 
 
 def can_find_children() -> bool:

@@ -57,14 +57,14 @@ class Log:
 
     def _store(self, output: bytes) -> tuple[bytes, str]:
         """What could not be stored, and why."""
-        room = self._limit - os.fstat(self._open()).st_size
-        if room > 0:
+        space = self._limit - os.fstat(self._open()).st_size
+        if space > 0:
             if not self._disk_has_space(len(output)):
                 return output, _LOW_DISK
             if self._gap:
                 self._close_gap(self._tail)
-            self._append(output[:room])
-        return output[max(room, 0) :], f"a log may have at most {self._limit:,} bytes (`moorage serve --log-limit`)"
+            self._append(output[:space])
+        return output[max(space, 0) :], f"a log may have at most {self._limit:,} bytes (`moorage serve --log-limit`)"
 
     def _close_gap(self, tail: bytes) -> None:
         missing = self._gap - len(tail)

@@ -40,6 +40,8 @@ class Launch(Struct, frozen=True):
     cpus: tuple[int, ...] = ()
     numa: tuple[int, ...] = ()
     devices: tuple[str, ...] = ()
+    gpu_locks: tuple[str, ...] = ()
+    """The names by which other servers see that these devices are taken."""
     memory: int = 0
     cgroup: str | None = None
     output: OutputFile | None = None

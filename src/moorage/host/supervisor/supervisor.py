@@ -98,10 +98,12 @@ class Supervisor:
             self._output, self._streams = _capture(launch.owner.uid)
         limited = self._cgroup is not None and self._cgroup.create(launch.memory, launch.cpus)
         record = RecordFile(launch)
-        with ExitStack() as script_copy:
+        with ExitStack() as resources:
+            for lock in filter(None, (linux.bind_abstract_name(f"{name}/{os.getpid()}") for name in launch.gpu_locks)):
+                resources.enter_context(lock)
             try:
                 record.write()
-                self._main_process = self._start(command, script_copy, starter)
+                self._main_process = self._start(command, resources, starter)
             except OSError:
                 Path(launch.record).unlink()
                 raise
@@ -117,12 +119,12 @@ class Supervisor:
         record.finish(result, self._meter.total())
         return result
 
-    def _start(self, command: Command | None, script_copy: ExitStack, starter: Executor) -> int:
+    def _start(self, command: Command | None, resources: ExitStack, starter: Executor) -> int:
         """A start can hang on a network file system, and the task must still end when it is told to."""
         try:
             if command is None:
                 raise NotRunnable("cannot read the job's command", ValueError("its row in the database is damaged"))
-            command = script_copy.enter_context(task_command(command, self._launch))
+            command = resources.enter_context(task_command(command, self._launch))
             starting = starter.submit(spawn, command, self._launch, self._streams, self._cgroup)
             while not wait([starting], START_WATCH_SECONDS).done:
                 now = time.monotonic()
