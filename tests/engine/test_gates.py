@@ -110,11 +110,11 @@ def test_a_drained_node_or_device_takes_no_new_task():
     assert [place.devices for place in world.decided(Place)] == [("gpu1",)]
     assert (
         world.why("j")
-        == "There is no room for it, with gpu0 of m (fan) drained. Preemption does not help: " + NO_GUARANTEE
+        == "No task starts on gpu0 of m (fan), which is drained. Preemption does not help: " + NO_GUARANTEE
     )
     assert world.apply(job("both", gpu=2)).wait("both").cause.parts == (reasons.DrainedPart("m", "gpu0", "fan"),)
     world.apply(Drain("m", at=1), Resume("m", ("gpu0",), at=1), job("cpu", at=1))
-    assert (world.running(), world.why("cpu")) == ({"j": 1}, "There is no room for it, with m drained.")
+    assert (world.running(), world.why("cpu")) == ({"j": 1}, "No task starts on m, which is drained.")
     assert world.apply(Resume("m", at=2)).running() == {"j": 2, "cpu": 1}
 
 

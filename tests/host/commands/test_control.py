@@ -83,7 +83,7 @@ def test_a_drained_machine_queues_jobs_and_says_why_even_after_a_crash(server):
     assert server.cli("drain", "--reason", "new driver").stdout == "the machine is drained: new driver\n"
     job = server.submit("true")
     server.restart()
-    assert "(new driver) drained" in server.cli("why", job).stdout
+    assert "(new driver), which is drained" in server.cli("why", job).stdout
     assert (server.job(running).state, server.job(job).state) == ("running", "waiting")
     assert server.client.dry_run().start is None
     assert server.cli("resume").returncode == 0
@@ -95,6 +95,7 @@ def test_a_drained_gpu_is_passed_over_and_a_coming_drain_holds_only_long_jobs(bo
         box.client.drain([0, 1, 3])
         assert set(box.output(box.submit("echo $CUDA_VISIBLE_DEVICES", gpus=1, count=3)).split()) == {"2"}
         assert "there is no GPU 4" in box.cli("drain", "--gpu", 4).stderr
+        assert "drained from 2999-01-31 09:00:00" in box.cli("drain", "--at", "2999-01-31 09:00").stdout
         assert "the machine is drained from " in box.cli("drain", "--at", "+1h").stdout
         long, short = box.submit("true", time="2h"), box.submit("true", time="30m")
         assert box.client.wait(short).state == "completed"

@@ -25,7 +25,7 @@ class Drains:
     def drain(self, gpus: Sequence[int], start: float | None, reason: str) -> None:
         """`start` is by the wall clock, which may have been set since the server started."""
         now = self._runtime.now()
-        start = None if start is None or start <= time.time() else now + start - time.time()
+        start = None if start is None or start <= time.time() else start + round(now - time.time())
         targets: list[tuple[str, ...]] = [(device,) for device in self._machine.gpus.devices_of(gpus)] or [()]
         new = [Drain(self._machine.name, devices, start, reason, at=now) for devices in targets]
         self._replace([drain for drain in self._drains if drain.devices not in targets] + new)

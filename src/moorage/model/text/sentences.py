@@ -119,7 +119,7 @@ def _describe_drains(cause: reasons.Drained, clock: Clock | None) -> str:
     if cause.start is not None:
         when = f" at {clock(cause.start)}" if clock else ""
         return f"By its time limit it would still be running when the drain of {_nodes(tuple(parts))} begins{when}."
-    drained = f"There is no room for it, with {abbreviate(parts, MAX_NODES_NAMED)} drained."
+    drained = f"No task starts on {_nodes(tuple(parts))}, which {'is' if len(parts) == 1 else 'are'} drained."
     return f"{drained} {describe(cause.blocker, clock)}" if cause.blocker else drained
 
 
