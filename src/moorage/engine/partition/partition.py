@@ -17,6 +17,7 @@ from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.queues import Queue, QueueTree
 from moorage.engine.state.runs import RunLog, current_run
 from moorage.engine.state.shapes import Shapes
+from moorage.engine.state.terminations import Terminations
 from moorage.engine.state.timers import Timers
 from moorage.engine.vectors import Lanes
 from moorage.model.decisions import Decision
@@ -54,9 +55,14 @@ class Partition:
         self.terminating: dict[Task, None] = {}
         self.overdue: dict[Task, None] = {}
         """Terminating tasks that are long past their grace period, so that no preemptor counts on them."""
+        self.terminations: Terminations | None = None
         self.victims = VictimIndex(self.node_set)
-        self.node_prices = NodePrices(self.victims)
+        self.node_prices = NodePrices(self.victims, self.tree.root)
         self.nominations: dict[Unit, list[Task]] = {}
+        self.nominations_checked = 0, 0, 0
+        """The node set's `change_seq`, `version` and `releases` when they were last checked."""
+        self.nonlocal_nominations: dict[Unit, None] = {}
+        """Those that may wait for a victim on another node, because of a quota or an inter-task rule."""
         self.degraded_gangs: dict[Gang, None] = {}
         """Running gangs with members that wait. They are not in the pending queue: they go before it."""
         self.replacements: dict[Task, None] = {}
@@ -127,10 +133,11 @@ class Partition:
         task.node = None
         if task.grant is not None:
             task.grant = None
-        if self.terminating:
-            self.terminating.pop(task, None)
-        if self.overdue and cause:
-            self.overdue.pop(task, None)
+        if self.terminating and task in self.terminating:
+            del self.terminating[task]
+            self.terminations = None
+            if cause:
+                self.overdue.pop(task, None)
         self.usage_changed[job] = None
         return node
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from functools import cache
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import begin, dequeue, return_to_waiting, withdraw_nomination
@@ -9,7 +10,7 @@ from moorage.engine.planning.planner import plan_unit
 from moorage.engine.state.jobs import NOMINATED, PLACEHOLDER, Gang, Task, Unit, by_number
 from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.plan import Plan
-from moorage.engine.state.shapes import Shape
+from moorage.engine.state.terminations import Terminations
 from moorage.engine.state.timers import NominationRetry
 from moorage.model.decisions import Nominate
 
@@ -34,6 +35,8 @@ def nominate(partition: Partition, unit: Unit, placements: dict[Task, Fit], must
     for task in tasks:
         assert task.node
         partition.decisions.append(Nominate(partition.now, task.job.id, task.name, task.node.id))
+    if not _is_local(partition, tasks):
+        partition.nonlocal_nominations[unit] = None
     _look_again_later(partition, unit, tasks)
 
 
@@ -73,8 +76,17 @@ def start_nominated(partition: Partition) -> None:
 
     The others then get the first chance at room that has come free elsewhere.
     """
-    present = _without_nominations(partition)
-    for unit, tasks in list(partition.nominations.items()):
+    node_set = partition.node_set
+    change_seq, *before = partition.nominations_checked
+    if before == [node_set.version, node_set.releases] and partition.terminating:
+        return
+    partition.nominations_checked = node_set.change_seq, node_set.version, node_set.releases
+    units = _worth_checking(partition, node_set.changed_since(change_seq))
+    if partition.terminating and all(_waits_for_room(unit, partition.nominations[unit]) for unit in units):
+        units = []
+    present = _without_nominations(partition, units)
+    for unit in units:
+        tasks = partition.nominations[unit]
         if _can_start(present, tasks):
             _begin(partition, unit, partition.nominations.pop(unit))
             partition.victims.changed.update({task.node: None for task in tasks if task.node})
@@ -82,14 +94,51 @@ def start_nominated(partition: Partition) -> None:
             present.unevict(tasks)
         else:
             withdraw_nomination(partition, unit)
-            present = _without_nominations(partition)
-    has_room: dict[Shape, bool] = {}
-    for unit in list(partition.nominations):
-        shape = unit.shape
-        if shape not in has_room:
-            has_room[shape] = any(map(partition.choice.best, shape.members or (shape,)))
-        if has_room[shape] and _start_elsewhere(partition, unit):
-            has_room.clear()
+            present = _without_nominations(partition, units)
+    has_room = cache(partition.choice.best)
+    for unit, tasks in list(partition.nominations.items()):
+        if isinstance(unit, Gang):
+            blocked = {task.shape for task in tasks if _lacks_room(task)}
+            may_move = all(map(has_room, blocked)) and any(map(has_room, unit.shape.members))
+        else:
+            may_move = has_room(unit.shape) is not None
+        if may_move and _start_elsewhere(partition, unit):
+            has_room.cache_clear()
+
+
+def _lacks_room(task: Task) -> bool:
+    return task.node is not None and task.shape.overdrawn(task.node.free) != 0
+
+
+def _waits_for_room(unit: Unit, tasks: list[Task]) -> bool:
+    """A quick test: one of its nodes is still overfull, and not because of another nomination."""
+    return any(task.node and _nominated_on([task.node]).keys() == {unit} for task in filter(_lacks_room, tasks))
+
+
+def _worth_checking(partition: Partition, changed: Iterable[Node]) -> list[Unit]:
+    """The nominations that changes on these nodes can have let start, and those beside them, oldest first."""
+    nominations = partition.nominations
+    nonlocal_ones = {unit: None for unit in partition.nonlocal_nominations if unit in nominations}
+    partition.nonlocal_nominations = nonlocal_ones
+    if partition.terminating and not nonlocal_ones:
+        affected = _nominated_on(changed)
+        nonlocal_ones.update({unit: None for unit in affected if not _is_local(partition, nominations[unit])})
+        if not nonlocal_ones and len(affected) < len(nominations):
+            beside = _nominated_on({task.node for unit in affected for task in nominations[unit] if task.node})
+            return sorted(beside, key=beside.__getitem__)
+    return list(nominations)
+
+
+def _nominated_on(nodes: Iterable[Node]) -> dict[Unit, int]:
+    """Each with the serial of one of its allocations."""
+    return {task.gang or task: n for node in nodes for task, n in node.tasks.items() if task.state is NOMINATED}
+
+
+def _is_local(partition: Partition, tasks: list[Task]) -> bool:
+    filter_for = partition.node_set.inter_task.filter_for
+    return not any(quota.exceeded(quota.used) for quota in tasks[0].job.limiting_quotas) and not any(
+        filter_for(shape.constraints) for shape in {task.shape for task in tasks}
+    )
 
 
 def stop_counting_on(partition: Partition, task: Task) -> None:
@@ -116,8 +165,12 @@ def recheck(partition: Partition, node: Node) -> None:
 
 def after_terminations(partition: Partition) -> Plan:
     """The state once the terminating tasks have left, except those that are overdue."""
-    leaving, overdue = partition.terminating, partition.overdue
-    return without(partition, [task for task in leaving if task not in overdue] if overdue else leaving)
+    node_set = partition.node_set
+    if not partition.terminating:
+        return Plan(node_set)
+    if partition.terminations is None or partition.terminations.version != node_set.version:
+        partition.terminations = Terminations(node_set)
+    return partition.terminations.plan(partition.terminating, partition.overdue)
 
 
 def without(partition: Partition, tasks: Iterable[Task]) -> Plan:
@@ -145,8 +198,8 @@ def _begin(partition: Partition, unit: Unit, tasks: list[Task]) -> None:
         partition.changed_gangs[unit] = None
 
 
-def _without_nominations(partition: Partition) -> Plan:
-    return without(partition, (task for tasks in partition.nominations.values() for task in tasks))
+def _without_nominations(partition: Partition, units: list[Unit]) -> Plan:
+    return without(partition, (task for unit in units for task in partition.nominations.get(unit, ())))
 
 
 def _can_start(present: Plan, tasks: list[Task]) -> bool:

@@ -1,13 +1,15 @@
 """Whom a preemptor may evict, by each of its rights: a guarantee, its priority, or being tied to a node."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from heapq import merge
-from itertools import takewhile
+from itertools import islice
 from math import inf
+from operator import attrgetter
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.preemption.guarantees import Claim, Guards, NoGuards, within_device_share
-from moorage.engine.preemption.victims import NEVER_A_VICTIM, Exposed, Victim, by_order
+from moorage.engine.preemption.victims import NEVER_A_VICTIM, Exposed, Victim, VictimGroup, by_order
 from moorage.engine.state.jobs import Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
@@ -16,6 +18,10 @@ from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import first_refusing
 from moorage.engine.vectors import ALL, Types
 from moorage.model.decisions import EvictionCause
+
+_Standings = tuple[tuple[Types, Types], ...]
+"""For each guarantee over a queue, the types that it names and those in which usage is above it."""
+_priority = attrgetter("priority")
 
 
 class Rights:
@@ -45,7 +51,6 @@ class Rights:
         self.spares_by_priority = False
         """Whether a unit of higher priority would have more victims."""
         self._groups = self.prices.catch_up().groups
-        self._wanted = ALL if self.has_filter else unit.shape.types
         self._expose()
 
     def with_guards(self, guards: Guards) -> "Rights":
@@ -54,7 +59,7 @@ class Rights:
     def victims(self, types: Types = ALL, queue: Queue | None = None) -> Iterator[Victim]:
         """The exposed victims in their order: all, or those under a queue that hold one of some types."""
         lists = [
-            takewhile(lambda victim, highest=highest: victim.priority <= highest, group.victims)  # type: ignore[misc]
+            islice(group.in_order(), bisect_right(group.in_order(), highest, key=_priority))
             for group, highest in self.exposed.items()
             if queue is None or (group.types & types and queue in group.queue.path_to_root)
         ]
@@ -81,15 +86,15 @@ class Rights:
         leaf, priority = self.unit.job.queue, self.unit.spec.priority
         if self.cause == "required-node":
             for queue in self._groups:
-                self._expose_queue(queue, priority)
+                self._expose_queue(queue, priority, ())
         elif self.claim:
             self._expose_relatives(self.claim.queue, next(iter(self.blocking_queues), None), margin=0)
         elif self.unit.spec.critical:
             for queue in self._groups:
-                self._expose_queue(queue, priority - 1)
+                self._expose_queue(queue, priority - 1, tuple(map(self._standing, self.guards.of(queue))))
         else:
             if leaf in self._groups and not leaf.policy.properties.preemption_disabled:
-                self._expose_queue(leaf, priority - 1)
+                self._expose_queue(leaf, priority - 1, ())
             self._expose_relatives(leaf, priority_scope_of(leaf), margin=1)
 
     def _expose_relatives(self, outside: Queue, within: Queue | None, margin: int) -> None:
@@ -101,38 +106,47 @@ class Rights:
                 break
             priority = properties.priority_offset + (0 if properties.priority_fence else priority)
             is_outside = is_outside or queue is outside
-            for sibling in queue.parent.children.values() if is_outside else ():
-                if sibling is not queue:
-                    self._expose_subtree(sibling, priority - margin)
+            if is_outside:
+                siblings = [sibling for sibling in queue.parent.children.values() if sibling is not queue]
+                self._expose_subtrees(siblings, priority - margin, ())
 
-    def _expose_subtree(self, queue: Queue, highest: float) -> None:
-        properties = queue.policy.properties
-        if properties.priority_fence and properties.priority_offset > highest:
-            self.spares_by_priority = True
-            return
-        highest = inf if properties.priority_fence else highest - properties.priority_offset
-        if queue in self._groups and not properties.preemption_disabled:
-            self._expose_queue(queue, highest)
-        for child in queue.children.values():
-            self._expose_subtree(child, highest)
-
-    def _expose_queue(self, queue: Queue, highest: float) -> None:
-        groups = [
-            group
-            for group in self._groups[queue].values()
-            if group.protection != NEVER_A_VICTIM and (group.types & self._wanted or self.has_filter)
-        ]
-        for guard in self.guards.of(queue):
-            named, above = guard.guarantee_mask, guard.above_guarantee(self.base.used(guard))
-            self.watched |= named
-            groups = [group for group in groups if group.types & above or not group.types & named]
-        for group in groups:
-            if highest >= group.priorities[-1]:
-                self.exposed[group] = inf  # So that preemptors of different priorities share remembered prices.
-            else:
+    def _expose_subtrees(self, queues: Iterable[Queue], ceiling: float, guards_above: _Standings) -> None:
+        groups, is_guarded = self._groups, not isinstance(self.guards, NoGuards)
+        for queue in queues:
+            if not (queue.children or queue in groups):
+                continue
+            properties = queue.policy.properties
+            if properties.priority_fence and properties.priority_offset > ceiling:
                 self.spares_by_priority = True
-                if highest >= group.priorities[0]:
-                    self.exposed[group] = highest
+                continue
+            highest = inf if properties.priority_fence else ceiling - properties.priority_offset
+            guards = (*guards_above, self._standing(queue)) if queue.guarantee_mask and is_guarded else guards_above
+            if queue in groups and not properties.preemption_disabled:
+                self._expose_queue(queue, highest, guards)
+            if queue.children:
+                self._expose_subtrees(queue.children.values(), highest, guards)
+
+    def _standing(self, guard: Queue) -> tuple[Types, Types]:
+        self.watched |= guard.guarantee_mask
+        return guard.guarantee_mask, guard.above_guarantee(self.base.used(guard))
+
+    def _expose_queue(self, queue: Queue, highest: float, guards: _Standings) -> None:
+        for group in self._groups[queue].values():
+            types = group.types
+            for named, above in guards:
+                if types & named and not types & above:
+                    break
+            else:
+                if group.protection != NEVER_A_VICTIM and (types & self.unit.shape.types or self.has_filter):
+                    self._expose_group(group, highest)
+
+    def _expose_group(self, group: VictimGroup, highest: float) -> None:
+        if highest >= group.priorities[-1]:
+            self.exposed[group] = inf  # So that preemptors of different priorities share remembered prices.
+        else:
+            self.spares_by_priority = True
+            if highest >= group.priorities[0]:
+                self.exposed[group] = highest
 
 
 def is_limited(unit: Unit) -> bool:

@@ -4,29 +4,34 @@ The answers are the same with and without what is remembered, so an explanation 
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from heapq import merge
-from itertools import groupby, repeat, takewhile
+from itertools import chain, groupby, repeat, takewhile
 from operator import itemgetter
 
 from msgspec import Struct
 
-from moorage.engine.preemption.node_victims import exposed_among, victims_on
+from moorage.engine.preemption.node_victims import exposed_among, least_cost, victims_on
 from moorage.engine.preemption.victim_index import VictimIndex
 from moorage.engine.preemption.victims import Cost, Exposed, Holding, VictimGroup, cost_of
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
+from moorage.engine.state.queues import Queue
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Vector
+from moorage.engine.vectors import Vector, amount_in
+from moorage.model.quantity import UNIT
 
 MAX_REMEMBERED = 128
+_BITS_KEPT = 4
+_level = itemgetter(0, 1)
 
 Offer = tuple[Cost, str, Node]
 """A node's price. The name settles ties."""
 
 
 class _Memo(Struct, eq=False):
-    """For one set of exposed victims: the prices for one shape, or what evicting them all would free."""
+    """For one set of exposed victims: a shape's prices, their lower bounds, or what evicting them all would free."""
 
     known: int = 0
     """A bitmap of the nodes whose entries are current."""
@@ -38,9 +43,10 @@ class _Memo(Struct, eq=False):
 class NodePrices:
     """`base` is always the partition once its terminating tasks have left. Guarantees and constraints are ignored."""
 
-    def __init__(self, index: VictimIndex) -> None:
+    def __init__(self, index: VictimIndex, root: Queue) -> None:
         self.index = index
-        self._memos: dict[tuple[Shape | None, frozenset[tuple[VictimGroup, float]]], _Memo] = {}
+        self._root = root
+        self._memos: dict[tuple[Hashable, frozenset[tuple[VictimGroup, float]]], _Memo] = {}
 
     def catch_up(self) -> VictimIndex:
         changed = self.index.catch_up()
@@ -67,8 +73,8 @@ class NodePrices:
             freeable[node] = base.free(node) + sum([each.need for each in self.holdings(node, exposed)])
         memo.known = nodes
         if len(freeable) > nodes.bit_count():
-            positions = self.index.positions
-            memo.freeable = {node: free for node, free in freeable.items() if nodes >> positions[node] & 1}
+            bits = self.index.bits
+            memo.freeable = {node: free for node, free in freeable.items() if nodes & bits[node]}
         return memo.freeable
 
     def among(self, nodes: list[Node], shape: Shape, exposed: Exposed, base: Plan) -> dict[Node, Offer]:
@@ -76,57 +82,82 @@ class NodePrices:
         memo, index = self._memo(shape, exposed), self.index
         wanted = (1 << len(nodes)) - 1 if nodes is index.nodes else index.bitmap(nodes)
         for node in index.nodes_in(wanted & ~memo.known):
-            self._price(memo, node, shape, exposed, base)
+            self._note(memo, node, self._price(shape, exposed, base, node))
         offers = memo.offers
         return offers if nodes is index.nodes else {node: offers[node] for node in nodes if node in offers}
 
     def ascending(self, shape: Shape, exposed: Exposed, base: Plan) -> Iterator[Offer]:
         """The nodes on which evictions can make room, the cheapest first.
 
-        No node is cheaper than one victim of the lowest class and priority on it, so most need never be priced.
+        Most nodes need never be priced, as two lower bounds come first. No node is cheaper than one of its lowest
+        victims, nor than the fewest that free enough of the scarcest type. Unlike shapes share that second bound.
         """
-        memo, position = self._memo(shape, exposed), 0
-        in_order, positions, floors = memo.in_order, self.index.positions, self._floors(memo, exposed)
-        floor = next(floors, None)
-        while floor or position < len(in_order):
-            if floor and (position == len(in_order) or floor <= in_order[position]):
-                self._price(memo, floor[2], shape, exposed, base)
-                floor = next(floors, None)
-            elif memo.known >> positions[(offer := in_order[position])[2]] & 1:
-                position += 1
-                yield offer
-            else:
-                del in_order[position], memo.offers[offer[2]]
+        shift, amount = self._scarcest(shape, base)
+        coarse = self._memo((shape.filter, shift, amount), exposed)
+        bound = partial(self._bound, shape, shift, amount, exposed, base)
+        bounds = self._refine(self._lowest_victims(exposed, coarse.known), coarse, bound)
+        return self._refine(bounds, self._memo(shape, exposed), partial(self._price, shape, exposed, base))
 
-    def _floors(self, memo: _Memo, exposed: Exposed) -> Iterator[Offer]:
-        """The nodes whose price is not known, each with the least that it could be, in order."""
+    def _refine(self, bounds: Iterator[Offer], memo: _Memo, cost_on: Callable[[Node], Cost | None]) -> Iterator[Offer]:
+        """Given a lower bound for each node in order, yields the costs in order, and works out as few as it can."""
+        in_order, bits, position = memo.in_order, self.index.bits, 0
+        for bound in chain(bounds, [None]):
+            if bound and not memo.known & bits[bound[2]]:
+                self._note(memo, bound[2], cost_on(bound[2]))
+            while position < len(in_order) and (bound is None or in_order[position] <= bound):
+                if memo.known & bits[(offer := in_order[position])[2]]:
+                    position += 1
+                    yield offer
+                else:
+                    del in_order[position], memo.offers[offer[2]]
+
+    def _lowest_victims(self, exposed: Exposed, skipped: int) -> Iterator[Offer]:
         levels = [
             zip(repeat(group.protection), takewhile(float(highest).__ge__, group.priorities), repeat(number))
             for number, (group, highest) in enumerate(exposed.items())
         ]
-        groups, seen = list(exposed), memo.known
-        for (protection, priority), equals in groupby(merge(*levels), itemgetter(0, 1)):
+        groups = list(exposed)
+        for (protection, priority), equals in groupby(merge(*levels) if levels[1:] else chain(*levels), _level):
             nodes = 0
             for _, _, number in equals:
                 nodes |= groups[number].nodes[priority]
-            for node in self.index.nodes_in(nodes & ~seen):
+            for node in self.index.nodes_in(nodes & ~skipped):
                 yield (protection, priority, 1), node.id, node
-            seen |= nodes
+            skipped |= nodes
 
-    def _price(self, memo: _Memo, node: Node, shape: Shape, exposed: Exposed, base: Plan) -> None:
-        memo.known |= 1 << self.index.positions[node]
+    def _scarcest(self, shape: Shape, base: Plan) -> tuple[int, int]:
+        """The lane in which the shape is largest beside what is free in all, and its amount there, rounded down."""
+        free, shift, amount, highest = base.node_set.capacity - self._root.used, 0, 0, 0.0
+        for name, asked in shape.resources.items():
+            lane = base.node_set.lanes.shifts[name]
+            if (ratio := asked / max(amount_in(free, lane), 1)) > highest:
+                shift, amount, highest = lane, asked, ratio
+        unit = UNIT if amount >= UNIT else 1
+        dropped = max((amount // unit).bit_length() - _BITS_KEPT, 0)
+        return shift, (amount // unit >> dropped << dropped) * unit
+
+    def _bound(self, shape: Shape, shift: int, amount: int, exposed: Exposed, base: Plan, node: Node) -> Cost | None:
+        if node.penalty(shape) is None or not (holdings := self.holdings(node, exposed)):
+            return None
+        return least_cost(holdings, shift, amount - amount_in(base.free(node), shift))
+
+    def _price(self, shape: Shape, exposed: Exposed, base: Plan, node: Node) -> Cost | None:
+        if node.penalty(shape) is None or not (holdings := self.holdings(node, exposed)):
+            return None
+        victims = victims_on(node, shape, base.room(node), holdings)
+        # Where there is room already, an inter-task rule may still call for a victim.
+        return None if victims is None else cost_of(victims) if victims else least_cost(holdings, 0, 0)
+
+    def _note(self, memo: _Memo, node: Node, cost: Cost | None) -> None:
+        memo.known |= self.index.bits[node]
         if old := memo.offers.pop(node, None):
             del memo.in_order[bisect_left(memo.in_order, old)]
-        if node.penalty(shape) is None or not (holdings := self.holdings(node, exposed)):
-            return
-        if (victims := victims_on(node, shape, base.room(node), holdings)) is not None:
-            # Where there is room already, an inter-task rule may still call for a victim.
-            cost = cost_of(victims) if victims else (*holdings[0].victim.order[:2], 1)
+        if cost:
             memo.offers[node] = offer = cost, node.id, node
             insort(memo.in_order, offer)
 
-    def _memo(self, shape: Shape | None, exposed: Exposed) -> _Memo:
-        key = shape, frozenset(exposed.items())
+    def _memo(self, asked: Hashable, exposed: Exposed) -> _Memo:
+        key = asked, frozenset(exposed.items())
         memo = self._memos.pop(key, None) or _Memo()
         self._memos[key] = memo
         if len(self._memos) > MAX_REMEMBERED:

@@ -1,13 +1,16 @@
 """Choosing the victims that make room for one task on one node."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from math import inf
 from operator import attrgetter
 
 from moorage.engine.placement.member_room import Room
-from moorage.engine.preemption.victims import Exposed, Holding, Victim
+from moorage.engine.preemption.victims import Cost, Exposed, Holding, Victim
 from moorage.engine.state.node import Node
 from moorage.engine.state.shapes import Shape
+from moorage.engine.vectors import LANE
 
 _in_order = attrgetter("victim.order")
 
@@ -18,6 +21,25 @@ def exposed_among(holdings: Iterable[Holding], exposed: Exposed) -> list[Holding
     return sorted(
         [each for each in holdings if each.victim.priority <= highest(each.victim.group, -inf)], key=_in_order
     )
+
+
+def least_cost(holdings: list[Holding], shift: int, missing: int) -> Cost | None:
+    """No set of these victims, which are in order, costs less if it frees so much of one type."""
+    amounts: list[int] = []
+    sizes: list[int] = []
+    level, freed = None, 0
+    for holding in holdings:
+        protection, priority, size, _, _ = holding.victim.order
+        if level and level != (protection, priority):
+            break
+        amounts.append(amount := holding.need >> shift & LANE)
+        sizes.append(size)
+        if (freed := freed + amount) >= missing:
+            level = protection, priority
+    if level is None:
+        return None
+    count = bisect_left(list(accumulate(sorted(amounts, reverse=True))), missing) + 1
+    return *level, sum(sorted(sizes)[:count])
 
 
 def victims_on(

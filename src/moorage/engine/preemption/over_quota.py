@@ -121,7 +121,7 @@ class OverQuotaEviction:
         """One of the queue's own tasks, or else one from below, trying the child with the largest debt first."""
         if queue not in self._candidates:
             groups = () if queue.policy.properties.preemption_disabled else self._groups.get(queue, {}).values()
-            victims = (victim for group in groups if group.protection != NEVER_A_VICTIM for victim in group.victims)
+            victims = (victim for group in groups if group.protection != NEVER_A_VICTIM for victim in group.in_order())
             self._candidates[queue] = sorted(victims, key=self._order, reverse=True)
         candidates = self._candidates[queue]
         while candidates:

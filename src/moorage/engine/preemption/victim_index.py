@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 
 from moorage.engine.preemption.victims import (
     Holding,
@@ -26,7 +27,7 @@ class VictimIndex:
         self.holdings: dict[Node, dict[Victim, Holding]] = {}
         self.nodes: list[Node] = []
         """In the order of names, which is that of the bits in a bitmap of nodes."""
-        self.positions: dict[Node, int] = {}
+        self.bits: dict[Node, int] = {}
         self.shielding_types: Types = 0
         """Those of gang members whose end could leave the rest of their gang less protected."""
         self._node_set = node_set
@@ -64,8 +65,7 @@ class VictimIndex:
         return None if renumbered else self.bitmap(self._stale)
 
     def bitmap(self, nodes: Iterable[Node]) -> int:
-        positions = self.positions
-        return sum([1 << positions[node] for node in nodes if node in positions])
+        return sum(map(self.bits.get, nodes, repeat(0)))
 
     def nodes_in(self, bitmap: int) -> Iterator[Node]:
         while bitmap:
@@ -77,13 +77,11 @@ class VictimIndex:
         before, self.nodes = self.nodes, self._node_set.by_name()
         if before == self.nodes:
             return False
-        self.positions = {node: position for position, node in enumerate(self.nodes)}
+        self.bits = {node: 1 << position for position, node in enumerate(self.nodes)}
         for groups in self.groups.values():
             for group in groups.values():
-                nodes: dict[int, set[Node]] = {priority: set() for priority in group.priorities}
-                for victim in group.victims:
-                    nodes[victim.priority].update(victim.holdings)
-                group.nodes = {priority: self.bitmap(each) for priority, each in nodes.items()}
+                for priority, victims in group.victims.items():
+                    group.nodes[priority] = self.bitmap({node for victim in victims for node in victim.holdings})
         return True
 
     def _remove_departed(self, node: Node) -> None:
@@ -144,41 +142,48 @@ class VictimIndex:
             group = groups[protection, demand.types] = VictimGroup(first.job.queue, protection, demand.types)
         order = protection, priority, len(tasks) + len(elastic), *newest_first(first)
         victim = self._victims[gang or first] = Victim(tasks, gang, elastic, demand, group, priority, order)
+        if priority not in group.victims:
+            group.victims[priority], group.nodes[priority] = {}, 0
+            insort(group.priorities, priority)
+        group.victims[priority][victim] = None
+        if group.ordered is not None:
+            insort(group.ordered, victim, key=by_order)
         for task in tasks:
             node = task.node
             assert node
             if holding := victim.holdings.get(node):
                 holding.tasks[task] = node.tasks[task]
                 holding.need += task.shape.need
-            else:
-                victim.holdings[node] = holding = Holding(victim, {task: node.tasks[task]}, task.shape.need)
-                self.holdings.setdefault(node, {})[victim] = holding
-                self._stale[node] = None
-        insort(group.victims, victim, key=by_order)
-        if priority not in group.nodes:
-            insort(group.priorities, priority)
-        group.nodes[priority] = group.nodes.get(priority, 0) | self.bitmap(victim.holdings)
+                continue
+            victim.holdings[node] = holding = Holding(victim, {task: node.tasks[task]}, task.shape.need)
+            self.holdings.setdefault(node, {})[victim] = holding
+            self._stale[node] = None
+            group.nodes[priority] |= self.bits.get(node, 0)
 
     def _remove(self, victim: Victim) -> None:
-        group, priority, victims = victim.group, victim.priority, victim.group.victims
-        del self._victims[victim.gang or victim.tasks[0]]
-        position = bisect_left(victims, victim.order, key=by_order)
-        del victims[position]
+        group, priority = victim.group, victim.priority
+        del self._victims[victim.gang or victim.tasks[0]], group.victims[priority][victim]
+        if group.ordered is not None:
+            del group.ordered[bisect_left(group.ordered, victim.order, key=by_order)]
         for node in victim.holdings:
             self._stale[node] = None
             others = self.holdings[node]
             del others[victim]
-            if not any(other.group is group and other.priority == priority for other in others):
-                group.nodes[priority] &= ~self.bitmap((node,))
+            if group.victims[priority].keys().isdisjoint(others.keys()):
+                group.nodes[priority] &= ~self.bits.get(node, 0)
                 if not others:
                     del self.holdings[node]
         victim.holdings.clear()  # So that it is freed at once, even while the cycle collector is off.
-        if not any(other.priority == priority for other in victims[max(position - 1, 0) : position + 1]):
-            del group.nodes[priority], group.priorities[bisect_left(group.priorities, priority)]
-        if not victims:
-            del self.groups[group.queue][group.protection, group.types]
-            if not self.groups[group.queue]:
-                del self.groups[group.queue]
+        if not group.victims[priority]:
+            del (
+                group.victims[priority],
+                group.nodes[priority],
+                group.priorities[bisect_left(group.priorities, priority)],
+            )
+            if not group.victims:
+                del self.groups[group.queue][group.protection, group.types]
+                if not self.groups[group.queue]:
+                    del self.groups[group.queue]
 
 
 def _is_evictable(task: Task) -> bool:

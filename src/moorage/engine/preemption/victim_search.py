@@ -79,7 +79,7 @@ def _search(rights: Rights) -> Eviction | None:
     if isinstance(unit, Gang):
         if not (rights.exposed and could_afford(rights, node_set.by_name(), most_freed)):
             return None
-    elif (rest := at_least_zero(unit.shape.need - most_freed)) and not nodes_with_room([Demand(rest)], rights.base):
+    elif not (unit.shape.fits(most_freed) or _has_room(Demand(at_least_zero(unit.shape.need - most_freed)), rights)):
         return None
     if eviction := by_cheapest_nodes(rights, most_freed):
         return eviction
@@ -92,6 +92,12 @@ def _search(rights: Rights) -> Eviction | None:
         if selection and (plan := plan_unit(rights.partition, unit, selection.plan)):
             eviction = selection.finish(plan.placements)
     return eviction or _SetSearch(rights, most_freed).run()
+
+
+def _has_room(demand: Demand, rights: Rights) -> bool:
+    """Where room is common, the first few nodes show it, and nothing need be listed."""
+    base = rights.base
+    return any(map(demand.fits, map(base.free, base.node_set.by_name()[:8]))) or bool(nodes_with_room([demand], base))
 
 
 def _shortest_prefix(rights: Rights) -> Selection | None:

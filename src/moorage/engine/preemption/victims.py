@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from itertools import chain
 from math import inf
 from operator import attrgetter
 from typing import Final
@@ -28,12 +29,19 @@ class VictimGroup(Struct, eq=False):
     queue: Queue
     protection: int
     types: Types
-    victims: list[Victim] = []
-    """In their order, so by priority."""
+    victims: dict[int, dict[Victim, None]] = {}
+    """By priority."""
     priorities: list[int] = []
-    """The distinct ones, ascending."""
+    """Ascending."""
     nodes: dict[int, int] = {}
     """For each priority, a bitmap of the nodes that its victims are on."""
+    ordered: list[Victim] | None = None
+    """Kept up to date only once it has been asked for, which most preemptions never do."""
+
+    def in_order(self) -> list[Victim]:
+        if self.ordered is None:
+            self.ordered = sorted(chain(*self.victims.values()), key=by_order)
+        return self.ordered
 
 
 Exposed = dict[VictimGroup, float]

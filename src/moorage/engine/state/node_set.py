@@ -38,6 +38,7 @@ class NodeSet:
         self.inter_task_changed = False
         self.version = 0
         """Counts every change but the allocation and release of tasks."""
+        self.releases = 0
         self.change_seq = 0
         """The end of the change log, to give to `changed_since` later."""
         self.possible: BoundedCache[Shape, bool] = BoundedCache()
@@ -95,6 +96,7 @@ class NodeSet:
         if grant is not None:
             node.device_usage -= grant.load
         node.last_end = now
+        self.releases += 1
         if node.stalled or node.refused:
             node.stalled, node.refused = False, ()
         self.log(node)

@@ -97,12 +97,16 @@ class Plan:
         return node.size.rank(node.free + self.touched[node]) if node in self.touched else node.rank
 
     def used(self, quota: Quota) -> Vector:
+        if self._uncharged:
+            self.settle_charges()
+        return quota.used + self._used[quota] if quota in self._used else quota.used
+
+    def settle_charges(self) -> None:
         used = self._used
         while self._uncharged:
             job, amount = self._uncharged.popitem()
-            for each in job.quotas:
-                used[each] = used.get(each, 0) + amount
-        return quota.used + used[quota] if quota in used else quota.used
+            for quota in job.quotas:
+                used[quota] = used.get(quota, 0) + amount
 
     def short(self, quota: Quota, demand: Demand) -> Types:
         """The types in which `demand` would take the quota past its maximum."""
