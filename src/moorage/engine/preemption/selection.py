@@ -59,10 +59,15 @@ class Selection:
     def finish(self, placements: Placements) -> Eviction | None:
         """The unit fits at `placements`, which are not assigned on the plan. None if no allowed plan comes of it."""
         self.plan.candidate_nodes = None
-        if not self._relieve_quota(placements):
+        rights, fitted_quota = self.rights, self.fits_quota()
+        if not (fitted_quota or self._relieve_quota(placements)):
             return None
-        rights = self.rights
-        if len(self.victims) > 1 and not (placements := self._put_back(placements)):
+        if depends_on_order(rights.shapes) and (len(placements) > 1 or not fitted_quota):
+            # A later victim may have been what an earlier member's affinity or spread relied on.
+            placements = FitTest(rights, self.plan).find() or {}
+        if placements and len(self.victims) > 1:
+            placements = self._put_back(placements)
+        if not placements:
             return None
         by_node = _short_by_node(placements, rights.base)
         short, victims = _union(by_node.values(), rights.quota_short), without_followers(self.victims)
@@ -78,8 +83,6 @@ class Selection:
     def _relieve_quota(self, placements: Placements) -> bool:
         """Take victims on any node until the unit fits the maxima of its queues."""
         rights, guards = self.rights, self.rights.guards
-        if self.fits_quota():
-            return True
         short = _union(_short_by_node(placements, rights.base).values(), rights.quota_short)
         for queue in rights.blocking_queues:
             candidates = rights.victims(self.quota_lacks(queue), queue)
@@ -89,14 +92,7 @@ class Selection:
                 used = {guard: self.plan.used(guard) for guard in guards.of(victim.group.queue)}
                 if victim.demand.types & lacking and not guards.refusal(victim, used, short, short):
                     self.take(victim)
-        return not depends_on_order(rights.shapes) or bool(self._replace(placements))
-
-    def _replace(self, placements: Placements) -> Placements:
-        """A victim may have been what an affinity or a spread relied on, so the unit is placed anew."""
-        found = FitTest(self.rights, self.plan).find() or {}
-        placements.clear()
-        placements.update(found)
-        return placements
+        return True
 
     def _put_back(self, placements: Placements) -> Placements:
         """Spare, last first, each victim without which the unit still fits somewhere."""
