@@ -2,16 +2,19 @@
 
 import asyncio
 import functools
+import re
 from datetime import UTC, datetime
 
 import pytest
+import yaml
 
-from moorage.model.events import Cancel, Submit
+from moorage.model.events import Cancel, Configure, Submit
 from tests.kubernetes.support import operators
 from tests.kubernetes.support.builders import node, pod
-from tests.kubernetes.support.helpers import GPU
+from tests.kubernetes.support.helpers import GPU, queue, queues
 from tests.kubernetes.support.offline import Offline
 from tests.kubernetes.support.operators import COSCHEDULING, GANG, JOB_SET, NATIVE, VOLCANO, custom, in_group, job
+from tests.support import PROJECT
 
 REQUIRED = "kueue.x-k8s.io/podset-required-topology"
 PREFERRED = "kueue.x-k8s.io/podset-preferred-topology"
@@ -248,6 +251,25 @@ async def test_a_volcano_group_gives_its_queue_and_any_priority_but_the_system_s
     assert (submit.id, submit.queue, submit.tasks[0].priority) == ("default/podgroup/g", "research", priority)
 
 
+def queues_by_request(world):
+    rules = [{"name": "provided"}]
+    world.engine.apply(Configure(at=0, yaml=queues(queue("a", max={"vcore": 1}), queue("b"), placementrules=rules)))
+    return world
+
+
+@in_a_loop
+async def test_a_gang_whose_pods_would_be_replaced_says_steadily_that_no_queue_takes_it_until_that_is_corrected():
+    pods = [
+        owned(each, "serve", "StatefulSet", "apps/v1") for each in members(2, version=VOLCANO, restartPolicy="Always")
+    ]
+    world = group_with(queues_by_request(cluster(2)), VOLCANO, minMember=2, queue="nowhere").put("pods", *pods)
+    rejection = world.explanation("w0")
+    assert "nowhere" in rejection
+    assert world.put("pods", pods[0]).explanation("w0") == world.explanation("w1") == rejection
+    assert group_with(world, VOLCANO, minMember=2, queue="a").schedule() == []
+    assert len(group_with(world, VOLCANO, minMember=2, queue="b").schedule()) == 2
+
+
 MALFORMED = {
     "text": (COSCHEDULING, {"minMember": "two"}, "Expected `int`, got `str` - at `spec.minMember`"),
     "negative": (VOLCANO, {"minMember": -1}, "Expected `int` >= 0 - at `spec.minMember`"),
@@ -343,3 +365,32 @@ async def test_a_preferred_level_widens_by_kueue_s_topology_or_the_well_known_la
     group_with(world, minMember=2).put("pods", *members(2, annotations={PREFERRED: level}))
     [submit] = [event for event in world.events if isinstance(event, Submit)]
     assert list(submit.gang.levels) == levels
+
+
+@in_a_loop
+async def test_a_preferred_level_widens_only_as_far_as_it_must():
+    spec = {"levels": [{"nodeLabel": "block"}, {"nodeLabel": "rack"}]}
+    world = racks(3, 0, 2, 2).put("v1beta1/topologies", {"metadata": {"name": "default"}, "spec": spec})
+    group_with(world, minMember=4).put("pods", *members(4, annotations={PREFERRED: "rack"}))
+    assert set(world.placements().values()) == {"n2", "n3"}
+
+
+def manifest(kind):
+    blocks = re.findall(r"```yaml\n(.*?)```", (PROJECT / "docs/frameworks.md").read_text(), re.DOTALL)
+    body = next(each for each in map(yaml.safe_load, blocks) if each.get("kind") == kind)
+    body["metadata"]["namespace"] = "default"
+    return body["apiVersion"] if kind != "Job" else "jobs", body
+
+
+FIRST_PODS = {
+    "Job": owned(pod("first"), "train"),
+    "JobSet": pod("first", labels=operators.job_set_labels("train", "workers")),
+    "LeaderWorkerSet": operators.lws_pod("serve", pod(""), 0),
+}
+
+
+@pytest.mark.parametrize(("kind", "first"), FIRST_PODS.items(), ids=FIRST_PODS)
+@in_a_loop
+async def test_the_manual_s_manifests_make_gangs_of_four(kind, first):
+    world = put(cluster(8), manifest(kind)).put("pods", first)
+    assert "has 1 of the 4 pods" in world.explanation(first["metadata"]["name"])

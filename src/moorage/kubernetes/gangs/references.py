@@ -52,7 +52,16 @@ def names_in(pod: Pod) -> dict[str, str]:
 
 
 def references_of(pod: Pod) -> Iterator[Reference]:
-    return (reference(pod, kind, name) for kind, name in names_in(pod).items())
+    for kind, name in names_in(pod).items():
+        yield reference(pod, kind, name)
+        if kind == LEADER_WORKER_SET:
+            yield reference(pod, kind, f"{name}/{lws_group_of(pod)}")
+
+
+def lws_group_of(pod: Pod) -> str:
+    """In a rolling update, the pods that replace a group of a LeaderWorkerSet are another gang."""
+    label = pod.metadata.labels.get
+    return "-".join(filter(None, (label(LWS + "group-index", "0"), label(LWS + "template-revision-hash"))))
 
 
 def reference(pod: Pod, kind: str, name: str) -> Reference:

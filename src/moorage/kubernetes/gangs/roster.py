@@ -1,8 +1,10 @@
 """Which pods of a workload start together, and which members must have capacity held for them."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from moorage.kubernetes.api.pod_requests import pod_request
 from moorage.kubernetes.gangs.workload import Role, Workload, as_min_resource, volcano_task_of
 from moorage.model.events import ANY_ROLE
 from moorage.model.quantity import MEMORY, UNIT, VCORE
-from moorage.model.resources import Resources
+from moorage.model.resources import NOTHING, Resources
 
 MAX_POOLED_HOLDS = 5000
 # Controllers create pods one by one. Missing members count as late once no pod has come for this long.
@@ -23,8 +25,20 @@ _GIB = 2**30 * UNIT
 _BYTES = MEMORY, "ephemeral-storage", "hugepages-"
 
 
-class Roster(Struct, frozen=True):
-    members: list[Pod]
+class Candidate(Protocol):
+    """A pod that is bound or can start."""
+
+    pod: Pod
+
+    @property
+    def role(self) -> str | None: ...
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+class Roster(Struct, Generic[C], frozen=True):
+    members: list[C]
     """The other pods of the workload replace a hold, or join the gang as elastic members."""
     holds: list[Role]
     size: int
@@ -37,96 +51,85 @@ class Roster(Struct, frozen=True):
     """The role or task that lacks a pod, if only some do."""
 
 
-def draw_up(workload: Workload, pods: Sequence[Pod], succeeded: Sequence[Pod]) -> Roster:
-    """`pods` are those that can start or are bound, the bound ones first."""
-    return _from_roles(workload, pods, succeeded) if workload.roles else _from_counts(workload, pods, succeeded)
+def draw_up(workload: Workload, candidates: Sequence[C], succeeded: Sequence[Pod]) -> Roster[C]:
+    """The candidates come in the order of their arrival, the bound ones first."""
+    by_role: dict[str | None, list[C]] = defaultdict(list)
+    for candidate in candidates:
+        by_role[candidate.role].append(candidate)
+    return (_from_roles if workload.roles else _from_counts)(workload, by_role, succeeded)
 
 
-def _from_roles(workload: Workload, pods: Sequence[Pod], succeeded: Sequence[Pod]) -> Roster:
+def _from_roles(workload: Workload, by_role: dict[str | None, list[C]], succeeded: Sequence[Pod]) -> Roster[C]:
     done = Counter(map(workload.role_of, succeeded))
-    by_role: dict[str | None, list[Pod]] = {}
-    for pod in pods:
-        by_role.setdefault(workload.role_of(pod), []).append(pod)
-    members, holds, size, missing = [], [], 0, 0
+    members: list[C] = []
+    holds, size, missing = [], 0, 0
     for name, role in workload.roles.items():
         wanted = max(role.min_member - done[name], 0)
-        present = by_role.get(name, [])[:wanted]
+        present = by_role[name][:wanted]
         size, missing = size + wanted, missing + wanted - len(present)
         if len(present) < wanted:
             # The waiting pods replace holds, which teaches the other holds what the template does not say.
-            present = [pod for pod in present if pod.spec.node_name]
+            present = [each for each in present if each.pod.spec.node_name]
             holds.append(replace(role, min_member=wanted - len(present)))
         members += present
-    hold_after = 0 if workload.has_late_members else math.inf
-    return Roster(
-        members, holds, size, missing, hold_after, holds[0].name if 0 < len(holds) < len(workload.roles) else ""
-    )
+    lacking = holds[0].name if 0 < len(holds) < len(workload.roles) else ""
+    return Roster(members, holds, size, missing, 0 if workload.has_late_members else math.inf, lacking)
 
 
-def _from_counts(workload: Workload, pods: Sequence[Pod], succeeded: Sequence[Pod]) -> Roster:
-    # A succeeded pod of another controller is left from an earlier run under the same PodGroup.
-    controllers = {pod.controller and pod.controller.uid for pod in pods} if workload.counts_succeeded else set()
-    succeeded = [pod for pod in succeeded if (pod.controller and pod.controller.uid) in controllers]
-    size = max(workload.minimum - len(succeeded), 0)
+def _from_counts(workload: Workload, by_role: dict[str | None, list[C]], succeeded: Sequence[Pod]) -> Roster[C]:
+    """All pods of a role have one size and one Volcano task, so its first pod stands for it."""
+    if succeeded:
+        # A succeeded pod of another controller is left from an earlier run under the same PodGroup.
+        controllers = {_controller_of(each.pod) for role in by_role.values() for each in role}
+        succeeded = [pod for pod in succeeded if workload.counts_succeeded and _controller_of(pod) in controllers]
     owed = Counter(workload.task_minimums) - Counter(map(volcano_task_of, succeeded))
-    required, others = [], []
-    for pod in _heads_first(workload, pods):
-        task = volcano_task_of(pod)
-        if owed[task] > 0:
-            owed[task] -= 1
-            required.append(pod)
-        else:
-            others.append(pod)
-    members = required + others[: max(size - len(required) - owed.total(), 0)]
-    size = max(size, len(required) + owed.total())
-    missing = size - len(members)
-    rest = dict(workload.min_resources)
-    for pod in (*members, *succeeded) if rest else ():
-        request = pod_request(pod)
-        rest = {name: max(amount - request.get(name, 0), 0) for name, amount in rest.items()}
-    holds = _pooled_holds(Resources(rest), missing, pod_request(pods[0])) if pods else []
-    return Roster(members, holds, size, missing, _hold_after(holds, missing, pods), next(iter(+owed), ""))
+    size = max(workload.minimum - len(succeeded), owed.total())
+    unassigned = size - owed.total()
+    members: list[C] = []
+    taken = sum(map(pod_request, succeeded), NOTHING)
+    # A master, head or driver is rarer than its workers, and is of no use as an elastic member.
+    roles = sorted(by_role.values(), key=lambda role: (not role[0].pod.spec.node_name, len(role)))
+    for role in roles:
+        task = volcano_task_of(role[0].pod)
+        for_task = min(owed[task], len(role))
+        others = min(unassigned, len(role) - for_task)
+        owed[task], unassigned = owed[task] - for_task, unassigned - others
+        members += role[: for_task + others]
+        taken += pod_request(role[0].pod) * (for_task + others)
+    missing, models = size - len(members), [role[0].pod for role in roles]
+    rest = Resources({name: max(total - taken.get(name, 0), 0) for name, total in workload.min_resources.items()})
+    holds = _pooled_holds(rest, missing, pod_request(models[0])) if rest and models else []
+    return Roster(members, holds, size, missing, _hold_after(holds, missing, models), next(iter(+owed), ""))
 
 
-def _hold_after(holds: list[Role], missing: int, pods: Sequence[Pod]) -> float:
+def _controller_of(pod: Pod) -> str | None:
+    return pod.controller.uid if pod.controller else None
+
+
+def _hold_after(holds: list[Role], missing: int, models: Sequence[Pod]) -> float:
     if not (holds and missing):
         return math.inf if missing else 0
     share = holds[0].min_resource.items()
-    if not any(share <= as_min_resource(request).items() for request in set(map(pod_request, pods))):
+    if not any(share <= as_min_resource(pod_request(pod)).items() for pod in models):
         return SETTLE_SECONDS
     # Kubernetes' own controllers do not wait for a pod to be bound before they create its like.
-    is_built_in = all(pod.controller and pod.controller.api_version in ("batch/v1", "apps/v1") for pod in pods)
+    is_built_in = all(pod.controller and pod.controller.api_version in ("batch/v1", "apps/v1") for pod in models)
     return math.inf if is_built_in else SETTLE_SECONDS_IF_ALIKE
-
-
-def _heads_first(workload: Workload, pods: Sequence[Pod]) -> list[Pod]:
-    """A master, head or driver is rarer than its workers, and is of no use as an elastic member."""
-    if len(pods) <= workload.minimum:
-        return list(pods)
-    roles = [workload.role_of(pod) for pod in pods]
-    counts = Counter(roles)
-    ranked = sorted(zip(pods, roles, strict=True), key=lambda pair: (not pair[0].spec.node_name, counts[pair[1]]))
-    return [pod for pod, _ in ranked]
 
 
 def _pooled_holds(total: Resources, missing: int, model: Mapping[str, int]) -> list[Role]:
     """The total in equal parts: one for each missing member, or if their number is unknown, parts like `model`."""
-    if not total:
-        return []
     parts = (-(-amount // max(model.get(name, 0), _smallest_part(name))) for name, amount in total.items())
     count = missing or min(max(parts), MAX_POOLED_HOLDS)
-    sizes = Counter(
-        Resources({name: _part(amount, name, n, count) for name, amount in total.items()}) for n in range(count)
-    )
-    return [Role(ANY_ROLE, number, as_min_resource(size)) for size, number in sizes.items() if size]
+    # Only CPU comes in fractions, so the first parts get the devices and bytes that are left over.
+    steps = {name: 1 if name == VCORE else UNIT for name in total}
+    shares = {name: divmod(amount // steps[name], count) for name, amount in total.items()}
+    holds = []
+    for first, end in pairwise(sorted({0, count, *(left_over for _, left_over in shares.values())})):
+        if size := Resources({name: (each + (first < over)) * steps[name] for name, (each, over) in shares.items()}):
+            holds.append(Role(ANY_ROLE, end - first, as_min_resource(size)))
+    return holds
 
 
 def _smallest_part(resource: str) -> int:
     return _GIB if resource.startswith(_BYTES) else UNIT
-
-
-def _part(amount: int, resource: str, number: int, count: int) -> int:
-    """Only CPU comes in fractions, so the first parts get the devices and bytes that are left over."""
-    step = 1 if resource == VCORE else UNIT
-    each, left_over = divmod(amount // step, count)
-    return (each + (number < left_over)) * step

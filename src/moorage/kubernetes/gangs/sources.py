@@ -14,7 +14,8 @@ from moorage.kubernetes.gangs import jobs, pod_groups, templates
 from moorage.kubernetes.gangs import references as kinds
 from moorage.kubernetes.gangs.catalog import Catalog
 from moorage.kubernetes.gangs.jobs import request_of
-from moorage.kubernetes.gangs.references import GANG, LWS, gang_request, names_in, reference
+from moorage.kubernetes.gangs.references import GANG, LWS, gang_request, lws_group_of, names_in, reference
+from moorage.kubernetes.gangs.topology import level_in
 from moorage.kubernetes.gangs.workload import Workload
 from moorage.model.errors import quoted
 
@@ -47,10 +48,8 @@ class WorkloadSources:
 
     def workload_of(self, pod: Pod) -> Workload | None:
         """None for a pod of no gang, or of task groups. Raises PodMustWait for an unbound pod with an unread owner."""
-        annotations = pod.metadata.annotations
-        if self._cluster.settings.disable_gangs or annotations.get(labels.TASK_GROUP_NAME):
-            return None
-        if annotations.get(labels.TASK_GROUPS):
+        written = pod.metadata.annotations.get
+        if self._cluster.settings.disable_gangs or written(labels.TASK_GROUP_NAME) or written(labels.TASK_GROUPS):
             return None
         names = names_in(pod)
         for kind, read in self._readers.items() if names else ():
@@ -67,11 +66,9 @@ class WorkloadSources:
         return None
 
     def pods_of(self, workload: Workload) -> list[Pod]:
-        """All that name the workload's object and have its id, also those that are finished or cannot start."""
+        """Also those that are finished or cannot start."""
         assert workload.reference
         pods = self._catalog.pods[workload.reference]
-        if workload.reference[0] == kinds.LEADER_WORKER_SET:
-            pods = [pod for pod in pods if (workload.id or "").endswith("/" + _group_of(pod))]
         return [pod for pod in pods if not workload.roles or workload.role_of(pod) in workload.roles]
 
     def _completed(self, workload: Workload, pod: Pod, kind: str, name: str) -> Workload:
@@ -84,7 +81,7 @@ class WorkloadSources:
             workload,
             id="/".join(filter(None, parts)),
             title=f"{label} {quoted(name)}",
-            reference=reference(pod, kind, name),
+            reference=workload.reference or reference(pod, kind, name),
             queue=workload.queue or pod.metadata.annotations.get(VOLCANO_QUEUE) or None,
             priority=priority if priority is not None and priority <= MAX_USER_PRIORITY else None,
         )
@@ -130,8 +127,10 @@ class WorkloadSources:
     def _leader_worker_set(self, pod: Pod, names: Names) -> Workload | None:
         if not (request := self._request(pod, names, kinds.LEADER_WORKER_SET)):
             return None
-        gang = _leader_and_workers(pod, self._owner(pod, names, kinds.LEADER_WORKER_SET))
-        return replace(_asking_roles(gang) if request == "template" else gang, id=_group_of(pod))
+        kind, group = kinds.LEADER_WORKER_SET, lws_group_of(pod)
+        gang = _leader_and_workers(pod, self._owner(pod, names, kind))
+        gang = replace(gang, id=group, reference=reference(pod, kind, f"{names[kind]}/{group}"))
+        return _asking_roles(gang) if request == "template" else gang
 
     def _job(self, pod: Pod, names: Names) -> Workload | None:
         job = self._owner(pod, names, kinds.JOB)
@@ -180,14 +179,8 @@ def _stage_of(pod: Pod, stages: list[Workload]) -> Workload | None:
 
 
 def _leader_and_workers(pod: Pod, owner: Any) -> Workload:
-    exclusive_level = owner.metadata.annotations.get(LWS + "exclusive-topology")
-    return templates.read_leader_worker_set(bytes(owner.spec), (exclusive_level and exclusive_level[:317]) or None)
-
-
-def _group_of(pod: Pod) -> str:
-    """In a rolling update, the pods that replace a group of a LeaderWorkerSet are another gang."""
-    label = pod.metadata.labels.get
-    return "-".join(filter(None, (label(LWS + "group-index", "0"), label(LWS + "template-revision-hash"))))
+    exclusive_level = level_in(owner.metadata.annotations, LWS + "exclusive-topology")
+    return templates.read_leader_worker_set(bytes(owner.spec), exclusive_level)
 
 
 def _asking_roles(workload: Workload) -> Workload:

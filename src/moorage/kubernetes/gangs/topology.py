@@ -1,6 +1,7 @@
 """Kueue's topology annotations as the levels of a gang, and what the nodes' labels and taints add to a gang."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from msgspec import field
@@ -62,12 +63,13 @@ class Levels:
 
     def rules_for(self, rules: GangSpec, pod_sets: Sequence[PodSet]) -> GangSpec:
         """`same` is set if one required level covers the whole gang. Otherwise see `confined`."""
-        required = {(_level(marks, REQUIRED), marks.get(GROUP_NAME) or role) for role, marks in pod_sets}
+        required = {(level_in(marks, REQUIRED), marks.get(GROUP_NAME) or role) for role, marks in pod_sets}
         # A task can be confined in only one way, so around slices the level holds for the whole gang.
         covers_all = len(required) == 1 or any(SLICE_REQUIRED in marks for _, marks in pod_sets)
         same = rules.same or (min((level for level, _ in required if level), default=None) if covers_all else None)
-        preferred = next((level for _, marks in pod_sets if (level := _level(marks, PREFERRED))), None)
-        return replace(rules, same=same, prefer_same=self._from(preferred) if preferred else None)
+        preferred = next((level for _, marks in pod_sets if (level := level_in(marks, PREFERRED))), None)
+        levels = tuple(takewhile(lambda level: level != same, self._from(preferred))) if preferred else ()
+        return replace(rules, same=same, prefer_same=levels or None)
 
     def _from(self, level: str) -> tuple[str, ...]:
         """The level and those above it, by a Topology of Kueue's that has it, or else by the well-known labels."""
@@ -84,8 +86,8 @@ class Levels:
 
 def confined(task: TaskGroup, job: str, rules: GangSpec, annotations: dict[str, str], pod: Pod | None) -> TaskGroup:
     """The task with an affinity to its own pod set or slice, if that requires a level which the whole gang does not."""
-    level, pod_set = _level(annotations, REQUIRED), annotations.get(GROUP_NAME) or task.role
-    if (slice_level := _level(annotations, SLICE_REQUIRED)) and pod and pod.controller:
+    level, pod_set = level_in(annotations, REQUIRED), annotations.get(GROUP_NAME) or task.role
+    if (slice_level := level_in(annotations, SLICE_REQUIRED)) and pod and pod.controller:
         size, index = integer_in(annotations.get(SLICE_SIZE)), integer_in(annotations.get(COMPLETION_INDEX))
         level, pod_set = slice_level, f"{pod.controller.uid}/{(index or 0) // size if size else 0}"
     constraints = task.constraints or UNCONSTRAINED
@@ -109,7 +111,7 @@ class PoolTaints:
         return [{"key": key, "operator": "Exists"} for key in keys]
 
 
-def _level(annotations: dict[str, str], key: str) -> str | None:
+def level_in(annotations: dict[str, str], key: str) -> str | None:
     return annotations.get(key, "").strip()[:MAX_LABEL_LENGTH] or None
 
 

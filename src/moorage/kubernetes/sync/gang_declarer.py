@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from moorage.kubernetes.api.objects import Pod
 from moorage.kubernetes.api.pod_requests import PODS
 from moorage.kubernetes.context.cluster import Cluster
+from moorage.kubernetes.context.labels import written_queues
 from moorage.kubernetes.context.plugin import PodMustWait
 from moorage.kubernetes.gangs.catalog import Catalog
 from moorage.kubernetes.gangs.roster import Roster, draw_up
@@ -34,6 +35,13 @@ def started_at(pod: Pod) -> float:
 def is_running(record: PodRecord) -> bool:
     """Placed, and not on its way out."""
     return bool(record.node) and not (record.evicted or record.pod.metadata.deletion_timestamp)
+
+
+def _queue_of(job: JobRecord, workload: Workload, records: Sequence[PodRecord]) -> str | None:
+    """Until the gang of a PodGroup or a controller has started, its queue can be corrected."""
+    if not workload.id or (job.header.queue and any(record.node for record in records)):
+        return job.header.queue
+    return next((queue for record in records for queue in written_queues(record.pod.metadata)), workload.queue)
 
 
 class GangDeclarer:
@@ -67,11 +75,10 @@ class GangDeclarer:
         members, holds = (
             self._from_object(job, workload, records) if workload.id else self._from_task_groups(job, workload, records)
         )
-        pod_sets = [
-            (workload.role_of(record.pod) or "", record.pod.metadata.annotations) for record in members or records
-        ]
+        pod_sets = [(record.role or "", record.pod.metadata.annotations) for record in members or records]
         pod_sets += [(role.name, role.annotations) for role in holds if role.name != ANY_ROLE and workload.id]
-        return Declaration(self._levels.rules_for(workload.rules, pod_sets), members, holds, workload.priority)
+        rules = self._levels.rules_for(workload.rules, pod_sets)
+        return Declaration(rules, members, holds, _queue_of(job, workload, records), workload.priority)
 
     def record(self, job: JobRecord, declaration: Declaration | None) -> None:
         """Note what the engine now has of the job's gang."""
@@ -144,20 +151,20 @@ class GangDeclarer:
         running = list(filter(is_running, records))
         if not running and any(record.node for record in records):
             raise PodMustWait(f"the earlier pods of {workload.title} are still terminating")
-        by_key = {record.pod.key: record for record in (*running, *(each for each in records if not each.node))}
         related = self.sources.pods_of(workload)
         succeeded = [pod for pod in related if pod.status.phase == "Succeeded"]
-        roster = draw_up(workload, [record.pod for record in by_key.values()], succeeded)
+        roster = draw_up(workload, [*running, *(record for record in records if not record.node)], succeeded)
         if not running and roster.missing:
-            self._check_missing(job, workload, roster, [pod for pod in related if pod.key not in by_key])
+            offered = {record.pod.metadata.uid for record in records}
+            self._check_missing(job, workload, roster, [pod for pod in related if pod.metadata.uid not in offered])
         is_over = running and (roster.hold_after == math.inf or self._holds_have_expired(workload, running))
         holds = [
             replace(role, tolerations=self._pool_taints.tolerations()) if role.name == ANY_ROLE else role
             for role in (() if is_over else roster.holds)
         ]
-        return [by_key[pod.key] for pod in roster.members], holds
+        return roster.members, holds
 
-    def _check_missing(self, job: JobRecord, workload: Workload, roster: Roster, others: list[Pod]) -> None:
+    def _check_missing(self, job: JobRecord, workload: Workload, roster: Roster[PodRecord], others: list[Pod]) -> None:
         """Raises PodMustWait, unless the missing members are of those that come only once others run."""
         for pod in others:
             if not (

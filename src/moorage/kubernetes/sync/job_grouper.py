@@ -1,6 +1,6 @@
-"""Groups pods into jobs and gangs, and submits them in the order in which they were created."""
+"""Groups pods into jobs, and submits them in the order in which they were created."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,7 +11,6 @@ from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.labels import task_name
-from moorage.kubernetes.context.plugin import PodMustWait
 from moorage.kubernetes.gangs.catalog import Catalog
 from moorage.kubernetes.gangs.task_groups import (
     MalformedAnnotation,
@@ -20,15 +19,14 @@ from moorage.kubernetes.gangs.task_groups import (
     task_group_of,
 )
 from moorage.kubernetes.gangs.workload import Workload
-from moorage.kubernetes.sync.gang_declarer import GangDeclarer, is_running, started_at
+from moorage.kubernetes.sync.gang_declarer import GangDeclarer
 from moorage.kubernetes.sync.namespaces import NamespaceTags, Tags
-from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Declaration, Explanation, JobRecord, PodRecord
+from moorage.kubernetes.sync.records import MALFORMED, JobRecord, PodRecord
+from moorage.kubernetes.sync.task_submitter import TaskSubmitter
 from moorage.kubernetes.sync.translator import Translator, is_owned_by
 from moorage.kubernetes.sync.users import ANONYMOUS, Users
-from moorage.model.decisions import Reject
-from moorage.model.events import Cancel, End, Submit, TaskGroup
+from moorage.model.events import Submit, TaskGroup
 
-TASKS_PER_SUBMIT = 500
 MAX_ID_PART = 400
 
 
@@ -74,6 +72,7 @@ class JobGrouper:
         self._origins: dict[str, tuple[int, JobOrigin]] = {}
         self._origins_at = 0.0
         self._gangs = GangDeclarer(cluster, catalog, translator, now, self._app_job_id)
+        self._submitter = TaskSubmitter(cluster, apply, self._gangs, self.leave)
         self._changed_gangs: dict[str, None] = {}
         """The jobs whose gang may have to be declared anew, although no pod of theirs arrives."""
 
@@ -129,9 +128,9 @@ class JobGrouper:
         changed, self._changed_gangs = self._changed_gangs, {}
         for job_id in changed:
             if job_id not in batches and (job := self.by_id.get(job_id)):
-                yield from self._offer(job, [])
+                yield from self._submitter.offer(job, [])
         for job_id in sorted(batches, key=lambda job: origins[job][0]):
-            yield from self._offer(self._join(job_id, batches[job_id], origins[job_id][1]), batches[job_id])
+            yield from self._submitter.offer(self._join(job_id, batches[job_id], origins[job_id][1]), batches[job_id])
 
     def leave(self, record: PodRecord) -> None:
         job, record.job = record.job, None
@@ -142,20 +141,15 @@ class JobGrouper:
         if not job.pods:
             del self.by_id[job.header.id]
             self.changes += 1
-            self._cancel_gang(job)  # No pod is left to replace its placeholders.
+            self._submitter.cancel_gang(job)  # No pod is left to replace its placeholders.
 
     def resubmit(self, job: JobRecord) -> None:
         """Have a gang submitted again from its pods, as after a restart. The job keeps its queue position."""
-        self._cancel_gang(job)
+        self._submitter.cancel_gang(job)
         job.parked.clear()
         for record in job.pods.values():
             record.task = record.node = None
             self._cluster.retranslate_pod(record.pod.key)
-
-    def _cancel_gang(self, job: JobRecord) -> None:
-        if job.declaration:
-            self._gangs.record(job, None)
-            self._apply(Cancel(at=0, job=job.header.id))
 
     def _retag(self, namespace: str, tags: Tags) -> None:
         """A new quota cannot wait for a new job: pods without an id share one that may never end."""
@@ -204,19 +198,6 @@ class JobGrouper:
             job.parked.pop(record, None)
         return job
 
-    def _offer(self, job: JobRecord, records: list[PodRecord]) -> Iterator[None]:
-        """Submit the job's new tasks. Until a gang has started, its declaration follows its pods."""
-        for record, task in job.parked.items():
-            record.task, record.wait_reason = task, None
-        workload, records, job.parked = job.workload, [*job.parked, *records], {}
-        if workload and (not job.declaration or (workload.id and not any(map(is_running, job.pods.values())))):
-            records = self._declare(job, records)
-        # Bound pods go first, because a job that already runs is never rejected.
-        for group in [record for record in records if record.node], [record for record in records if not record.node]:
-            for start in range(0, len(group), TASKS_PER_SUBMIT):
-                self._submit_tasks(job.header, group[start : start + TASKS_PER_SUBMIT])
-                yield
-
     def _open(self, job_id: str, first: Pod, workload: Workload | None, origin: JobOrigin | None) -> JobRecord:
         tags, errors = self.namespaces.of(first.metadata.namespace)
         for error in errors:
@@ -247,81 +228,6 @@ class JobGrouper:
             self._warn(first, "GangScheduling", f"ignoring `{' '.join(ignored)}` in {labels.GANG_PARAMETERS}")
         return workload
 
-    def _declare(self, job: JobRecord, arrivals: list[PodRecord]) -> list[PodRecord]:
-        """Submit the gang if it is ready and has changed. Returns the pods that are still to be submitted."""
-        records = [record for record in job.pods.values() if record.task]
-        try:
-            declaration = self._gangs.declare(job, records)
-        except PodMustWait as error:
-            if not any(record.node for record in records):
-                self._cancel_gang(job)
-            else:
-                new = set(arrivals)
-                for record in records:
-                    if not (record.node or record in new):
-                        self._apply(End(at=0, job=job.header.id, task=task_name(record.pod)))
-            self._park(job, records, str(error))
-            return [record for record in arrivals if record.node]
-        if declaration == job.declaration and set(declaration.members).isdisjoint(arrivals):
-            return arrivals
-        self._cancel_gang(job)
-        return self._submit_gang(job, declaration, records) if records else []
-
-    def _park(self, job: JobRecord, records: list[PodRecord], message: str) -> None:
-        """Keep the waiting pods from the engine."""
-        explanation = Explanation(SKIPPED, "incomplete gang", message)
-        for record in records:
-            if record.task and not record.node:
-                job.parked[record], record.task, record.wait_reason = record.task, None, explanation
-
-    def _submit_gang(self, job: JobRecord, declaration: Declaration, records: list[PodRecord]) -> list[PodRecord]:
-        assert job.workload
-        job.header = replace(job.header, queue=job.header.queue or job.workload.queue)
-        self._gangs.record(job, declaration)
-        for record in records:
-            record.task = record.task and self.with_role(record, record.task)
-        members = set(declaration.members)
-        others = [record for record in records if record not in members]
-        try:
-            placeholders = self._gangs.placeholders(job)
-        except PodMustWait as error:
-            if job.workload.id:
-                self._gangs.record(job, None)
-                self._park(job, records, f"{job.workload.title} cannot be used: {error}")
-            else:
-                message = f"the annotation {labels.TASK_GROUPS} cannot be used: {error}"
-                self._reject([record for record in records if not record.node], MALFORMED, message)
-            return [record for record in records if record.node]
-        if not declaration.rules.open:
-            self._submit_tasks(job.header, [record for record in others if record.node])
-            others = [record for record in others if not record.node]
-        header = replace(job.header, gang=declaration.rules, tasks=placeholders)
-        if rejection := self._submit_tasks(header, declaration.members):
-            self._reject([record for record in others if not record.node], REJECTED, rejection)
-        return [record for record in others if record.task]
-
-    def _submit_tasks(self, header: Submit, records: Sequence[PodRecord]) -> str | None:
-        """Submit the records' tasks along with the header's. Returns the reason if they are rejected."""
-        tasks = [*(as_reported(record) for record in records), *header.tasks]
-        for decision in self._apply(replace(header, tasks=tasks)) if tasks else ():
-            if not isinstance(decision, Reject):
-                continue
-            if header.gang or len({frozenset(task.resources) for task in tasks}) == 1:
-                self._reject(records, REJECTED, decision.reason)
-                return decision.reason
-            for record in records:  # One pod's odd resource type must not fail the others.
-                self._submit_tasks(header, [record])
-        return None
-
-    def _reject(self, records: Iterable[PodRecord], reason: str, message: str) -> None:
-        for record in records:
-            if record.node:
-                record.has_no_queue = True
-                self._cluster.retranslate_pod(record.pod.key)
-            record.task = record.node = None
-            record.reject(reason, message)
-            self.leave(record)
-
     def _check_metadata(self, job: JobRecord, pod: Pod) -> None:
         for what, values in (
             ("id", labels.written_app_ids(pod.metadata)),
@@ -337,17 +243,6 @@ class JobGrouper:
     def _warn(self, pod: Pod, reason: str, message: str) -> None:
         if not pod.spec.node_name:  # The leader that bound a pod has already written its warnings.
             self._events.warn(pod, reason, message)
-
-
-def as_reported(record: PodRecord) -> TaskGroup:
-    """The record's task, with the place where it runs or is being bound."""
-    task = record.task
-    assert task
-    if not record.node:
-        return task
-    if record.bind and not task.devices:
-        task = replace(task, devices=record.bind.place.devices, cpus=record.bind.place.cpus)
-    return replace(task, node=record.node, since=started_at(record.pod))
 
 
 def _originator_rank(pod: Pod, origin: JobOrigin | None) -> tuple[object, ...]:

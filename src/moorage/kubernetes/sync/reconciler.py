@@ -16,8 +16,9 @@ from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.plugin import PodMustWait
 from moorage.kubernetes.gangs.task_groups import MalformedAnnotation, declared_roles
 from moorage.kubernetes.sync.foreign_preemptions import ForeignPreemptions, nominated_node
-from moorage.kubernetes.sync.job_grouper import JobGrouper, as_reported
+from moorage.kubernetes.sync.job_grouper import JobGrouper
 from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Explanation, PodRecord
+from moorage.kubernetes.sync.task_submitter import as_reported
 from moorage.kubernetes.sync.translator import Translator
 from moorage.kubernetes.sync.users import Users, claimed_user
 from moorage.model.events import End, RemoveForeign, RemoveNode, SetNode, Update

@@ -34,6 +34,7 @@ class Declaration(Struct, frozen=True):
     rules: GangSpec
     members: list[PodRecord]
     holds: list[Role]
+    queue: str | None
     priority: int | None
 
 
@@ -93,6 +94,10 @@ class PodRecord(Struct, eq=False):
     """Why the pod will never run."""
     shown: Explanation | None = None
     shown_at: float = 0
+
+    @property
+    def role(self) -> str | None:
+        return self.task.role if self.task else None
 
     @property
     def awaits_submission(self) -> bool:
