@@ -222,3 +222,44 @@ def test_a_job_that_a_resource_quota_cuts_short_waits_and_its_last_pods_are_a_sm
         kubelet.finish(name)
     lab.start_scheduler()
     eventually(lambda: len(names("Running")) == 2)
+
+
+@pytest.mark.without_webhook
+def test_capacity_for_late_members_is_shown_to_autoscalers_and_held_across_a_failover(lab, api):
+    def stand_ins():
+        pods = api.list("pods", labelSelector="moorage.io/stand-in")
+        return sorted(each["spec"]["containers"][0]["resources"]["requests"]["cpu"] for each in pods)
+
+    install(api, COSCHEDULING, MPI)
+    launcher, worker = in_group(COSCHEDULING, "pi", "", "500m"), in_group(COSCHEDULING, "pi", "")
+    create(api, operators.mpi_job("pi", 1, launcher, worker, policy="WaitForWorkersReady"))
+    create(api, custom(COSCHEDULING, "pi", {"minMember": 2}), ("pods", operators.mpi_pod("pi", "worker", worker)))
+    create(api, custom(COSCHEDULING, "spark", {"minMember": 1, "minResources": {"cpu": 3}}))
+    api.create("pods", in_group(COSCHEDULING, "spark", "driver"))
+    api.create("nodes", node("n1", cpu=1))
+    leader = ready(lab.start_scheduler())
+    standby = lab.start_scheduler()
+    eventually(lambda: stand_ins() == ["1", "1", "500m"])
+    assert not api.placements()
+
+    api.patch("nodes", "n1/status", {"status": node("n1", cpu="4500m")["status"]})
+    bound(api, "pi-worker-0", "driver")
+    eventually(lambda: not stand_ins())
+    ready(standby)
+    leader.stop()
+    api.create("pods", pod("other", cpu="500m"))
+    waits(api, "other", "Unschedulable")
+    create(api, job("pi-launcher", 1, operators.mpi_pod("pi", "launcher", launcher)))
+    for name in "executor-1", "executor-2":
+        api.create("pods", in_group(COSCHEDULING, "spark", name))
+    eventually(lambda: len(api.placements()) == 5)
+    assert api.node_of("other") is None
+
+
+@pytest.mark.without_webhook
+def test_the_chart_has_the_rights_for_kubernetes_own_pod_groups(api):
+    for verb, subresource in ("get", ""), ("list", ""), ("watch", ""), ("patch", "status"):
+        asked = {"group": "scheduling.k8s.io", "resource": "podgroups", "subresource": subresource, "verb": verb}
+        spec = {"user": "system:serviceaccount:moorage:moorage", "resourceAttributes": asked}
+        review = api.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec})
+        assert review["status"]["allowed"], verb

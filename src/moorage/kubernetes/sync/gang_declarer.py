@@ -176,12 +176,16 @@ class GangDeclarer:
         if left <= 0:
             return
         if left < math.inf:
-            if job.retry:
-                job.retry.cancel()
-            job.retry = asyncio.get_running_loop().call_later(left, self._retranslate_parked, job)
+            self.retry_later(job, left)
         lacking = f"; `{roster.lacking}` lacks pods" if roster.lacking else ""
         count = f"{roster.size - roster.missing} of the {roster.size}"
         raise PodMustWait(f"{workload.title} has {count} pods that must start together{lacking}")
+
+    def retry_later(self, job: JobRecord, seconds: float) -> None:
+        """Have the job's parked pods offered again."""
+        if job.retry:
+            job.retry.cancel()
+        job.retry = asyncio.get_running_loop().call_later(seconds, self._retranslate_parked, job)
 
     def _retranslate_parked(self, job: JobRecord) -> None:
         if job.parked:

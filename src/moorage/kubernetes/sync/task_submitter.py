@@ -15,6 +15,7 @@ from moorage.model.decisions import Reject
 from moorage.model.events import Cancel, End, Submit, TaskGroup
 
 TASKS_PER_SUBMIT = 500
+RETRY_SECONDS = 30
 
 
 class TaskSubmitter:
@@ -85,6 +86,7 @@ class TaskSubmitter:
             if job.workload.id:
                 self._gangs.record(job, None)
                 self._park(job, records, f"{job.workload.title} cannot be used: {error}")
+                self._gangs.retry_later(job, RETRY_SECONDS)  # Other gangs of its namespace may end.
             else:
                 message = f"the annotation {labels.TASK_GROUPS} cannot be used: {error}"
                 self._reject([record for record in records if not record.node], MALFORMED, message)
