@@ -21,12 +21,12 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import count, islice
 from time import monotonic
 
-from moorage.engine.backfill.reservations import Reservation
-from moorage.engine.pending.heaps import PendingClass
+from moorage.engine.pending.classes import PendingClass
 from moorage.engine.state.jobs import Gang, Job, Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import Quota
+from moorage.engine.state.reservation import Reservation
 from tests.engine.support.fault_world import Storm
 
 EPISODE = 200

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 
-from moorage.engine.explain.explain import MAX_UNITS_FORECAST, MAX_WAITS_EXPLAINED
+from moorage.engine.explain.explain import MAX_WAITS_EXPLAINED
 from moorage.engine.partition.new_tasks import MAX_TYPES_ASKED
 from moorage.engine.partition.transitions import EVICTIONS_KEPT, STATES_KEPT
 from moorage.engine.preview import MAX_DRY_RUN_TASKS, try_job
@@ -22,7 +22,20 @@ from tests.engine.support.generators import EVERYTHING, Chance, over_seeds
 from tests.engine.support.harness import World
 
 CACHES = (
-    "pending.active_set.MAX_LINES_OPENED",
+    "backfill.earliest_start.MAX_POOL_SCANNED",
+    "bitmaps.order_index.MAX_UNINDEXED_GROUPS",
+    "bitmaps.order_index.MIN_BUCKET_KEYS",
+    "bitmaps.slots._MAX_LOOSE",
+    "bitmaps.slots._NEAR",
+    "bitmaps.vector_index.SEGMENT_SLOTS",
+    "constraints.inter_task.MAX_CHANGES_KEPT",
+    "loop.candidates.MAX_OPEN_NODES",
+    "loop.round.MIN_CANDIDATES_GENERALISED",
+    "pending.class_index.MAX_TESTED",
+    "pending.class_index.MIN_RECYCLED",
+    "pending.class_order.MAX_COMPARED",
+    "pending.class_order.MAX_UNPLACED_SLOT",
+    "pending.node_pools.MAX_EMPTY_POOLS",
     "constraints.inter_task.MAX_LAYOUTS",
     "engine.MAX_UNSCHEDULED",
     "state.node_set.MAX_ROOMS_KEPT",
@@ -33,11 +46,12 @@ CACHES = (
     "placement.fragmentation.scores.MAX_CACHED_SCORES",
     "preemption.node_prices.MAX_REMEMBERED",
     "vectors.MAX_BOUNDS_KEPT",
-    "loop.wakeups.MAX_NODES_ASKED",
+    "loop.candidates.MAX_NODES_ASKED",
 )
 """They only save time or memory."""
 SHORTCUTS = (
-    "pending.job_orders.MAX_REMEMBERED_USERS",
+    "backfill.earliest_start.MAX_NODES_COMPARED",
+    "state.job_orders.MAX_REMEMBERED_USERS",
     "placement.node_order.MAX_TIES",
     "placement.fragmentation.scores.MAX_COUNTED_GPUS",
     "placement.fragmentation.scores.MAX_FILTERED",
@@ -108,10 +122,9 @@ def test_a_dry_run_has_a_limited_number_of_tasks():
         try_job(World(config()).engine, job("j", count=MAX_DRY_RUN_TASKS + 1), now=0, until=10)
 
 
-@pytest.mark.parametrize(
-    ("ahead", "start"), [(MAX_UNITS_FORECAST, 10 + MAX_UNITS_FORECAST * 10), (MAX_UNITS_FORECAST + 1, None)]
-)
-def test_a_start_is_expected_only_behind_so_many_units(ahead, start):
+@pytest.mark.parametrize(("ahead", "start"), [(20, 210), (40, None)])
+def test_a_start_is_expected_only_within_so_many_decisions(ahead, start, monkeypatch):
+    monkeypatch.setattr("moorage.engine.playback.MAX_DECISIONS_EXPLAINED", 100)
     world = World(config(), nodes(1), job("first", count=1 + ahead, time_limit=10), job("j", time_limit=10))
     assert world.wait("j").expected_start == start
 

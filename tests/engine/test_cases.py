@@ -33,7 +33,7 @@ def holds(world, key, expected):
     }[key]()
 
 
-@pytest.mark.parametrize("name", ["yunikorn", "yunikorn-defects", "promises", "numa"])
+@pytest.mark.parametrize("name", ["yunikorn", "yunikorn-defects", "promises", "numa", "full-cluster"])
 def test_cases(name):
     cases = read_cases(name)
     failures = []

@@ -224,7 +224,7 @@ def test_time_never_runs_backwards():
 CORRUPTIONS = {
     "a node's room": lambda p: setattr(p.node_set.nodes["n1"], "free", 7),
     "a queue's use": lambda p: setattr(p.tree.root, "used", 7),
-    "a count of jobs": lambda p: setattr(p.tree.root, "running_jobs", 7),
+    "a count of jobs": lambda p: p.tree.root.running_job_ids.setdefault("ghost"),
     "a forgotten task": lambda p: p.pending.withdraw(p.jobs["j"].tasks["j-1"]),
     "a task's state": lambda p: setattr(p.jobs["j"].tasks["j-0"], "state", TaskState.TERMINATING),
 }

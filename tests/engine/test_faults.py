@@ -20,11 +20,11 @@ def test_episodes_are_spread_over_processes(capsys):
     assert capsys.readouterr().out.endswith(": 0 failed\n")
 
 
-@pytest.mark.parametrize("field", ["used", "running_jobs"])
+@pytest.mark.parametrize("field", ["used", "running_job_ids"])
 def test_the_quick_check_sees_a_wrong_account(field):
     world = World(*builders.nodes(4), builders.config(), builders.job("j"))
     queue = world.engine.job("j").queue
-    setattr(queue, field, getattr(queue, field) + 1)
+    setattr(queue, field, {"used": queue.used + 1, "running_job_ids": {**queue.running_job_ids, "ghost": None}}[field])
     with pytest.raises(AssertionError, match=r"root\.a"):
         audit.tally(world.engine, world.runs)
 

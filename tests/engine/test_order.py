@@ -130,7 +130,7 @@ def test_responsive_puts_a_very_long_wait_first(freed_at, first):
 def test_responsive_counts_the_wait_of_a_task_that_has_come_back():
     """Its start failed, so its first wait goes on, which is longer than that of the other job."""
     start = job("x", node="n1", since=0), job("y", at=10), job("x", at=20)
-    world = World(config(a=queue(order="responsive")), nodes(1), *start, requeue("x-0", at=300_000))
+    world = World(config(a=queue(order="responsive")), nodes(1), *start, requeue("x-0", at=250_000))
     assert [place.task for place in world.decided(Place)] == ["x-0", "x-0"]
 
 

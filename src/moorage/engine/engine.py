@@ -5,13 +5,14 @@ from math import inf
 
 from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.policy import Policy
+from moorage.engine.backfill.starvation import DAY
 from moorage.engine.gangs.lifecycle import regroup_changed
 from moorage.engine.handlers.reload import obstacle, reload
 from moorage.engine.handlers.router import Router
 from moorage.engine.loop.scheduler import Scheduler
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import COMPLETING_SECONDS, retire_idle_jobs
-from moorage.engine.pending.job_orders import UserFair
+from moorage.engine.state.job_orders import UserFair
 from moorage.engine.state.jobs import Job
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.runs import RunLog
@@ -83,7 +84,7 @@ class Engine:
         """When to call `schedule`, if no event comes first. With `housekeeping`, also to let idle jobs complete."""
         due = inf
         for partition, scheduler in self._schedulers.items():
-            if (own := scheduler.next_wakeup()) < due:
+            if (own := scheduler.next_wakeup(housekeeping)) < due:
                 due = own
             if housekeeping and partition.completing:
                 due = min(due, next(iter(partition.completing.values())) + COMPLETING_SECONDS)
@@ -102,12 +103,19 @@ class Engine:
         paths = (".".join(names[: depth + 1]) for depth in range(len(names)))
         return any(queues[path].policy.admin_acl.admits(user, groups) for path in paths if path in queues)
 
-    def explain(self, job_id: str) -> Explanation | None:
-        """Why a job waits, or what became of it. It changes nothing."""
-        from moorage.engine.explain.explain import explain
+    def explain(self, job_id: str, look_ahead: bool = True) -> Explanation | None:
+        """Why a job waits, or what became of it. It changes nothing.
 
-        found = (explain(partition, job_id) for partition in self.partitions.values())
-        return next(filter(None, found), None)
+        With `look_ahead`, it plays the future on a copy of the engine, to find when the job should start.
+        """
+        from moorage.engine.explain.explain import explain
+        from moorage.engine.playback import may_have_expected_start, with_expected_starts
+
+        explanation = next(filter(None, (explain(partition, job_id) for partition in self.partitions.values())), None)
+        if explanation and look_ahead and may_have_expected_start(self, explanation):
+            load, arguments = self.__reduce__()
+            return with_expected_starts(load(*arguments), explanation)
+        return explanation
 
     def survey(self) -> Iterator[Wait]:
         """All that waits, in order, each with its cause. It changes nothing, and must be read before the next event."""
@@ -170,14 +178,18 @@ class Engine:
         for name, partition_policy in wanted.items():
             if partition := known.get(name):
                 reload(partition, partition_policy)
+                self._schedulers[partition].forget_obstacles()
                 partition.dirty = True
             self.partitions[name] = partition or Partition(partition_policy, self.now, self._decisions, self.runs)
-        self._schedulers = {partition: Scheduler(partition) for partition in self.partitions.values()}
+        self._schedulers = {each: self._schedulers.get(each) or Scheduler(each) for each in self.partitions.values()}
         self._default = self.partitions[policy.main_partition.name]
         self._routes = Router(list(self.partitions.values()), self._default).routes
         return None
 
     def _advance(self, now: float) -> None:
+        if now // DAY != self.now // DAY:
+            for scheduler in self._schedulers.values():
+                scheduler.begin_day(now // DAY * DAY)
         self.now = now
         for partition in self.partitions.values():
             partition.now = partition.pending.now = now
@@ -187,8 +199,7 @@ class Engine:
     def _catch_up(self) -> None:
         self._unscheduled = 0
         for scheduler in self._schedulers.values():
-            scheduler.wakeups.catch_up()
-            scheduler.wakeups.set_timers()
+            scheduler.catch_up()
 
     def _take_decisions(self) -> list[Decision]:
         decisions = self._decisions.copy()

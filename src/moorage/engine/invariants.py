@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from math import inf
 
+from moorage.engine.bitmaps.slots import slots_in
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import DONE, GATED, NOMINATED, PLACEHOLDER, RUNNING, TERMINATING, WAITING, Job, Task
 from moorage.engine.state.node import Node
@@ -107,7 +108,8 @@ def _quotas(partition: Partition) -> Iterator[str]:
             yield f"job {job.id} is wrongly counted, or not counted, as running"
         if tree.by_path.get(job.queue.path) is not job.queue or job.id not in job.queue.jobs:
             yield f"job {job.id} is not in the tree of queues"
-        yield from _differs(f"accounts of job {job.id}", set(job.quotas), set(_quotas_of(job)))
+        if not partition.to_refile:
+            yield from _differs(f"quotas of job {job.id}", set(job.quotas), set(_quotas_of(job)))
         for quota in job.quotas:
             used[quota].append(total)
             slots[quota] += job.counts_as_running
@@ -132,20 +134,18 @@ def _order(partition: Partition) -> Iterator[str]:
     pending = partition.pending
     units: Counter[object] = Counter()
     for job in partition.jobs.values():
-        priorities = (line.priority for line in job.entries_by_class)
+        priorities = (each.priority for each in job.entries_by_class)
         yield from _differs(f"priority of job {job.id}", job.priority, max(priorities, default=None))
-        for line, job_entries in job.entries_by_class.items():
-            units[line] += len(job_entries.units)
+        for pending_class, job_entries in job.entries_by_class.items():
+            units[pending_class] += len(job_entries.units)
             numbers = [unit.number for unit in job_entries.units if unit.job_entries is job_entries]
             if not numbers or len(numbers) != len(job_entries.units) or numbers != sorted(numbers):
-                yield f"job {job.id} has a line that is empty or out of order"
-    lines = list(pending.lines())
-    yield from _differs("units in line", {line: line.units for line in lines}, dict(units))
-    yield from _differs(
-        "hopeful lines", pending.active_set.hopeful, sum(bool(line.entry) and not line.shape.full for line in lines)
-    )
-    for line in lines:
-        if line.entry is None and not any(
-            line in waitlist for waitlist in (*line.waitlists.values(), line.shape.crowd or ())
-        ):
-            yield f"a line of queue {line.branch.queue.path} is parked where nothing will wake it"
+                yield f"job {job.id} has pending units that are missing or out of order"
+    classes, index = list(pending.classes()), pending.index
+    yield from _differs("pending units", {each: each.unit_count for each in classes}, dict(units))
+    indexed = {each.slot: each for each in classes if each.slot is not None}
+    yield from _differs("indexed classes", {slot: each for slot, each in enumerate(index.classes) if each}, indexed)
+    yield from _differs("slots in use", set(slots_in(index.all)), indexed.keys())
+    for each in classes:
+        if (each.entry is None) == (each.slot is None):
+            yield f"a class of queue {each.leaf.queue.path} is in both or neither of the active set and the index"

@@ -14,7 +14,7 @@ from msgspec import Struct
 @cache
 def _slots(cls: type) -> tuple[str, ...] | None:
     """None unless the class is one of the engine's mutable records, which are equal only to themselves."""
-    if not cls.__module__.startswith(f"{__package__}.") or issubclass(cls, dict | str):
+    if not cls.__module__.startswith(f"{__package__}.") or issubclass(cls, dict | list | set | str):
         return None
     if issubclass(cls, Struct):
         config = cls.__struct_config__

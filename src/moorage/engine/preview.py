@@ -1,26 +1,20 @@
-"""Looking ahead with the real engine. Everything here uses the engine up, so it is for a copy.
+"""Dry runs and previews of a configuration. Everything here uses the engine up, so it is for a copy."""
 
-The future that it plays is the one that can be known: nothing new arrives, a victim leaves at once and waits again,
-and a task runs until its time limit, or for ever.
-"""
-
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from heapq import heapify, heappop, heappush
-from math import inf
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from moorage.engine.engine import Engine
-from moorage.engine.state.jobs import RUNNING, TERMINATING, Task
+from moorage.engine.playback import MAX_DECISIONS, Playback, with_expected_starts
+from moorage.engine.playback import may_have_expected_start as may_have_expected_start
 from moorage.model.decisions import Decision, Place, Preempt, Reject, RejectConfig
 from moorage.model.errors import MoorageError, quoted
-from moorage.model.events import Configure, End, Requeue, Submit
-from moorage.model.reasons import Explanation
+from moorage.model.events import Configure, Submit
+from moorage.model.reasons import Explanation, QuotaReserved, Reserved
 from moorage.model.views import ConfigPreview, DryRun, Start
 
-MAX_DECISIONS = 500_000
 MAX_ENTRIES = 1000
 MAX_DRY_RUN_TASKS = 100_000
 
@@ -37,67 +31,6 @@ class Future(Struct):
     queues: dict[str, str] = {}
 
 
-class _Playback:
-    def __init__(self, engine: Engine, now: float, until: float) -> None:
-        self.engine = engine
-        self.now = now
-        self.until = until
-        """It is brought forward if too much happens before it."""
-        allocated = [
-            task for part in engine.partitions.values() for node in part.node_set.nodes.values() for task in node.tasks
-        ]
-        self._ends = [_end_of(task) for task in allocated if task.state is RUNNING and task.deadline < inf]
-        heapify(self._ends)
-        for task in allocated:
-            if task.state is TERMINATING:
-                engine.apply(Requeue(at=now, job=task.job.id, task=task.name))
-
-    def instants(self) -> Iterator[list[Decision]]:
-        """All that is decided at each instant at which anything can be."""
-        decided = 0
-        while self.now <= self.until:
-            decisions = self._settle()
-            yield decisions
-            decided += len(decisions) + 1
-            if decided > MAX_DECISIONS:
-                self.until = self.now
-            wakeup = self.engine.next_wakeup()
-            self.now = min(self._ends[0][0] if self._ends else inf, inf if wakeup is None else wakeup)
-
-    def _settle(self) -> list[Decision]:
-        engine, now = self.engine, self.now
-        unanswered: list[Decision] = []
-        while self._ends and self._ends[0][0] <= now:
-            deadline, job, name = heappop(self._ends)
-            task = self._task(job, name)
-            if task and task.state is RUNNING and task.deadline == deadline:
-                unanswered += engine.apply(End(at=now, job=job, task=name))
-        decisions: list[Decision] = []
-        while True:
-            unanswered += engine.schedule(now)
-            while unanswered:
-                decisions += unanswered
-                unanswered = [answer for decision in unanswered for answer in self._act_on(decision)]
-            wakeup = engine.next_wakeup()
-            if wakeup is None or wakeup > now:
-                return decisions
-
-    def _act_on(self, decision: Decision) -> Sequence[Decision]:
-        if type(decision) is Preempt:
-            return self.engine.apply(Requeue(at=self.now, job=decision.job, task=decision.task))
-        if type(decision) is Place and (task := self._task(decision.job, decision.task)) and task.deadline < inf:
-            heappush(self._ends, _end_of(task))
-        return ()
-
-    def _task(self, job_id: str, name: str) -> Task | None:
-        job = self.engine.job(job_id)
-        return job.tasks.get(name) if job else None
-
-
-def _end_of(task: Task) -> tuple[float, str, str]:
-    return task.deadline, task.job.id, task.name
-
-
 def future_of(engine: Engine, now: float, until: float, yaml: str | None = None) -> Future:
     """What happens if `yaml` is loaded now, or if nothing is. Raises MoorageError if it is refused."""
     for decision in engine.apply(Configure(at=now, yaml=yaml)) if yaml is not None else ():
@@ -105,8 +38,8 @@ def future_of(engine: Engine, now: float, until: float, yaml: str | None = None)
             raise MoorageError(f"the configuration would be refused:\n{decision.reason}")
     queues = (queue for partition in engine.partitions.values() for queue in partition.tree.by_path.values())
     future = Future(until, {queue.path for queue in queues if queue.managed and not queue.draining})
-    playback = _Playback(engine, now, until)
-    for decisions in playback.instants():
+    playback = Playback(engine, now, until)
+    for decisions in playback.instants(MAX_DECISIONS):
         for decision in decisions:
             if type(decision) is Place:
                 future.starts.setdefault((decision.job, decision.task), decision)
@@ -166,6 +99,22 @@ def _grouped(places: Iterable[Place], queues: Mapping[str, str]) -> list[Start]:
     ]
 
 
+def explain_at(engine: Engine, job_id: str, now: float, look_ahead: bool) -> Explanation | None:
+    """As of a time after the engine's last event. Only with `look_ahead` does it use the engine up."""
+    if (explanation := engine.explain(job_id, look_ahead=False)) is None:
+        return None
+    waits = (
+        replace(wait, cause=replace(cause, start=None))
+        if isinstance(cause := wait.cause, Reserved | QuotaReserved) and (cause.start or 0) <= now
+        else wait
+        for wait in explanation.waits
+    )
+    explanation = replace(explanation, at=now, waits=tuple(waits))
+    if look_ahead and may_have_expected_start(engine, explanation):
+        return with_expected_starts(engine, explanation)
+    return explanation
+
+
 def try_job(engine: Engine, submit: Submit, now: float, until: float) -> DryRun:
     """Submit the job and play on until its first tasks start."""
     if engine.job(submit.id):
@@ -179,11 +128,11 @@ def try_job(engine: Engine, submit: Submit, now: float, until: float) -> DryRun:
             return DryRun(now, now, None, Explanation(submit.id, now, "rejected", message=decision.reason))
     job = engine.job(submit.id)
     assert job
-    playback, explanation, evictions = _Playback(engine, now, until), None, []
-    for decisions in playback.instants():
+    playback, explanation, evictions = Playback(engine, now, until), None, []
+    for decisions in playback.instants(MAX_DECISIONS):
         evictions += [victim for victim in decisions if type(victim) is Preempt and victim.for_job == job.id]
         if places := [place for place in decisions if type(place) is Place and place.job == job.id]:
             start = _grouped(places, {job.id: job.queue.path})[0]
             return DryRun(now, start.at, start, explanation, evictions[:MAX_ENTRIES])
-        explanation = explanation or engine.explain(job.id)
+        explanation = explanation or engine.explain(job.id, look_ahead=False)
     return DryRun(now, playback.until, None, explanation)

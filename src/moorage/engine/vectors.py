@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from moorage.model.errors import MoorageError
+from moorage.model.quantity import UNIT
 from moorage.model.resources import Amounts, Limit, Resources
 
 Vector = int
@@ -142,6 +143,21 @@ def each_type(types: Types) -> Iterator[Types]:
     while types:
         yield (lowest := types & -types)
         types ^= lowest
+
+
+def smaller_of(first: Vector, second: Vector) -> Vector:
+    """The minimum in each lane."""
+    return first - at_least_zero(first - second)
+
+
+def rounded_down(need: Vector) -> Vector:
+    """Each amount to a power of two, in whole units where there are any, as most requests are exactly that."""
+    rounded = 0
+    for shift in range(0, need.bit_length(), WIDTH):
+        amount = need >> shift & LANE
+        unit = UNIT if amount >= UNIT else 1
+        rounded |= unit * (1 << (amount // unit).bit_length() >> 1) << shift
+    return rounded
 
 
 def lanes_of(types: Types) -> Vector:

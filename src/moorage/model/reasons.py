@@ -102,6 +102,16 @@ class Reserved(Reason, frozen=True, tag="reserved"):
     start: float | None = None
 
 
+class QuotaReserved(Reason, frozen=True, tag="quota-reserved"):
+    """A queue's maximum, or a user's or group's limit there, has enough left, but that is kept for a job ahead."""
+
+    holder: str
+    queue: str
+    user: str | None = None
+    group: str | None = None
+    start: float | None = None
+
+
 class AwaitingVictims(Reason, frozen=True, tag="victims-leaving"):
     nodes: tuple[str, ...]
     leaving: int
@@ -147,6 +157,7 @@ Cause = (
     | NoRoom
     | GangIncomplete
     | Reserved
+    | QuotaReserved
     | AwaitingVictims
     | AwaitingGang
     | AwaitingTurn

@@ -2,8 +2,6 @@
 
 import asyncio
 
-from msgspec.structs import replace
-
 from moorage.engine import preview
 from moorage.engine.views.jobs import cost_of_explaining
 from moorage.model.events import Submit
@@ -25,13 +23,13 @@ class Explainer:
 
     async def explain(self, job: str) -> Explanation | None:
         """As of now, which on an idle engine is later than its last event."""
-        engine = self._runtime.engine
-        if cost_of_explaining(engine, job) > _MAX_RECORDS_WITHOUT_FORK:
-            async with self._one_at_a_time:
-                explanation = await run_forked(lambda: engine.explain(job))
-        else:
-            explanation = engine.explain(job)
-        return explanation and replace(explanation, at=self._runtime.now())
+        engine, now = self._runtime.engine, self._runtime.now()
+        if cost_of_explaining(engine, job) <= _MAX_RECORDS_WITHOUT_FORK:
+            explanation = preview.explain_at(engine, job, now, look_ahead=False)
+            if not (explanation and preview.may_have_expected_start(engine, explanation)):
+                return explanation
+        async with self._one_at_a_time:
+            return await run_forked(lambda: preview.explain_at(engine, job, self._runtime.now(), look_ahead=True))
 
 
 async def preview_config(runtime: Runtime, yaml: str, horizon: float = CONFIG_HORIZON) -> ConfigPreview:

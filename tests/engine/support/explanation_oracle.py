@@ -54,7 +54,7 @@ def _is_true(partition, job, wait):
             return cause.nodes == len(nodes) and (cause.misalignment or roomy <= sum(cause.ruled_out.values()))
         case reasons.GangIncomplete():
             return cause.fitting < cause.members and (len(wait.tasks) + sum(wait.holds.values())) % cause.members == 0
-        case reasons.Reserved():
+        case reasons.Reserved() | reasons.QuotaReserved():
             return any(task.state is WAITING for task in partition.jobs[cause.holder].tasks.values())
         case reasons.AwaitingVictims():
             return 0 < cause.leaving <= len(partition.terminating)

@@ -44,7 +44,7 @@ class Chance(Random):
         self.features, self.prefix = features, prefix
         self.node_ids = [f"{prefix}n{number}" for number in range(self.choice((1, 2, 3, 4, 4, 12)))]
         self.leaves = self.sample(LEAVES, self.choice((1, 2, 3, 6)))
-        self.deadline_count = self.choice((0, 0.5, 1))
+        self.timed = self.choice((0, 0.5, 1))
         self.jobs = 0
 
     def one_in(self, times):
@@ -154,9 +154,10 @@ class Chance(Random):
 
     def traits(self):
         fields = self.request() | self.some(priority=(4, (-1, 1, 2)), selector=(8, ({"rack": ["r"]},)))
-        if self.random() < self.deadline_count:
+        if self.random() < self.timed:
             fields["time_limit"] = self.choice((30, 100, 400, 3000, 20_000))
         fields |= self.some(duration=(2, (10, 90, 500, 5000)))
+        fields |= self.some(service=(12, (True,)))
         if "preemption" in self.features:
             fields |= self.some(originator=(8, (True,)), preemptible=(8, (False,)), may_preempt=(12, (False,)))
         if "devices" in self.features:

@@ -13,7 +13,7 @@ from moorage.config.dynamic import after_reload, dynamic_queue
 from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.placement import RECOVERY_QUEUE, Refused, place
 from moorage.model import decisions, events
-from tests.engine.support.reference_rules import Round, reserve_after, share, total
+from tests.engine.support.reference_rules import DAY, Round, lineage, reserve_after, share, total
 
 LINGER = 30
 HALF_LIFE = 24 * 3600
@@ -35,6 +35,7 @@ class Node:
     capacity: dict = field(default_factory=dict)
     labels: dict = field(default_factory=dict)
     schedulable: bool = True
+    joined: float = 0
     last_end: float = 0
     stalled: bool = False
 
@@ -85,9 +86,10 @@ class Reference:
         """The rules have left a choice open, so the engine may rightly have chosen otherwise."""
         self.seen = Counter()
         """How often the rarer rules came into play."""
+        self.overdue, self.last_ends = None, {}
         self._serial = count(1)
         self._decisions = []
-        self._alarm = inf
+        self._alarm, self._is_holding_back = inf, False
         self._load(default_policy())
 
     def job(self, job_id):
@@ -122,6 +124,7 @@ class Reference:
             round = Round(self)
             if not round.run() and not self._drop_the_impatient():
                 self._alarm = round.next_expiry()
+                self._is_holding_back = bool(round.reserved or round.quotas_for_nodes or round.quotas_for_refused)
                 return self._finish_step()
 
     def next_wakeup(self):
@@ -130,6 +133,8 @@ class Reference:
             if task.node is None:
                 times.append((task.gang or task).since + reserve_after(self.queues[task.job.path]))
                 times.append(task.gives_up if task.started is None else inf)
+        if any(task.node is None for task in self.tasks()) and self._is_holding_back:
+            times.append((self.now // DAY + 1) * DAY)
         due = min([self._alarm, *(time for time in times if time > self.now)])
         return None if due == inf else due
 
@@ -147,7 +152,7 @@ class Reference:
     def _on_node(self, event):
         node = self._node(event.id)
         if not node.known:
-            node.known, node.last_end = True, self.now
+            node.known, node.joined = True, self.now
         for name in "capacity", "labels", "schedulable":
             if getattr(event, name) is not None:
                 setattr(node, name, getattr(event, name))
@@ -259,6 +264,9 @@ class Reference:
 
     def _release(self, task):
         self._something_ended(task.node)
+        for path in lineage(task.job.path):
+            self.last_ends[path] = self.last_ends[path, "user", task.job.user] = self.now
+        self.last_ends |= dict.fromkeys(Round(self).quotas(task.job), self.now)
         task.node = task.leaving_since = None
 
     def _wait_again(self, task):
@@ -291,6 +299,8 @@ class Reference:
         return bool(impatient)
 
     def _advance(self, now):
+        if now // DAY > self.now // DAY:
+            self.overdue = Round(self).most_overdue(now // DAY * DAY)
         if now > self.now:
             kept = 0.5 ** ((now - self.now) / HALF_LIFE)
             for path, queue in self.queues.items():

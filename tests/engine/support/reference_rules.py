@@ -7,11 +7,12 @@ for the round. Reservations are drawn up only when something behind their holder
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import product, takewhile
 from math import inf, isclose
 
 YEAR = 365 * 24 * 3600
 STALL = 3600
+DAY = 24 * 3600
 
 
 def plus(*uses, sign=1, start=None):
@@ -36,6 +37,14 @@ def positive(amounts):
 
 def fits(need, room):
     return all(amount <= room.get(name, 0) for name, amount in need.items())
+
+
+def exceeds(need, used, quota):
+    return any(used.get(name, 0) + amount > quota.max.get(name, inf) for name, amount in need.items())
+
+
+def is_service(task):
+    return task.spec.service and task.spec.time_limit is None
 
 
 @cache
@@ -65,6 +74,14 @@ def deadline(task):
     return inf if task.spec.time_limit is None else task.started + task.spec.time_limit
 
 
+def will_end(task):
+    return not task.spec.service or deadline(task) < inf
+
+
+def stalls_at(since, waiting_since, last_end):
+    return max(since + STALL, last_end + max(STALL, 2 * (last_end - waiting_since)))
+
+
 def kind(task):
     return task.spec.resources, task.spec.selector
 
@@ -87,17 +104,30 @@ class Reservation:
     start: float
     seats: dict
     awaited: int
+    waiting_since: float
     since: float = 0
 
     def expiry(self):
-        return max(self.since, *(node.last_end for node in self.seats)) + STALL if self.start == inf else inf
+        last_end = max(node.last_end for node in self.seats)
+        since = max(self.since, *(node.joined for node in self.seats))
+        return stalls_at(since, self.waiting_since, last_end) if self.start == inf else inf
+
+
+@dataclass
+class QuotaReservation:
+    holder: Unit
+    start: float
+    expiry: float = inf
 
 
 class Round:
     def __init__(self, state):
         self.state, self.now = state, state.now
         self.nodes = [node for _, node in sorted(state.nodes.items()) if node.known]
-        self.holders, self.reserved = [], {}
+        self.ahead_of_all, self.passed_over, self.reserved, self.holders, self.pools = [], [], {}, set(), {}
+        self.quotas_for_nodes, self.quotas_for_refused = {}, {}
+        self.ahead = []
+        """What ranks before the unit in hand."""
         self.recount()
 
     def recount(self):
@@ -107,26 +137,40 @@ class Round:
 
     def run(self):
         """Says whether anything started."""
-        started, passed, holding = False, set(), set()
-        for unit in self.broken_gangs():
-            if self.admitted(unit):
-                if self.try_to_start(unit):
-                    started = True
-                else:
-                    self.holders.append(unit)
-        while ranked := [unit for unit in self.ranked("root", self.in_line()) if unit.record not in passed]:
-            for unit in ranked:
-                if (admitted := self.admitted(unit)) and self.try_to_start(unit):
+        started, passed = False, set()
+        overdue = [unit for unit in self.in_line() if (unit.record, unit.record.since) == self.state.overdue]
+        for unit in self.broken_gangs() + overdue:
+            if not self.admitted(unit):
+                self.reserve_all_quotas(unit)
+            elif self.try_to_start(unit):
+                started = True
+            else:
+                self.ahead_of_all.append(unit)
+        while True:
+            ranked = self.ranked("root", self.in_line())
+            for place, unit in enumerate(ranked):
+                if unit.record in passed:
+                    continue
+                self.ahead = ranked[:place]
+                if self.admitted(unit) and self.try_to_start(unit):
                     started = True
                     break
                 passed.add(unit.record)
-                if admitted and self.is_ripe(unit) and unit.job.path not in holding and self.is_possible(unit):
-                    holding.add(unit.job.path)
-                    self.holders.append(unit)
-        return started
+                self.passed_over.append(unit)
+            else:
+                return started
 
     def next_expiry(self):
-        return min((reservation.expiry() for reservation in self.reserved.values()), default=inf)
+        on_quotas = [*self.quotas_for_nodes.values(), *self.quotas_for_refused.values()]
+        return min([each.expiry() for each in self.reserved.values()] + [e.expiry for e in on_quotas], default=inf)
+
+    def most_overdue(self, midnight):
+        def latest(unit):
+            return midnight - max(DAY, reserve_after(self.state.queues[unit.job.path]))
+
+        units = [unit for unit in self.in_line() if unit.record.since <= latest(unit) and self.is_feasible(unit)]
+        unit = min(units, key=lambda unit: (unit.record.since, unit.job.serial, unit.record.number), default=None)
+        return unit and (unit.record, unit.record.since)
 
     def booked(self):
         return [task for task in self.state.tasks() if task.node]
@@ -211,20 +255,80 @@ class Round:
             found[policy.path] = policy
             found[policy.path, "user", job.user] = policy.user_limits.get(job.user, policy.user_limits.get("*"))
             found[policy.path, "group", group] = policy.group_limits.get(group)
-        return {whose: quota for whose, quota in found.items() if quota and (quota.max or quota.max_jobs)}
+
+        def stage(whose):
+            path, of, _ = (whose, None, None) if isinstance(whose, str) else whose
+            return of is None, -path.count("."), of == "group"
+
+        in_force = [whose for whose, quota in found.items() if quota and (quota.max or quota.max_jobs)]
+        return {whose: found[whose] for whose in sorted(in_force, key=stage)}
 
     def charged(self, whose):
         jobs = [job for job in self.state.jobs.values() if job.has_slot and whose in self.quotas(job)]
         return jobs, total(task for job in jobs for task in job.tasks.values() if task.node)
 
+    def is_capped(self, unit):
+        quotas = self.quotas(unit.job).items()
+        return not unit.job.has_slot and any(
+            0 < quota.max_jobs <= len(self.charged(whose)[0]) for whose, quota in quotas
+        )
+
+    def refusing(self, unit):
+        quotas = self.quotas(unit.job).items()
+        return [whose for whose, quota in quotas if exceeds(unit.need, self.charged(whose)[1], quota)]
+
     def admitted(self, unit):
+        return not self.is_capped(unit) and not self.refusing(unit)
+
+    def tasks_in(self, whose):
+        return sorted((task for task in self.booked() if whose in self.quotas(task.job)), key=deadline)
+
+    def reserve_quota(self, whose, unit):
+        tasks = self.tasks_in(whose)
+        for count, task in enumerate(tasks, 1):
+            if deadline(task) < inf and not exceeds(unit.need, total(tasks[count:]), self.quotas(unit.job)[whose]):
+                return QuotaReservation(unit, max(deadline(task), self.now))
+        since = unit.record.since
+        due = since + reserve_after(self.state.queues[unit.job.path])
+        expiry = stalls_at(due, since, self.state.last_ends.get(whose, 0))
+        return QuotaReservation(unit, inf, expiry) if expiry > self.now else None
+
+    def reserve_all_quotas(self, unit):
+        if not self.is_capped(unit) and self.is_feasible(unit):
+            made = [each for whose in self.refusing(unit) if (each := self.reserve_quota(whose, unit))]
+            for whose in self.quotas(unit.job) if made else ():
+                start, expiry = max(each.start for each in made), max(each.expiry for each in made)
+                self.quotas_for_nodes.setdefault(whose, QuotaReservation(unit, start, expiry))
+
+    def is_held_by_a_quota(self, unit, ahead):
         for whose, quota in self.quotas(unit.job).items():
-            jobs, used = self.charged(whose)
-            if any(used[name] + amount > quota.max.get(name, inf) for name, amount in unit.need.items()):
-                return False
-            if not unit.job.has_slot and 0 < quota.max_jobs <= len(jobs):
-                return False
-        return True
+            if whose not in self.quotas_for_refused:
+                refused = (each for each in ahead if self.is_ripe(each) and self.refusing(each)[:1] == [whose])
+                holder = next((each for each in refused if not self.is_capped(each) and self.is_feasible(each)), None)
+                if holder and (reservation := self.reserve_quota(whose, holder)):
+                    self.quotas_for_refused[whose] = reservation
+            for reservation in self.quotas_for_nodes.get(whose), self.quotas_for_refused.get(whose):
+                if reservation and self.holds_back(reservation, whose, quota, unit):
+                    self.state.seen["held by a quota"] += 1
+                    return True
+        return False
+
+    def holds_back(self, reservation, whose, quota, unit):
+        holder, tasks = reservation.holder, self.tasks_in(whose)
+        if unit.record is holder.record or self.now + unit.time_limit <= reservation.start < inf:
+            return False
+        both_need_slots = unit.job is not holder.job and not unit.job.has_slot and not holder.job.has_slot
+        if both_need_slots and 0 < quota.max_jobs < len(self.charged(whose)[0]) + 2:
+            return True
+        if reservation.start < inf:
+            staying = [task for task in tasks if deadline(task) > reservation.start]
+        else:
+            services = total(task for task in tasks if is_service(task))
+            staying = [
+                t for t in tasks if not (will_end(t) and exceeds(holder.need, plus(services, t.spec.resources), quota))
+            ]
+        shared = {name: amount for name, amount in unit.need.items() if name in holder.need}
+        return exceeds(shared, plus(total(staying), holder.need), quota)
 
     # Nodes
 
@@ -299,11 +403,13 @@ class Round:
             return {node: minus(self.free(node), self.withheld(node, unit)) for node in self.nodes}
 
         plan = self.plan(unit, room())
-        if plan and self.holders:
+        if plan and not self.is_held_by_a_quota(unit, self.ahead):
             self.draw_up()
             if any(node in self.reserved for node in plan.values()):
                 plan = self.plan(unit, room())
                 self.state.seen["held back"] += not plan
+        if plan and self.is_held_by_a_quota(unit, self.ahead):
+            return False
         for task in unit.tasks if plan else ():
             self.state.start(task, plan[task])
             self.recount()
@@ -314,8 +420,20 @@ class Round:
     def is_ripe(self, unit):
         return self.now >= unit.record.since + reserve_after(self.state.queues[unit.job.path])
 
-    def is_possible(self, unit):
-        room = {node: self.emptied(node) for node in self.nodes}
+    def without_mortals(self, node):
+        return minus(self.emptied(node), total(task for task in self.on(node) if not will_end(task)))
+
+    def pool(self, unit):
+        def could_use(task, node):
+            return self.suits(task, node) and all(name in node.capacity for name in task.spec.resources)
+
+        return {node for node in self.nodes if any(could_use(task, node) for task in unit.tasks)}
+
+    def is_feasible(self, unit):
+        for whose, quota in self.quotas(unit.job).items():
+            if exceeds(unit.need, total(filter(is_service, self.tasks_in(whose))), quota):
+                return False
+        room = {node: self.without_mortals(node) for node in self.nodes}
         domains = self.domains(unit, unit.same) if unit.same else [self.nodes]
         return any(self.could_be_packed(unit, nodes, room) for nodes in domains)
 
@@ -328,15 +446,36 @@ class Round:
         if reservation.start < inf:
             awaited = [task for task in self.on(node) if deadline(task) <= reservation.start]
         else:
-            awaited = [task for task in self.on(node) if not fits(seat, minus(self.emptied(node), task.spec.resources))]
+            room = self.without_mortals(node)
+            awaited = [t for t in self.on(node) if will_end(t) and not fits(seat, minus(room, t.spec.resources))]
         return positive(minus(seat, total(awaited)))
 
     def draw_up(self):
-        for unit in self.holders:
-            if not self.reserved or len(self.reserved) < len(self.nodes) / 10:
-                unit.record.reservation = reservation = self.reserve(unit)
-                self.reserved |= dict.fromkeys(reservation.seats if reservation else (), reservation)
-        self.holders = []
+        for unit in self.ahead_of_all:
+            if not self.is_exhausted(unit):
+                self.hold_nodes(unit)
+        for unit in self.passed_over:
+            pools = self.pools.setdefault(unit.job.path, [])
+            may_reserve = self.is_ripe(unit) and self.admitted(unit) and not self.is_exhausted(unit)
+            may_reserve = may_reserve and all(map(self.pool(unit).isdisjoint, pools))
+            ahead = list(takewhile(lambda other: other.record is not unit.record, self.ahead))  # noqa: B023
+            if may_reserve and not self.is_held_by_a_quota(unit, ahead) and self.is_feasible(unit):
+                self.state.seen["another pool"] += bool(pools)
+                pools.append(self.pool(unit))
+                if unit.record not in self.holders:
+                    self.hold_nodes(unit)
+        self.ahead_of_all, self.passed_over = [], []
+
+    def is_exhausted(self, unit):
+        return 0 < len(self.pool(unit) & self.reserved.keys()) >= len(self.pool(unit)) / 10
+
+    def hold_nodes(self, unit):
+        unit.record.reservation = reservation = self.reserve(unit)
+        if reservation:
+            self.holders.add(unit.record)
+            self.reserved |= dict.fromkeys(reservation.seats, reservation)
+            for whose in self.quotas(unit.job):
+                self.quotas_for_nodes.setdefault(whose, QuotaReservation(unit, reservation.start))
 
     def reserve(self, unit):
         before = unit.record.reservation
@@ -374,12 +513,12 @@ class Round:
             ready, _, count, _, node = min(offers)
             awaited[node] = count
             start, seats[node] = max(start, ready), plus(seats.get(node, {}), task.spec.resources)
-        return Reservation([kind(task) for task in unit.tasks], start, seats, sum(awaited.values()))
+        return Reservation([kind(task) for task in unit.tasks], start, seats, sum(awaited.values()), unit.record.since)
 
     def outlook(self, task, node, seat):
         """When the node has room for the task beside `seat`, and how many tasks must end first."""
         need, room, awaited = task.spec.resources, minus(self.free(node), seat), []
-        for other in self.on(node):
+        for other in filter(will_end, self.on(node)):
             if any(room[name] < amount and name in other.spec.resources for name, amount in need.items()):
                 awaited.append(other)
                 room = plus(room, other.spec.resources)

@@ -1,23 +1,29 @@
 """Where and when a unit could start, if it waited for the tasks in its way in the order of their deadlines."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from math import inf
-from operator import attrgetter
 
 from msgspec import Struct
 
 from moorage.devices.usage import Grant
+from moorage.engine.backfill.availability import Blockers, availability
 from moorage.engine.partition.partition import Partition
-from moorage.engine.placement.first_fit import allocatable, pack
 from moorage.engine.placement.rejected_nodes import FilteredHeap
-from moorage.engine.planning.planner import home_of, largest_first
-from moorage.engine.state.jobs import Gang, Task, Unit
+from moorage.engine.planning.planner import home_of, largest_first, plan_unit
+from moorage.engine.state.jobs import Gang, Unit
 from moorage.engine.state.node import Node
-from moorage.engine.state.node_cache import Availability, NodeShare
+from moorage.engine.state.node_cache import NodeShare
+from moorage.engine.state.plan import Plan
+from moorage.engine.state.reservation import NO_SHARE, EarliestStart, is_expected_to_end
 from moorage.engine.state.shapes import Shape
 
-NO_SHARE: NodeShare = 0, 0
-_deadline = attrgetter("deadline")
+MAX_POOL_SCANNED = 24
+"""In a larger pool, nodes are considered in the order of their tasks' deadlines."""
+MAX_NODES_COMPARED = 128
+"""Where no start is known, nodes differ only in how many tasks must end, and so many are enough to choose from."""
+
+Held = dict[Node, NodeShare]
 
 
 class _Offer(Struct, order=True):
@@ -25,26 +31,40 @@ class _Offer(Struct, order=True):
 
     start: float
     is_new: bool
-    ending: int
+    awaited: int
     name: str
     node: Node
     grant: Grant | None
 
 
-class EarliestStart(Struct):
-    start: float
-    """By time limits; infinite where it is unknown."""
-    shares: dict[Node, NodeShare]
-    awaited: int = 0
-    """For a gang, how many tasks must end first."""
+def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool], held: Held) -> EarliestStart | None:
+    """On the usable nodes of the unit's pool. Between equal starts, the nodes that it has `held` before win."""
+    shape, node_set = unit.shape, partition.node_set
+    pool = node_set.pool_of(shape)
+    if len(pool) > MAX_POOL_SCANNED and partition.deadline_count:
+        with_room = [node for member in shape.members or (shape,) for node in node_set.nodes_with_room(member)]
+        nodes = {*held, *(with_room if shape.members else sorted(with_room)[:MAX_NODES_COMPARED])}
+        deadlines, seen, step = partition.deadlines(), 0, 8 * shape.count
+        while seen < len(deadlines):
+            nodes.update([task.node for _, _, _, task in deadlines[seen : seen + step] if task.node])
+            seen, step = seen + step, 3 * step
+            found = earliest_among(partition, unit, [node for node in nodes if node in pool and is_usable(node)], held)
+            # No node that is left out has anything ending sooner than the next deadline.
+            if found and found.start < (deadlines[seen][0] if seen < len(deadlines) else inf):
+                return found
+    usable, count = filter(is_usable, pool), MAX_NODES_COMPARED + shape.count
+    compared = {node: None for node in held if node in pool and is_usable(node)}
+    while more := dict.fromkeys(islice(usable, count)):
+        compared |= more
+        if found := earliest_among(partition, unit, compared, held):
+            return found
+        count *= 3
+    return None
 
 
-def earliest(
-    partition: Partition, unit: Unit, nodes: Iterable[Node], held: dict[Node, NodeShare]
-) -> EarliestStart | None:
-    """Between equal starts, the nodes that it has `held` before win."""
+def earliest_among(partition: Partition, unit: Unit, nodes: Iterable[Node], held: Held) -> EarliestStart | None:
     if not isinstance(unit, Gang):
-        return _seat_task(partition, unit.shape, nodes, held)
+        return _for_task(partition, unit.shape, nodes, held)
     domains: dict[str | None, list[Node]] = {}
     if label := unit.shape.same or unit.shape.tied_by:
         for node in nodes:
@@ -53,130 +73,104 @@ def earliest(
     else:
         domains[None] = list(nodes)
     home = unit.shape.same and home_of(unit)
-    places = [nodes for value, nodes in sorted(domains.items()) if home in (None, value)]
+    choices = [nodes for value, nodes in sorted(domains.items()) if home in (None, value)]
     # A member would move for an earlier start of its own, which gains nothing unless the whole gang's is earlier.
-    kept = [only for nodes in places if 0 < len(only := list(filter(held.__contains__, nodes))) < len(nodes)]
+    kept = [only for nodes in choices if 0 < len(only := list(filter(held.__contains__, nodes))) < len(nodes)]
     best, lowest = None, (inf, True, inf)
-    for nodes in *kept, *places:
-        earliest_start = _seat_gang(partition, unit, nodes, held, lowest[0])
-        if (
-            earliest_start
-            and (
-                rank := (earliest_start.start, not earliest_start.shares.keys() <= held.keys(), earliest_start.awaited)
-            )
-            < lowest
-        ):
-            best, lowest = earliest_start, rank
+    for nodes in *kept, *choices:
+        found = _for_gang(partition, unit, nodes, held, lowest[0])
+        if found and (rank := (found.start, not found.shares.keys() <= held.keys(), found.awaited)) < lowest:
+            best, lowest = found, rank
     return best
 
 
-def availability(shape: Shape, node: Node, seat: NodeShare = NO_SHARE) -> Availability | None:
-    """For one more member beside `seat`."""
-    cache, key = node.cached().availability, (shape, seat)
-    return cache[key] if key in cache else cache.put(key, _look_ahead(shape, node, seat))
-
-
-def _look_ahead(shape: Shape, node: Node, seat: NodeShare) -> Availability | None:
-    machine = node.machine
-    if not shape.fits(node.allocatable - seat[0]) or node.penalty(shape) is None or shape in node.refused:
-        return None
-    if machine and not machine.choose(node.foreign_device_usage + seat[1], shape.request):
-        return None
-    room, device_usage = node.free - seat[0], node.device_usage + seat[1]
-    short, grant = shape.short(room), machine.choose(device_usage, shape.request) if machine else None
-    if not short and (grant or not machine):
-        return 0.0, 0, grant
-    count = 0
-    for task in _by_deadline(node) if node.deadline_count else node.tasks:
-        if task.shape.types & short or (machine and not grant and task.grant and task.grant.load):
-            room += task.shape.need
-            count += 1
-            if machine:
-                device_usage -= task.grant.load if task.grant else 0
-                grant = machine.choose(device_usage, shape.request)
-            if not (short := shape.short(room)) and (grant or not machine):
-                return task.deadline, count, grant
-    return None
-
-
-def _by_deadline(node: Node) -> list[Task]:
-    cache = node.cached()
-    cache.by_deadline = cache.by_deadline or sorted(node.tasks, key=_deadline)
-    return cache.by_deadline
-
-
-def _seat_task(
-    partition: Partition, shape: Shape, nodes: Iterable[Node], held: dict[Node, NodeShare]
-) -> EarliestStart | None:
-    now, timed, excludes = (
-        partition.now,
-        partition.deadline_count,
-        partition.node_set.inter_task.filter_for(shape.constraints),
-    )
+def _for_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: Held) -> EarliestStart | None:
+    now, excludes = partition.now, partition.node_set.inter_task.filter_for(shape.constraints)
+    blockers = excludes and Blockers(partition.node_set, shape)
     best: _Offer | None = None
-    latest = fewest = inf
-    for node in nodes:
-        if (found := availability(shape, node)) is None:
+    for node in nodes if partition.deadline_count else sorted(nodes, key=lambda node: (node not in held, node.id)):
+        if (found := availability(shape, node)) is None or (best and found[0] > best.start):
             continue
-        start, ending, grant = found
-        if (
-            start > latest
-            or (start == latest and ending > fewest and node not in held)
-            or (excludes and excludes(node))
-        ):
-            continue
-        offer = _Offer(start if start > now else now, node not in held, ending, node.id, node, grant)
+        offer = _Offer(max(found[0], now), node not in held, found[1], node.id, node, found[2])
+        if (best is None or offer < best) and blockers and excludes and excludes(node):
+            if (tasks := blockers.of(node)) is None:
+                continue
+            offer.start = max(offer.start, *[task.deadline for task in tasks])
+            offer.awaited = max(offer.awaited, len(tasks))
         if best is None or offer < best:
-            best, latest, fewest = offer, offer.start, ending
+            best = offer
             # With no deadlines only the number of tasks tells nodes apart, and a holder waits for at least one.
-            if not timed and ending <= 1 and (node in held or not held):
+            if not partition.deadline_count and (offer.awaited <= 1 or not offer.is_new):
                 break
-    return EarliestStart(best.start, {best.node: (shape.need, best.grant.load if best.grant else 0)}) if best else None
+    if best is None:
+        return None
+    shares = {best.node: (shape.need, best.grant.load if best.grant else 0)}
+    return EarliestStart(
+        best.start, shares, best.awaited, [(shape.constraints, best.node)] if shape.constraints else []
+    )
 
 
-def _seat_gang(
-    partition: Partition, gang: Gang, nodes: list[Node], held: dict[Node, NodeShare], latest: float
-) -> EarliestStart | None:
-    members = largest_first(partition.node_set, gang.shape)
-    if len(members) == 1:
-        return _seat_members(partition, [(*members[0], nodes)], held, latest)
-    earliest_start = _seat_members(partition, [(shape, count, nodes) for shape, count in members], held)
-    if earliest_start is None and (packed := pack(members, nodes, allocatable)):
-        return _seat_members(partition, [(shape, 1, [node]) for shape, (node, _) in packed], held)
-    return earliest_start
+def _for_gang(partition: Partition, gang: Gang, nodes: list[Node], held: Held, latest: float) -> EarliestStart | None:
+    node_set = partition.node_set
+    members = [(shape, count, nodes) for shape, count in largest_first(node_set, gang.shape)]
+    is_simple = len(members) == 1 and not members[0][0].constraints and not node_set.inter_task.barred
+    found = _member_by_member(partition, members, held, latest if is_simple else inf)
+    if found or is_simple or not gang.shape.fits(sum([node.size.vector for node in nodes])):
+        return found
+    # Members of several kinds, or with inter-task rules, can fit in a way that one at a time does not find.
+    emptied = Plan(node_set)
+    emptied.evict([task for node in nodes for task in node.tasks if is_expected_to_end(task)])
+    emptied.candidate_nodes = sorted(nodes)
+    if (plan := plan_unit(partition, gang, emptied)) is None:
+        return None
+    placed = [(task.shape, 1, [node]) for task, (node, _) in plan.placements.items()]
+    if found := _member_by_member(partition, placed, held, inf, with_rules=False):
+        for shape in gang.shape.members:
+            if excludes := node_set.inter_task.filter_for(shape.constraints):
+                blockers = Blockers(node_set, shape)
+                closed = (node for member, _, (node,) in placed if member is shape and excludes(node))
+                found.start = max([found.start, *(task.deadline for node in closed for task in blockers.around(node))])
+    return found
 
 
-def _seat_members(
-    partition: Partition, members: list[tuple[Shape, int, list[Node]]], held: dict[Node, NodeShare], latest: float = inf
+def _member_by_member(
+    partition: Partition,
+    members: list[tuple[Shape, int, list[Node]]],
+    held: Held,
+    latest: float,
+    with_rules: bool = True,
 ) -> EarliestStart | None:
     """So many of each shape, each on the earliest of its nodes, and none after `latest`."""
-    start = now = partition.now
-    shares: dict[Node, NodeShare] = {}
-    awaited: dict[Node, int] = {}
+    now = partition.now
+    found = EarliestStart(now, {}, 0, [])
+    shares, awaited = found.shares, dict[Node, int]()
     inter_task = partition.node_set.inter_task
     if any(shape.constraints for shape, _, _ in members):
         inter_task = inter_task.overlay()
 
     def offers(shape: Shape, nodes: Iterable[Node]) -> list[_Offer]:
         return [
-            _Offer(found[0] if found[0] > now else now, node not in held, found[1], node.id, node, found[2])
+            _Offer(ready[0] if ready[0] > now else now, node not in held, ready[1], node.id, node, ready[2])
             for node in nodes
-            if (found := availability(shape, node, shares.get(node, NO_SHARE))) and found[0] <= latest
+            if (ready := availability(shape, node, shares.get(node, NO_SHARE))) and ready[0] <= latest
         ]
 
     for shape, count, nodes in members:
         heap = FilteredHeap(offers(shape, nodes))
         for _ in range(count):
-            heap.review(inter_task.filter_for(shape.constraints))
+            heap.review(inter_task.filter_for(shape.constraints) if with_rules else None)
             if not heap.first_admitted():
                 return None
             best = heap.drop_first()
             node, grant = best.node, best.grant
-            awaited[node] = best.ending
+            awaited[node] = best.awaited
             if shape.constraints:
                 inter_task.add(shape.constraints, node)
+                found.constraints.append((shape.constraints, node))
             need, load = shares.get(node, NO_SHARE)
-            start, shares[node] = max(start, best.start), (need + shape.need, load + (grant.load if grant else 0))
+            found.start = max(found.start, best.start)
+            shares[node] = need + shape.need, load + (grant.load if grant else 0)
             for offer in offers(shape, (node,)):
                 heap.put_back(offer)
-    return EarliestStart(start, shares, sum(awaited.values()))
+    found.awaited = sum(awaited.values())
+    return found

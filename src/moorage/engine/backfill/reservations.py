@@ -1,185 +1,157 @@
-"""Keeping nodes for units that would otherwise starve, and what may be backfilled there meanwhile.
+"""Who holds a reservation in one round, and whom it binds.
 
-Reservations follow from the order and are not owned: each round of scheduling has its own. They are drawn up only
-when a unit behind their holders fits beside those drawn so far, and from the last ones where those are still the best.
+Reservations follow from the order and are not owned, so each round has its own. They are made only when a unit that
+ranks behind their holders fits beside those made so far.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from itertools import filterfalse
 from math import inf
-from operator import attrgetter
 
-from moorage.engine.backfill.earliest_start import NO_SHARE, EarliestStart, availability, earliest
+from moorage.engine.backfill.feasibility import Feasibility, is_feasible
+from moorage.engine.backfill.node_reservations import NodeReservations
+from moorage.engine.backfill.quota_reservations import QuotaReservation, reserve_quota
+from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.heaps import PendingClass
-from moorage.engine.planning.planner import is_possible
+from moorage.engine.pending.classes import PendingClass, QueueHeap, SortKey
+from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
-from moorage.engine.state.node_cache import NodeShare
-from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.plan import Plan
-from moorage.engine.state.quota import first_refusing
-from moorage.engine.vectors import Demand, at_least_zero
+from moorage.engine.state.quota import Quota, first_refusing
 
-STALL_AFTER = 3600.0
-NODES_PER_RESERVED = 10
-
-_is_stalled = attrgetter("stalled")
-
-
-class Reservation:
-    __slots__ = ("change_seq", "contested_nodes", "job_id", "shape", "shares", "since", "start", "version")
-
-    def __init__(self, unit: Unit, earliest_start: EarliestStart) -> None:
-        self.job_id, self.shape = unit.job.id, unit.shape
-        self.start, self.shares = earliest_start.start, earliest_start.shares
-        self.since = 0.0
-        self.change_seq = self.version = 0
-        self.contested_nodes: list[Node] = []
-        """Nodes that offered an earlier start but were reserved for others."""
-
-    def withheld(self, node: Node, ends: float) -> NodeShare:
-        """What a task that would be over at `ends` may not use of the node's free capacity and devices."""
-        if ends <= self.start < inf:
-            return NO_SHARE
-        need, load = seat = self.shares[node]
-        cache = node.cached().withheld
-        if known := cache.get(key := (self.start, seat)):
-            return known
-        if self.start < inf:
-            returned = sum([task.shape.need for task in node.tasks if task.deadline <= self.start])
-        else:
-            # Any of them may end first, so count only on those that the holder cannot start beside.
-            holder = Demand(need)
-            returned = sum([task.shape.need for task in node.tasks if holder.short(node.allocatable - task.shape.need)])
-        return cache.put(key, (at_least_zero(need - returned), load))
-
-    def expiry(self) -> float:
-        """One with no start time is given up once its nodes have stood still for `STALL_AFTER`."""
-        if self.start < inf:
-            return inf
-        stirred = self.since
-        for node in self.shares:
-            if node.last_end > stirred:
-                stirred = node.last_end
-        return stirred + STALL_AFTER
+Rank = list[SortKey]
 
 
 class Reservations:
-    """Those of one round. With `binding` off, they are only for show and leave no trace."""
-
-    def __init__(self, partition: Partition, binding: bool = True) -> None:
+    def __init__(
+        self, partition: Partition, refusals: QuotaRefusals, feasibility: Feasibility, binding: bool = True
+    ) -> None:
         self._partition = partition
-        self._binding = binding
-        self.by_node: dict[Node, Reservation] = {}
-        self.by_unit: dict[Unit, Reservation] = {}
-        self.is_exhausted = False
-        """One is always allowed, and more while they hold only a small part of the nodes."""
-        self._stalled: set[Node] = set()
-        self._trials: dict[tuple[float, float | None], Plan] = {}
-
-    def clear(self) -> None:
-        """For a new round."""
-        self._trials.clear()
-        if self.by_node or self._stalled:
-            self.by_node, self.by_unit, self.is_exhausted, self._stalled = {}, {}, False, set()
+        self._index = partition.pending.index
+        self._refusals = refusals
+        self._feasibility = feasibility
+        self.nodes = NodeReservations(partition, binding)
+        self._ahead_of_all: list[Unit] = []
+        """Those that have yet to reserve their nodes."""
+        self._plans: dict[tuple[float, float | None], Plan] = {}
+        self.settled: Bitmap = 0
+        """Classes that have had their turn to reserve nodes, or will get none."""
+        self._pools: dict[QueueHeap, list[dict[Node, None]]] = {}
+        """Those of each leaf's holders."""
+        self._for_refused: dict[Quota, QuotaReservation] = {}
+        self._for_nodes: dict[Quota, QuotaReservation] = {}
 
     def plan_for(self, unit: Unit) -> Plan:
-        """The present as a unit behind these reservations sees it. Copy it to plan on it."""
-        key = self._partition.now, unit.spec.time_limit
-        if key not in self._trials:
-            self._trials[key] = Plan.behind(self._partition.node_set, self.by_node, unit, self._partition.now)
-        return self._trials[key]
+        """The present as a unit behind the reservations so far sees it."""
+        partition = self._partition
+        if (key := (partition.now, unit.spec.time_limit)) not in self._plans:
+            self._plans[key] = Plan.behind(partition.node_set, self.nodes.by_node, unit, partition.now)
+        return self._plans[key]
 
-    def may_backfill(self, time_limit: float) -> bool:
-        """Whether a task with this limit would be over before any of the holders starts."""
-        ends = self._partition.now + time_limit
-        return ends < inf and any(ends <= reservation.start < inf for reservation in self.by_unit.values())
+    def put_ahead_of_all(self, unit: Unit) -> None:
+        """Have a unit that cannot start reserve before any pending class."""
+        quotas, needs_slot = unit.job.limiting_quotas, not unit.job.counts_as_running
+        if not first_refusing(quotas, unit.shape, needs_slot):
+            self._ahead_of_all.append(unit)
+        # What runs must be able to finish, or `maxapplications` would never admit the unit.
+        elif not (needs_slot and any(map(Quota.has_no_slot, quotas))) and is_feasible(self._partition, unit):
+            self._reserve_quotas(unit)
 
-    def draw_up(self, holders: Iterable[Unit]) -> bool:
-        """For each in turn, while there may be more. Says whether any has got one."""
-        drawn = len(self.by_unit)
-        for unit in holders:
-            reservation = self._lasting_plan(unit)
-            if self._binding:
-                unit.reservation = reservation
-            if reservation:
-                self.by_unit[unit] = reservation
-                for node in reservation.shares:
-                    self.by_node[node] = reservation
-                if len(self.by_node) * NODES_PER_RESERVED >= len(self._partition.node_set.nodes):
-                    self.is_exhausted = True
-                    break
-        return len(self.by_unit) > drawn
+    def reserve_nodes(self, ahead_of: Rank | None) -> bool:
+        """For the holders ahead of a rank, where nothing can start, or for all. Says whether any is new."""
+        index, now, made = self._index, self._partition.now, len(self.nodes.by_unit)
+        while self._ahead_of_all:
+            if not self.nodes.is_exhausted((unit := self._ahead_of_all.pop(0)).shape):
+                self._reserve_nodes(unit)
+        while eligible := index.may_reserve & ~(self.settled | self._refusals.all | self._feasibility.infeasible):
+            first = index.first(eligible, now)
+            rank = first.rank(now)
+            if ahead_of is not None and rank >= ahead_of:
+                break
+            self._consider(first, rank, eligible)
+        return len(self.nodes.by_unit) > made
 
-    def _lasting_plan(self, unit: Unit) -> Reservation | None:
-        now, previous = self._partition.now, unit.reservation
-        if previous and previous.shape is not unit.shape:
-            previous = None
-        # Had it been drawn up as soon as it was due, that is when it would have begun.
-        since = now if previous else min(now, unit.since + unit.job.queue.order.reserve_after)
-        while reservation := self._reserve(unit, previous):
-            if reservation is not previous:
-                kept = previous and previous.shares.keys() == reservation.shares.keys()
-                reservation.since = previous.since if previous and kept else since
-            since, previous = reservation.expiry(), None
-            if since > now:
-                return reservation
-            self._stalled.update(reservation.shares)
-            if self._binding:
-                for node in reservation.shares:
-                    node.stalled = True
+    def holding_back(self, unit: Unit, rank: Rank) -> QuotaReservation | None:
+        """A reservation on one of the unit's quotas that it would be in the way of."""
+        for quota in unit.job.limiting_quotas:
+            for reservation in self._for_nodes.get(quota), self._for_refused.get(quota) or self._reserve(quota, rank):
+                if reservation and reservation.holds_back(self._partition, unit):
+                    return reservation
         return None
 
-    def _reserve(self, unit: Unit, previous: Reservation | None) -> Reservation | None:
-        partition, node_set = self._partition, self._partition.node_set
-        held = previous.shares if previous else {}
-        if previous and self._still_stands(previous):
-            return previous
-        reservation = None
-        nodes: Iterable[Node] = held
-        if previous:
-            # Only a node where something has ended can have overtaken those that it holds.
-            if partition.deadline_count:
-                nodes = sorted({*held, *previous.contested_nodes, *node_set.changed_since(previous.change_seq)})
-            reservation = self._earliest(unit, nodes, held)
-        if reservation is None or (
-            previous and partition.deadline_count and reservation.start > max(previous.start, partition.now)
-        ):
-            nodes = node_set.candidates(unit.shape)
-            reservation = self._earliest(unit, nodes, held)
-        if reservation:
-            reservation.change_seq, reservation.version = node_set.change_seq, node_set.version
-            if partition.deadline_count and self.by_node:
-                shape = next(iter(unit.shape.members), unit.shape)
-                availabilities = (
-                    (node, availability(shape, node)) for node in filter(self.by_node.__contains__, nodes)
-                )
-                reservation.contested_nodes = [
-                    node for node, found in availabilities if found and found[0] < reservation.start
-                ]
-        return reservation
+    def also_held_back(self, reservation: QuotaReservation, held: PendingClass, behind: Bitmap) -> Bitmap:
+        """A class that a reservation on a quota holds back, with those of the classes behind it that it does too."""
+        assert held.slot is not None
+        index, bit = self._index, 1 << held.slot
+        if reservation.returned is None or not (others := behind & index.by_quota[reservation.quota] & ~bit):
+            return bit
+        others &= ~index.maybe_ending_within(reservation.start - self._partition.now)
+        return bit | index.exceeding(others, reservation.spare(), reservation.types)
 
-    def _still_stands(self, previous: Reservation) -> bool:
-        """With no deadline anywhere and no devices to choose, nothing can beat the nodes that were held before."""
-        node_set = self._partition.node_set
-        if self._partition.deadline_count or previous.version != node_set.version or previous.start < inf:
-            return False
-        for node in previous.shares:
-            if node.machine or node.stalled or node.refused or node in self.by_node:
-                return False
-        return not previous.shape.members and node_set.inter_task.filter_for(previous.shape.constraints) is None
+    def next_expiry(self) -> float:
+        on_quotas = (*self._for_refused.values(), *self._for_nodes.values())
+        expiries = [each.expiry() for each in self.nodes.by_unit.values()] + [each.expiry for each in on_quotas]
+        return min(expiries, default=inf)
 
-    def _earliest(self, unit: Unit, nodes: Iterable[Node], held: dict[Node, NodeShare]) -> Reservation | None:
-        usable = filterfalse(_is_stalled, filterfalse(self.by_node.__contains__, nodes))
-        if self._stalled:
-            usable = filterfalse(self._stalled.__contains__, usable)
-        earliest_start = earliest(self._partition, unit, usable, held)
-        return Reservation(unit, earliest_start) if earliest_start else None
+    def _consider(self, pending_class: PendingClass, rank: Rank, eligible: Bitmap) -> None:
+        """In each leaf the first class reserves, and so does the first that competes with no holder for a node."""
+        index, node_set, shape = self._index, self._partition.node_set, pending_class.shape
+        if quota := first_refusing(pending_class.quotas, shape, pending_class.needs_slot):
+            self._refusals.update(quota)
+            return
+        pool, leaf = node_set.pool_of(shape), pending_class.leaf
+        pools = self._pools.setdefault(leaf, [])
+        covers_all = len(pool) == len(node_set.by_name())
+        if self.nodes.is_exhausted(shape):
+            self.settled |= index.pools[shape]
+        elif any(not pool.keys().isdisjoint(other.keys()) for other in pools):
+            self.settled |= index.order.in_leaf(leaf) & index.pools[shape]
+        elif held := self.holding_back(pending_class.first(), rank):
+            # It waits for a quota, and would only keep a node idle.
+            self.settled |= self.also_held_back(held, pending_class, eligible)
+        elif self._feasibility(pending_class):
+            pools.append(pool)
+            self.settled |= index.order.in_leaf(leaf) & (-1 if covers_all else index.pools[shape])
+            if pending_class.first() not in self.nodes.by_unit:
+                self._reserve_nodes(pending_class.first())
+
+    def _reserve_nodes(self, unit: Unit) -> None:
+        if reservation := self.nodes.reserve(unit):
+            for quota in unit.job.limiting_quotas:
+                if quota not in self._for_nodes:
+                    self._for_nodes[quota] = QuotaReservation(quota, unit, reservation.start, is_for_nodes=True)
+
+    def _reserve_quotas(self, unit: Unit) -> None:
+        """All of them, until the last that refuses the unit admits it."""
+        partition, quotas = self._partition, unit.job.limiting_quotas
+        found = [reserve_quota(partition, quota, unit) for quota in quotas if quota.short(unit.shape, quota.used)]
+        if made := [each for each in found if each]:
+            start, expiry = max(each.start for each in made), max(each.expiry for each in made)
+            for quota in quotas:
+                self._for_nodes.setdefault(quota, QuotaReservation(quota, unit, start, expiry, is_for_nodes=True))
+
+    def _reserve(self, quota: Quota, ahead_of: Rank) -> QuotaReservation | None:
+        """For the first class that this quota refuses. A class must get past a user's limit before a queue's."""
+        index, refusals, now = self._index, self._refusals, self._partition.now
+        if not index.may_reserve & index.by_quota[quota]:
+            return None
+        refused = refusals.update(quota) & index.may_reserve
+        while eligible := refused & ~(refusals.before(quota.stage) | self._feasibility.infeasible):
+            first = index.first(eligible, now)
+            if first.rank(now) >= ahead_of:
+                break
+            if earlier := _refusing_earlier(first, quota):
+                refusals.update(earlier)
+            elif self._feasibility(first):
+                if reservation := reserve_quota(self._partition, quota, first.first()):
+                    self._for_refused[quota] = reservation
+                return reservation
+        return None
 
 
-def may_reserve(node_set: NodeSet, line: PendingClass) -> bool:
-    """For a reserving line that cannot start."""
-    return first_refusing(line.quotas, line.shape, line.needs_slot) is None and is_possible(node_set, line.shape)
+def _refusing_earlier(pending_class: PendingClass, quota: Quota) -> Quota | None:
+    """A quota that refuses the class by `maxapplications`, or that comes before this one and refuses it."""
+    for other in pending_class.quotas:
+        is_full = other.stage < quota.stage and other.short(pending_class.shape, other.used)
+        if is_full or (pending_class.needs_slot and other.has_no_slot()):
+            return other
+    return None

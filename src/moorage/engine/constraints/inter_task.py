@@ -9,12 +9,13 @@ from collections.abc import Hashable, Mapping
 
 from msgspec import Struct
 
+from moorage.engine.constraints.conflicts import conflict_scopes
 from moorage.engine.constraints.domain_counts import CountQuery, DomainCounts, Layout, spread_query
 from moorage.engine.constraints.filters import Check, CountCheck, Filter
 from moorage.engine.constraints.node_rules import NodeInfo
 from moorage.engine.constraints.overlay_counter import OverlayCounter, adjust
 from moorage.engine.constraints.placed_terms import PlacedTerms
-from moorage.engine.constraints.ports_and_volumes import PortsAndVolumes, PortsAndVolumesCheck, compete
+from moorage.engine.constraints.ports_and_volumes import PortsAndVolumes, PortsAndVolumesCheck
 from moorage.engine.constraints.selector_index import PlacedIdentities, SelectorIndex
 from moorage.engine.constraints.soft_rules import SoftRules, WeightedCounts
 from moorage.model.constraints import UNCONSTRAINED, Constraints, Peers, Spread, Taint
@@ -22,6 +23,7 @@ from moorage.model.constraints import UNCONSTRAINED, Constraints, Peers, Spread,
 # Counts that nothing asks for any more are forgotten, oldest first. One that is needed again is taken again.
 MAX_QUERIES = 4096
 MAX_LAYOUTS = 256
+MAX_CHANGES_KEPT = 1000
 REQUIRED_AFFINITY_WEIGHT = 1
 """How strongly a placed task's required affinity attracts its peers: kube-scheduler's `hardPodAffinityWeight`."""
 
@@ -35,9 +37,25 @@ class _Snapshot(Struct, frozen=True):
     schedulable: bool = True
 
 
+class TaskChanges(list[tuple[Constraints, bool]]):
+    """The tasks that have come or gone since it was last cleared, each with whether it has come."""
+
+    @property
+    def is_incomplete(self) -> bool:
+        return len(self) >= MAX_CHANGES_KEPT
+
+    def note(self, constraints: Constraints, has_come: bool) -> None:
+        if not self.is_incomplete:
+            self.append((constraints, has_come))
+
+    def has_ended_anti_affinity(self) -> bool:
+        return any(constraints.anti_affinity and not has_come for constraints, has_come in self)
+
+
 class InterTaskState:
     def __init__(self, base: "InterTaskState | None" = None) -> None:
         self._base = base
+        self.changes = TaskChanges()
         self._nodes: dict[str, _Snapshot] = base._nodes if base else {}
         self._domains: dict[Layout, dict[str, int]] = base._domains if base else {}
         """How many nodes each domain has."""
@@ -68,12 +86,14 @@ class InterTaskState:
             self.set_node(node)
         adjust(self._tasks_on.setdefault(node.id, {}), constraints, 1)
         self._count(constraints, self._nodes[node.id], 1)
+        self.changes.note(constraints, True)
 
     def remove(self, constraints: Constraints, node: NodeInfo) -> None:
         # The tasks of a removed node went with it.
         if node.id in self._nodes:
             adjust(self._tasks_on.setdefault(node.id, {}), constraints, -1)
             self._count(constraints, self._nodes[node.id], -1)
+            self.changes.note(constraints, False)
 
     def set_node(self, node: NodeInfo) -> None:
         """Note a new node, or a change of labels or taints. Every node counts: an empty domain limits a spread."""
@@ -124,16 +144,17 @@ class InterTaskState:
             affinity.append(WeightedCounts(peers.topology_key, sums, REQUIRED_AFFINITY_WEIGHT))
         return SoftRules(affinity, spread)
 
+    def is_barred_by_others(self, constraints: Constraints | None) -> bool:
+        """Whether a placed task's anti-affinity applies to this one, by a term that this one does not have itself."""
+        task = constraints or UNCONSTRAINED
+        return bool(self.barred) and any(
+            peers not in task.anti_affinity for peers, _ in self._bars.selecting(task.identity)
+        )
+
     @staticmethod
     def blocks(constraints: Constraints | None, other: Constraints | None) -> bool:
         """Whether removing a task with `other` could open a node to this one."""
-        task, other = constraints or UNCONSTRAINED, other or UNCONSTRAINED
-        return (
-            any(peers.include(other.identity) for peers in task.anti_affinity)
-            or any(peers.include(task.identity) for peers in other.anti_affinity)
-            or any(spread_query(spread, task).counts(other.identity) for spread in task.spread)
-            or compete(task, other)
-        )
+        return any(conflict_scopes(constraints or UNCONSTRAINED, other or UNCONSTRAINED))
 
     def _spread_check(self, spread: Spread, task: Constraints) -> Check:
         key = spread.peers.topology_key

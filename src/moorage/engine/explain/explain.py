@@ -1,22 +1,23 @@
-"""Why jobs wait. It is worked out when asked, from the accounting alone, and leaves no trace in them."""
+"""Why jobs wait. It is worked out when asked, and changes no decision."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from heapq import nsmallest
-from itertools import groupby, islice
+from itertools import groupby
 from math import inf
 
 from msgspec.structs import replace
 
-from moorage.engine.backfill.reservations import Reservations, may_reserve
+from moorage.engine.backfill.feasibility import Feasibility
+from moorage.engine.backfill.reservations import Rank, Reservations
+from moorage.engine.backfill.starvation import units_ahead_of_all
 from moorage.engine.explain.causes import capacity_cause, job_limit_cause, quota_cause
-from moorage.engine.explain.expected_start import forecast
 from moorage.engine.explain.gated import gated_waits, with_drains
 from moorage.engine.explain.no_preemption import preemption_cause
-from moorage.engine.gangs.lifecycle import degraded_in_order
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.heaps import Entry, JobEntries, PendingClass
+from moorage.engine.pending.classes import JobEntries, PendingClass
+from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.planning.planner import is_possible, plan_unit
 from moorage.engine.state.jobs import GATED, NOMINATED, RUNNING, TERMINATING, WAITING, Job, Task, Unit, tasks_of
 from moorage.engine.state.plan import Plan
@@ -26,7 +27,6 @@ from moorage.model import reasons
 from moorage.model.reasons import Cause, Explanation, Wait
 
 MAX_WAITS_EXPLAINED = 20
-MAX_UNITS_FORECAST = 200
 
 
 def explain(partition: Partition, job_id: str) -> Explanation | None:
@@ -38,16 +38,10 @@ def explain(partition: Partition, job_id: str) -> Explanation | None:
         return Explanation(job_id, now, past.state, past.queue, evictions=past.evictions, message=past.message)
     explainer = _Explainer(partition)
     states = Counter(task.state for task in job.tasks.values() if not task.spec.hold)
-    entries_by_class = nsmallest(MAX_WAITS_EXPLAINED, job.entries_by_class.values(), key=explainer.strand_key)
-    waits = [
-        *explainer.out_of_line(job),
-        *(
-            explainer.in_depth(job_entries, first=job_entries is entries_by_class[0])
-            for job_entries in entries_by_class
-        ),
-    ]
+    pending = nsmallest(MAX_WAITS_EXPLAINED, job.entries_by_class.values(), key=explainer.rank)
+    waits = [*explainer.not_pending(job), *map(explainer.in_depth, pending)]
     waits = [*(with_drains(partition, wait) for wait in waits), *gated_waits(partition, job)]
-    place, in_line = explainer.place_in_line(entries_by_class[0]) if entries_by_class else (None, 0)
+    place, in_line = explainer.place_in_line(pending[0]) if pending else (None, 0)
     running, waiting = states[RUNNING] + states[TERMINATING], states[GATED] + states[WAITING] + states[NOMINATED]
     path = job.queue.path
     return Explanation(
@@ -76,12 +70,9 @@ def survey(partition: Partition) -> Iterator[Wait]:
     outside = (*partition.nominations, *partition.degraded_gangs, *partition.replacements)
     jobs = {unit.job: None for unit in outside} | {job: None for job in partition.jobs.values() if job.gangs}
     for job in jobs:
-        yield from explainer.out_of_line(job)
-    entries_by_class = [job_entries for line in partition.pending.lines() for *_, job_entries in line.entries()]
-    for job_entries in sorted(
-        entries_by_class,
-        key=lambda job_entries: (explainer.path_key(job_entries.pending_class), explainer.strand_key(job_entries)),
-    ):
+        yield from explainer.not_pending(job)
+    pending = [job_entries for each in partition.pending.classes() for *_, job_entries in each.entries()]
+    for job_entries in sorted(pending, key=explainer.rank):
         for cause, units in groupby(job_entries.units, judge):
             yield with_drains(partition, _wait(list(units), cause))
     for job in partition.jobs.values():
@@ -99,29 +90,18 @@ def _wait(units: list[Unit], cause: Cause, tasks: Iterable[Task] | None = None) 
 
 
 class _Explainer:
-    """What several answers about one moment have in common."""
+    """What several answers about one moment have in common. It must be asked about classes in their order."""
 
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
         self._present = Plan(partition.node_set)
-        self._room: dict[Shape, Cause | None] = {}
-        self._paths: dict[object, list[Entry]] = {}
-        self._behind: dict[PendingClass, Cause] = {}
+        self._capacity_causes: dict[Shape, Cause | None] = {}
+        self._reservation_causes: dict[PendingClass, Cause] = {}
+        partition.pending.rank_queues()
 
-    def path_key(self, line: PendingClass) -> list[Entry]:
-        if line.branch not in self._paths:
-            line.branch.rerank()  # The scheduler does so only when it next looks.
-            self._paths[line.branch] = [branch.key for branch in line.branch.path]
-        return self._paths[line.branch]
-
-    def strand_key(self, job_entries: JobEntries) -> Entry:
-        entry = (
-            job_entries.lead,
-            job_entries.pending_class.branch.order.strand_key(job_entries),
-            job_entries.ties,
-            job_entries,
-        )
-        return job_entries.pending_class.sort_key(entry, self._partition.now)
+    def rank(self, job_entries: JobEntries) -> Rank:
+        own = job_entries.pending_class
+        return [*(each.key for each in own.leaf.path), own.leaf_key(job_entries.present_key(), self._partition.now)]
 
     def cause(self, unit: Unit) -> Cause:
         partition = self._partition
@@ -130,39 +110,35 @@ class _Explainer:
         )
 
     def lack_of_room(self, unit: Unit) -> Cause:
-        if unit.shape not in self._room:
-            self._room[unit.shape] = capacity_cause(self._partition, unit)
-        if cause := self._room[unit.shape]:
+        if unit.shape not in self._capacity_causes:
+            self._capacity_causes[unit.shape] = capacity_cause(self._partition, unit)
+        if cause := self._capacity_causes[unit.shape]:
             return cause
         if unit.job_entries is None:
             return reasons.AwaitingTurn()
-        line = unit.job_entries.pending_class
-        if line not in self._behind:
-            self._behind[line] = self._reserved_against(unit, line)
-        return self._behind[line]
+        own = unit.job_entries.pending_class
+        if own not in self._reservation_causes:
+            self._reservation_causes[own] = self._reserved_against(unit, self.rank(unit.job_entries))
+        return self._reservation_causes[own]
 
-    def in_depth(self, job_entries: JobEntries, first: bool) -> Wait:
+    def in_depth(self, job_entries: JobEntries) -> Wait:
         partition, unit = self._partition, job_entries.units[0]
         wait = _wait(list(job_entries.units), self.cause(unit))
         if not is_possible(partition.node_set, unit.shape) and partition.node_set.by_name():
-            # Capacity under a quota will come, and will not help.
+            # A quota will have room one day, and that will not help.
             room = self.lack_of_room(unit)
             wait = replace(wait, cause=room) if getattr(room, "never", False) else wait
         if isinstance(wait.cause, reasons.AwaitingTurn) or getattr(wait.cause, "never", False):
             return wait
-        reservation = self._reservations.by_unit.get(unit) if job_entries.pending_class.may_reserve else None
-        start = reservation.start if reservation and reservation.start < inf else None
-        if start is None and first and partition.deadline_count:
-            ahead = list(islice(self._units_ahead(job_entries), MAX_UNITS_FORECAST + 1))
-            start = forecast(partition, ahead, unit) if len(ahead) <= MAX_UNITS_FORECAST else None
+        may_reserve = job_entries.pending_class.may_reserve
+        reservation = self._all_reservations.nodes.by_unit.get(unit) if may_reserve else None
         return replace(
             wait,
             no_preemption=preemption_cause(partition, unit),
             reserved_nodes=tuple(sorted(node.id for node in reservation.shares)) if reservation else (),
-            expected_start=start,
         )
 
-    def out_of_line(self, job: Job) -> Iterator[Wait]:
+    def not_pending(self, job: Job) -> Iterator[Wait]:
         """The tasks that wait, but not for their turn."""
         partition = self._partition
         for unit, tasks in partition.nominations.items():
@@ -183,53 +159,52 @@ class _Explainer:
             )
 
     def place_in_line(self, job_entries: JobEntries) -> tuple[int, int]:
-        return len({entry[-1].job for entry in self._ahead_of(job_entries)}) + 1, len(
-            job_entries.pending_class.branch.waiting
-        )
-
-    def _units_ahead(self, job_entries: JobEntries) -> Iterator[Unit]:
-        for entry in nsmallest(MAX_UNITS_FORECAST + 1, self._ahead_of(job_entries)):
-            yield from entry[-1].units
-
-    def _ahead_of(self, job_entries: JobEntries) -> list[Entry]:
-        """The keys of the strands that rank before this one in its leaf, each ending with its job entry."""
-        now, own, ahead = self._partition.now, job_entries.pending_class, []
+        """Among the pending jobs of its leaf, and how many those are."""
+        now, own = self._partition.now, job_entries.pending_class
         assert job_entries.entry
-        key = own.sort_key(job_entries.entry, now)
-        for line in own.branch.lines.values():
-            entries = line.entries()
-            if line.fairness_key is not None:
-                entries = [line.sort_key(entry, now) for entry in entries]
-            ahead += [entry for entry in entries if entry < key]
-        return ahead
+        key = own.leaf_key(job_entries.entry, now)
+        classes = own.leaf.classes.values()
+        ahead = {entry[3].job for each in classes for entry in each.entries() if each.leaf_key(entry, now) < key}
+        return len(ahead - {job_entries.job}) + 1, len(own.leaf.waiting)
 
-    def _rank(self, line: PendingClass) -> list[Entry]:
-        return [*self.path_key(line), self.strand_key(line.key[3])]
-
-    @cached_property
-    def _holders(self) -> list[PendingClass]:
-        """Each leaf's first line that may reserve and cannot start, in order."""
-        node_set, holders = self._partition.node_set, list[PendingClass]()
-        for lines in self._partition.pending.may_reserve.by_leaf():
-            holders += islice((line for line in sorted(lines, key=self._rank) if may_reserve(node_set, line)), 1)
-        return sorted(holders, key=self._rank)
-
-    @cached_property
-    def _reservations(self) -> Reservations:
-        reservations = Reservations(self._partition, binding=False)
-        reservations.draw_up([*degraded_in_order(self._partition), *(line.first() for line in self._holders)])
+    def _new_reservations(self) -> Reservations:
+        partition = self._partition
+        refusals, feasibility = QuotaRefusals(partition.pending.index), Feasibility(partition)
+        reservations = Reservations(partition, refusals, feasibility, binding=False)
+        for unit in units_ahead_of_all(partition):
+            reservations.put_ahead_of_all(unit)
         return reservations
 
-    def _reserved_against(self, unit: Unit, line: PendingClass) -> Cause:
-        """For a unit that fits."""
-        partition, rank = self._partition, self._rank(line)
-        ahead = {*partition.degraded_gangs, *(other.first() for other in self._holders if self._rank(other) < rank)}
-        binding = [each for holder, each in self._reservations.by_unit.items() if holder in ahead]
-        reserved = {node: each for each in binding for node in each.shares}
-        if not reserved or plan_unit(partition, unit, Plan.behind(partition.node_set, reserved, unit, partition.now)):
-            return reasons.AwaitingTurn()
-        wanted = plan_unit(partition, unit, self._present)
-        nodes = [node for node in (wanted.touched if wanted else ()) if node in reserved] or list(reserved)
-        holder = reserved[nodes[0]]
-        names = tuple(sorted(node.id for node in nodes if reserved[node] is holder))
-        return reasons.Reserved(holder.job_id, names, holder.start if holder.start < inf else None)
+    @cached_property
+    def _reservations_so_far(self) -> Reservations:
+        return self._new_reservations()
+
+    @cached_property
+    def _all_reservations(self) -> Reservations:
+        reservations = self._new_reservations()
+        reservations.reserve_nodes(None)
+        return reservations
+
+    def _reserved_against(self, unit: Unit, rank: Rank) -> Cause:
+        """For a unit that fits its nodes and quotas."""
+        partition, reservations = self._partition, self._reservations_so_far
+        reservations.reserve_nodes(rank)
+        reserved = reservations.nodes.by_node
+        if (
+            reserved
+            and unit not in reservations.nodes.by_unit
+            and not plan_unit(partition, unit, reservations.plan_for(unit))
+        ):
+            wanted = plan_unit(partition, unit, self._present)
+            nodes = [node for node in (wanted.touched if wanted else ()) if node in reserved] or list(reserved)
+            holder = reserved[nodes[0]]
+            names = tuple(sorted(node.id for node in nodes if reserved[node] is holder))
+            return reasons.Reserved(holder.job_id, names, self._if_to_come(holder.start))
+        if held := reservations.holding_back(unit, rank):
+            quota = held.quota
+            start = self._if_to_come(held.start)
+            return reasons.QuotaReserved(held.holder.job.id, quota.path, quota.user, quota.group, start)
+        return reasons.AwaitingTurn()
+
+    def _if_to_come(self, start: float) -> float | None:
+        return start if self._partition.now < start < inf else None

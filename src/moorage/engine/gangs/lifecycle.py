@@ -50,7 +50,7 @@ def _regroup(partition: Partition, gang: Gang) -> None:
         else:
             partition.pending.enqueue((gang,))
     else:
-        gang.reservation = None
+        partition.reservations.pop(gang, None)
 
     if not placed or not states & {WAITING, NOMINATED}:
         gang.broken_since, gang.lost_member = None, False

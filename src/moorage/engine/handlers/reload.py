@@ -1,12 +1,16 @@
 """Putting a new configuration in force. It equals a fresh load, with every job left where it is."""
 
-from moorage.config.policy import PartitionPolicy, QueuePolicy
+from moorage.config.policy import Allowance, PartitionPolicy, QueuePolicy
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import retire
-from moorage.engine.pending.pending_queue import PendingQueue, batches
+from moorage.engine.pending.pending_queue import batches, pending_units
 from moorage.engine.placement.node_order import node_choice
 from moorage.engine.placement.soft_rule_order import SoftRuleOrder
+from moorage.engine.state.jobs import Job, Unit
+from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import MAX_TYPES, Lanes
+
+_UNITS_PER_STEP = 200
 
 
 def obstacle(partition: Partition | None, policy: PartitionPolicy | None) -> str | None:
@@ -24,18 +28,25 @@ def obstacle(partition: Partition | None, policy: PartitionPolicy | None) -> str
 
 def reload(partition: Partition, policy: PartitionPolicy) -> None:
     old, tree = partition.policy, partition.tree
-    units = partition.pending.dissolve()
-    orders = {queue.order for queue in tree.by_path.values()}
-    for order in orders:
+    before = {queue: (queue.order, _classing_rules(queue)) for queue in tree.by_path.values()}
+    for order, _ in before.values():
         order.flush_usage(partition.now)
     partition.policy = policy
     tree.load(policy.root)
-    for job in list(partition.jobs.values()):
-        tree.open_quotas(job)
-        if job.queue.order not in orders:
-            job.queue.order.charge(job, job.used, partition.now)
-        if not job.queue.policy.is_leaf:
+    changed: dict[Queue, None] = {}
+    for queue, (order, rules) in before.items():
+        if queue.path not in tree.by_path:
+            partition.pending.forget(queue)
+        elif old.preemption != policy.preemption or queue.parent in changed or rules != _classing_rules(queue):
+            changed[queue] = None
+        if queue.order is not order:
+            for job in filter(None, map(queue.jobs.get, queue.running_job_ids)):
+                queue.order.charge(job.user, job.used, partition.now)
+        for job in () if queue.policy.is_leaf else list(queue.jobs.values()):
             retire(partition, job, partition.now)
+    partition.pending.reconfigure(policy.preemption, changed)
+    for queue in changed:
+        partition.to_refile += queue.jobs.values()
 
     if (old.node_order, old.node_weights) != (policy.node_order, policy.node_weights):
         partition.node_set.set_policy(policy)
@@ -45,10 +56,36 @@ def reload(partition: Partition, policy: PartitionPolicy) -> None:
                 isinstance(partition.choice, SoftRuleOrder),
             )
             partition.choice = SoftRuleOrder(partition.node_set, choice) if is_scored else choice
-    partition.pending = PendingQueue(tree.root, policy.preemption, partition.now)
-    for batch in batches(units):
-        partition.pending.enqueue(batch)
     partition.maybe_over_quota.update(dict.fromkeys(tree.by_path.values()))
+
+
+def refile_some(partition: Partition) -> int:
+    """Put the next job that a reload concerns in its new quotas, or some of its units in their new classes.
+
+    Returns the steps that this counts as.
+    """
+    to_refile = partition.to_refile
+    if isinstance(job := to_refile[0], Job):
+        to_refile.popleft()
+        if partition.jobs.get(job.id) is job:
+            partition.tree.close_quotas(job)
+            partition.tree.open_quotas(job)
+            to_refile.extendleft(reversed(pending_units(job)))
+        return 1
+    units: list[Unit] = []
+    while to_refile and len(units) < _UNITS_PER_STEP and not isinstance(unit := to_refile[0], Job):
+        units.append(unit)
+        to_refile.popleft()
+    partition.pending.refile(units)
+    return len(list(batches(units)))
+
+
+def _classing_rules(queue: Queue) -> object:
+    """All that decides which quotas and classes the jobs below a queue are in. The amounts of limits do not."""
+    policy = queue.policy
+    limits = (Allowance(policy.max, policy.max_jobs), *policy.user_limits.values(), *policy.group_limits.values())
+    in_force = [(bool(limit.max), bool(limit.max_jobs)) for limit in limits]
+    return policy.properties, queue.guarantee_mask, list(policy.user_limits), list(policy.group_limits), in_force
 
 
 def _types_in(queue: QueuePolicy) -> set[str]:

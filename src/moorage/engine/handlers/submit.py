@@ -18,12 +18,14 @@ from moorage.engine.pending.pending_queue import pending_units
 from moorage.engine.state.jobs import Job, PastJob, Task
 from moorage.engine.state.queues import Queue, update_limiting_quotas
 from moorage.engine.state.timers import Patience
+from moorage.engine.vectors import ALL
 from moorage.model.decisions import Accept, Reject
 from moorage.model.errors import MoorageError
 from moorage.model.events import GangSpec, Submit
 from moorage.model.quantity import largest_amount
 from moorage.model.resources import NOTHING, Limit
 
+_TASKS_PER_TIMER = 500
 _PLAIN_GANG = GangSpec()
 _is_hold = attrgetter("hold")
 
@@ -63,8 +65,11 @@ def submit(partition: Partition, event: Submit) -> None:
     if groups:
         _add_tasks(partition, job, event, groups)
         if event.patience is not None:
-            timer = Patience([task for tasks in groups for task in tasks])
-            partition.patience.add(partition.now + event.patience, timer)
+            added = [task for tasks in groups for task in tasks]
+            for first in range(0, len(added), _TASKS_PER_TIMER):
+                partition.patience.add(
+                    partition.now + event.patience, Patience(added[first : first + _TASKS_PER_TIMER])
+                )
 
 
 def reject(partition: Partition, event: Submit, reason: str) -> None:
@@ -141,6 +146,7 @@ def _apply_namespace_tags(partition: Partition, queue: Queue, tags: dict[str, st
         update_limiting_quotas(job)
     partition.pending.refile(unit for job in queue.jobs.values() for unit in pending_units(job))
     partition.usage_changed.update(dict.fromkeys(queue.jobs.values()))
+    partition.changed_types = ALL
 
 
 def _add_tasks(partition: Partition, job: Job, event: Submit, groups: list[list[Task]]) -> None:

@@ -1,5 +1,6 @@
 """What each kind of timer does."""
 
+from math import inf
 from typing import assert_never
 
 from moorage.engine.gangs.lifecycle import expire_placeholders, give_up_degraded, time_out
@@ -11,8 +12,26 @@ from moorage.engine.planning.commit import retry_nomination, stop_counting_on
 from moorage.engine.state import timers
 from moorage.model.decisions import Drop
 
+_TIMERS_PER_STEP = 8
 
-def fire(partition: Partition, timer: timers.Timer) -> None:
+
+def set_some_timers(partition: Partition) -> None:
+    """For pending units that will gain a right, so that they then move to another class."""
+    pending = partition.pending
+    for _ in range(min(len(pending.without_timer), _TIMERS_PER_STEP)):
+        job_entries, units = pending.without_timer.pop()
+        if job_entries.entry and (waiting := [unit for unit in units if unit.job_entries is job_entries]):
+            reserve_at, preempt_at = pending.eligible_at(waiting[0])
+            rights = job_entries.pending_class
+            timer = timers.Eligibility(waiting, job_entries)
+            if preempt_at < inf and not rights.may_preempt:
+                partition.timers.add(preempt_at if rights.may_reserve else min(reserve_at, preempt_at), timer)
+            elif not rights.may_reserve:
+                partition.reserve_timers.add(reserve_at, timer)
+
+
+def fire(partition: Partition, timer: timers.Timer) -> int:
+    """Returns the steps that this counts as."""
     match timer:
         case timers.Eligibility():
             partition.pending.refile(timer.waiting())
@@ -40,3 +59,4 @@ def fire(partition: Partition, timer: timers.Timer) -> None:
         case _:
             assert_never(timer)
     partition.dirty = True
+    return len(timer.tasks) if isinstance(timer, timers.Patience) else 1

@@ -1,103 +1,91 @@
-"""Between rounds: bringing the order up to date, and reopening just the lines that a change may have helped."""
+"""Between rounds: bringing the order up to date, and making candidates of just the classes that a change may help."""
 
-from collections.abc import Collection, Sequence
-
+from moorage.engine.loop.candidates import MAX_NODES_ASKED, Candidates
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.heaps import JobEntries
-from moorage.engine.state.jobs import Unit, by_number
-from moorage.engine.state.node import Node
-from moorage.engine.state.quota import Quota, first_refusing
-from moorage.engine.state.shapes import Shape
-from moorage.engine.state.timers import Eligibility
-
-# Past this many changed nodes, trying a shape again costs less than asking each of them.
-MAX_NODES_ASKED = 100
+from moorage.engine.state.quota import Quota
+from moorage.engine.vectors import ALL
 
 
 class Wakeups:
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: Partition, candidates: Candidates) -> None:
         self._partition = partition
-        self._pending = partition.pending
-        self._active_set = partition.pending.active_set
-        self._change_seq = partition.node_set.change_seq
+        self._candidates = candidates
+        self._index = partition.pending.index
         self._capacity: int | None = None
-        self.reserved: dict[Shape, None] = {}
-        """Shapes that count as full for this round only, because all the capacity for them is reserved."""
-        self.filtered: dict[Shape, None] = {}
-        """Full shapes that their inter-task rules may have kept out, so that any start or end can let them in."""
-
-    def found_reserved(self, shape: Shape) -> None:
-        self._active_set.mark_full(shape)
-        self.reserved[shape] = None
-
-    def found_full(self, shape: Shape) -> None:
-        self._active_set.mark_full(shape)
-        inter_task = self._partition.node_set.inter_task
-        for member in shape.members or (shape,):
-            if inter_task.filter_for(member.constraints):
-                self.filtered[shape] = None
+        self._change_seq = self._version = self._spec_version = self._service_changes = -1
 
     def catch_up(self) -> None:
-        partition, active_set, node_set = self._partition, self._active_set, self._partition.node_set
-        self._pending.root.epoch += 1
+        partition, node_set = self._partition, self._partition.node_set
         if node_set.capacity != self._capacity:
             self._capacity = node_set.capacity
             partition.tree.set_capacity(partition.capacity, partition.now)
-            self._pending.rerank_all()
-        if partition.usage_changed:
-            self._wake_quotas()
+            partition.pending.rerank_all()
+        for job in partition.usage_changed:
+            partition.pending.rerank(job)
+        if self._index.all:
+            self._candidates.catch_up()
+            self._after_usage_changes()
+            self._after_node_changes()
+            self.after_task_changes()
+        elif self._candidates.open_nodes:
+            self._candidates.open_nodes.clear()
+        self._change_seq, self._version, self._spec_version = (
+            node_set.change_seq,
+            node_set.version,
+            node_set.spec_version,
+        )
+        self._service_changes, partition.changed_types = partition.service_changes, 0
+        partition.usage_changed.clear()
+        node_set.inter_task.changes.clear()
 
-        if self.reserved:
-            self._reconsider(self.reserved)
-        change_seq = node_set.change_seq
-        if active_set.full_shapes and change_seq != self._change_seq:
-            changed = node_set.changed_since(self._change_seq)
-            for shape in [shape for shape in active_set.full_shapes if _may_fit(shape, changed)]:
-                active_set.mark_hopeful(shape)
-        self._change_seq = change_seq
-        if node_set.inter_task_changed:
-            node_set.inter_task_changed = False
-            self._reconsider(self.filtered)
+    def after_task_changes(self) -> bool:
+        """Follow what starts, too, can change for others. Says whether that has made any class a candidate."""
+        partition, candidates, index = self._partition, self._candidates, self._index
+        is_woken = bool(index.watched) and candidates.release_changed_quotas(partition.now)
+        if candidates.lacks_victims():
+            is_woken |= candidates.retry_preemption(partition.changed_types, ())
+        partition.changed_types = 0
+        if changes := partition.node_set.inter_task.changes:
+            concerned = candidates.barred if changes.is_incomplete or changes.has_ended_anti_affinity() else 0
+            if changes.is_incomplete:
+                concerned |= index.rules.with_any_rule()
+            for constraints, has_started in changes if index.rules.groups else ():
+                concerned |= index.rules.concerned_by(constraints, has_started)
+            changes.clear()
+            if concerned:
+                candidates.retry_nodes(concerned)
+                is_woken = True
+        return is_woken
 
-    def _reconsider(self, shapes: dict[Shape, None]) -> None:
-        for shape in shapes:
-            if shape.full:
-                self._active_set.mark_hopeful(shape)
-        shapes.clear()
+    def _after_usage_changes(self) -> None:
+        candidates, index = self._candidates, self._index
+        jobs = self._partition.usage_changed
+        if index.by_quota.groups:
+            quotas: dict[Quota, None] = {quota: None for job in jobs for quota in job.limiting_quotas}
+            candidates.release_quotas(quotas)
+            for quota in quotas:
+                if (own := index.by_quota[quota]) & candidates.refusals.all:
+                    candidates.refusals.update(quota)
+                if candidates.no_member_fits:
+                    candidates.no_member_fits &= ~own
+        if candidates.lacks_victims():
+            candidates.retry_preemption(0, [queue for job in jobs for queue in job.queue.path_to_root])
 
-    def _wake_quotas(self) -> None:
-        active_set = self._active_set
-        quotas: dict[Quota, None] = {}
-        self._pending.rerank_each(self._partition.usage_changed)
-        for job in self._partition.usage_changed:
-            for quota in job.quotas:
-                if quota.parked:
-                    quotas[quota] = None
-            for queue in job.queue.path_to_root:
-                if queue.blocked_preemptors:
-                    active_set.wake(queue.blocked_preemptors)
-        self._partition.usage_changed.clear()
-        for quota in quotas:
-            for line in [line for line in quota.parked if not first_refusing((quota,), line.shape, line.needs_slot)]:
-                del quota.parked[line]
-                active_set.open(line, urgent=True)
-
-    def set_timers(self) -> None:
-        """For the units that still wait, so that they move to another line when they may reserve or preempt."""
-        due: dict[tuple[JobEntries, float], list[Unit]] = {}
-        for job_entries, at, units in self._pending.maturing:
-            if job_entries.entry and (waiting := _still_in(job_entries, units)):
-                due.setdefault((job_entries, at), []).extend(waiting)
-        self._pending.maturing.clear()
-        for (job_entries, at), units in reversed(due.items()):
-            self._partition.timers.add(at, Eligibility(sorted(dict.fromkeys(units), key=by_number), job_entries))
-
-
-def _still_in(job_entries: JobEntries, units: Sequence[Unit]) -> list[Unit]:
-    return [unit for unit in units if unit.job_entries is job_entries]
-
-
-def _may_fit(shape: Shape, nodes: Collection[Node]) -> bool:
-    if len(nodes) > MAX_NODES_ASKED:
-        return True
-    return any(member.fits(node.free) for member in shape.members or (shape,) for node in nodes)
+    def _after_node_changes(self) -> None:
+        partition, candidates, node_set = self._partition, self._candidates, self._partition.node_set
+        changed = node_set.changed_since(self._change_seq) if node_set.change_seq != self._change_seq else ()
+        candidates.open(changed)
+        if node_set.version == self._version and partition.service_changes == self._service_changes:
+            return
+        # A node, its foreign use or its services have changed, and with them what could ever start there.
+        feasibility = candidates.feasibility
+        if len(changed) > MAX_NODES_ASKED or partition.service_changes != self._service_changes:
+            feasibility.infeasible = 0
+        for node in changed if feasibility.infeasible else ():
+            feasibility.infeasible &= ~candidates.fitting(node.allocatable)
+        feasibility.feasible = 0
+        candidates.release_quotas(list(self._index.watched))
+        if node_set.version != self._version:
+            candidates.retry_preemption(ALL, ())
+        if node_set.spec_version != self._spec_version:
+            candidates.retry_nodes(self._index.rules.with_any_rule() | candidates.barred)

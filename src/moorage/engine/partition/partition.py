@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
+from collections import OrderedDict, deque
 from math import inf
 
 from moorage.config.policy import PartitionPolicy
@@ -15,11 +16,12 @@ from moorage.engine.state.jobs import RUNNING, TERMINATING, Gang, Job, PastJob, 
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.queues import Queue, QueueTree
+from moorage.engine.state.reservation import Reservation
 from moorage.engine.state.runs import RunLog, current_run
 from moorage.engine.state.shapes import Shapes
 from moorage.engine.state.terminations import Terminations
 from moorage.engine.state.timers import Timers
-from moorage.engine.vectors import Lanes
+from moorage.engine.vectors import ALL, Lanes, Types, Vector, larger_of
 from moorage.model.decisions import Decision
 from moorage.model.events import Drain
 from moorage.model.resources import Resources
@@ -37,8 +39,16 @@ class Partition:
         self.node_set = NodeSet(self.lanes, policy)
         self.choice = node_choice(self.node_set, policy.node_order)
         self.tree = QueueTree(self.lanes, policy.root)
-        self.pending = PendingQueue(self.tree.root, policy.preemption, now)
+        self.pending = PendingQueue(self.tree.root, self.shapes, policy.preemption, now)
+        self.reservations: dict[Unit, Reservation] = {}
+        """The latest of each unit that has had one. Which of them bind is settled anew in each round."""
+        self.longest_waiting: tuple[Unit, float] | None = None
+        """The unit that goes ahead of all pending ones today, with the start of its wait."""
+        self.to_refile: deque[Job | Unit] = deque()
+        """What a reload may have put in the wrong quotas or classes. Nothing is scheduled until it is refiled."""
         self.timers = Timers()
+        self.reserve_timers = Timers()
+        """For units that gain only the right to reserve. That can start nothing unless something is held back."""
         self.patience = Timers()
         """These fire only when all that can start at their instant has started."""
 
@@ -51,6 +61,9 @@ class Partition:
         self.allocations = 0
         self.deadline_count = 0
         """How many allocated tasks have a deadline."""
+        self._deadlines: list[tuple[float, int, int, Task]] | None = None
+        self.largest_task: Vector = 0
+        """No task that has been allocated needs more of any type."""
 
         self.terminating: dict[Task, None] = {}
         self.overdue: dict[Task, None] = {}
@@ -80,6 +93,9 @@ class Partition:
 
         # What has happened since the scheduler last looked.
         self.dirty = False
+        self.changed_types: Types = 0
+        """Those of the tasks that have been allocated, been released or started terminating."""
+        self.service_changes = 0
         self.usage_changed: dict[Job, None] = {}
         self.changed_gangs: dict[Gang, None] = {}
         self.maybe_over_quota: dict[Queue, None] = {}
@@ -89,7 +105,7 @@ class Partition:
         return self.lanes.unpack(self.node_set.capacity)
 
     def allocate(self, task: Task, node: Node, grant: Grant | None) -> None:
-        """Charge a task to its node and quotas. This checks nothing; see `Scheduler` and `facts` for who may."""
+        """Charge a task to its node and quotas. This checks nothing: a round checks first, and a report is believed."""
         job, need = task.job, task.shape.need
         task.node = node
         node.tasks[task] = self.allocations = self.allocations + 1
@@ -105,9 +121,13 @@ class Partition:
             quota.used += need
         if task.spec.constraints is not None:
             self.node_set.inter_task.add(task.spec.constraints, node)
-            self.node_set.inter_task_changed = True
+        if task.spec.service:
+            self._count_service(task, need)
+        self.changed_types |= task.shape.types or ALL
+        if not task.shape.fits(self.largest_task):
+            self.largest_task = larger_of(self.largest_task, need)
         if job.queue.tracks_usage:
-            job.queue.order.charge(job, need, self.now)
+            job.queue.order.charge(job.user, need, self.now)
         if not job.counts_as_running:
             self.set_counts_as_running(job, True)
 
@@ -122,11 +142,14 @@ class Partition:
         job.used -= need
         for quota in job.quotas:
             quota.used -= need
+            quota.last_end = self.now
         if task.spec.constraints is not None:
             self.node_set.inter_task.remove(task.spec.constraints, node)
-            self.node_set.inter_task_changed = True
+        if task.spec.service:
+            self._count_service(task, -need)
+        self.changed_types |= task.shape.types or ALL
         if job.queue.tracks_usage:
-            job.queue.order.charge(job, -need, self.now)
+            job.queue.order.charge(job.user, -need, self.now)
         self.node_set.release(node, need, task.grant, self.now)
         if task.deadline != inf:
             self.set_deadline(task, inf)
@@ -144,17 +167,38 @@ class Partition:
     def set_deadline(self, task: Task, deadline: float) -> None:
         node, change = task.node, (deadline != inf) - (task.deadline != inf)
         assert node
+        if (deadlines := self._deadlines) is not None:
+            if task.deadline != inf:
+                del deadlines[bisect_left(deadlines, (task.deadline, task.job.serial, task.number))]
+            if deadline != inf:
+                insort(deadlines, (deadline, task.job.serial, task.number, task))
         task.deadline = deadline
         self.deadline_count += change
         node.deadline_count += change
         node.invalidate()
 
-    def set_counts_as_running(self, job: Job, has_slot: bool) -> None:
+    def deadlines(self) -> list[tuple[float, int, int, Task]]:
+        """The allocated tasks that have one, in order. The list is kept only from the first call on."""
+        if self._deadlines is None:
+            tasks = (task for node in self.node_set.nodes.values() for task in node.tasks if task.deadline < inf)
+            self._deadlines = sorted((task.deadline, task.job.serial, task.number, task) for task in tasks)
+        return self._deadlines
+
+    def _count_service(self, task: Task, amount: Vector) -> None:
+        if task.spec.time_limit is None:
+            self.service_changes += 1
+            task.job.used_by_services += amount
+            for quota in task.job.quotas:
+                quota.used_by_services += amount
+
+    def set_counts_as_running(self, job: Job, counts: bool) -> None:
         """Count the job against `maxapplications`, or stop doing so."""
-        job.counts_as_running = has_slot
-        change = 1 if has_slot else -1
+        job.counts_as_running = counts
         for quota in job.quotas:
-            quota.running_jobs += change
+            if counts:
+                quota.running_job_ids[job.id] = None
+            else:
+                del quota.running_job_ids[job.id]
         if job.is_capped:
             self.pending.refile(pending_units(job))
             self.usage_changed[job] = None

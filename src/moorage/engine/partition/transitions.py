@@ -42,8 +42,8 @@ def begin(partition: Partition, task: Task, started: float) -> None:
     """An allocated task starts, or if it is only declared, its capacity is now held."""
     job, node, spec = task.job, task.node, task.spec
     assert node is not None
-    if task.reservation is not None:
-        task.reservation = None
+    if partition.reservations:
+        partition.reservations.pop(task, None)
     if spec.hold:
         task.move_to(PLACEHOLDER)
         partition.decisions.append(Hold(partition.now, job.id, task.name, node.id))
@@ -172,6 +172,7 @@ def mark_terminating(partition: Partition, task: Task) -> None:
     partition.set_deadline(task, partition.now)
     # Its capacity counts as freed from now on, which may give its own queue a claim.
     partition.usage_changed[task.job] = None
+    partition.changed_types |= task.shape.types
     if task.gang:
         partition.changed_gangs[task.gang] = None
 
@@ -182,7 +183,7 @@ def end(partition: Partition, task: Task, cause: EndCause = "ended") -> None:
     if state is RUNNING or state is TERMINATING:
         partition.decisions.append(Finished(partition.now, job.id, task.name, partition.release(task, cause).id))
         if state is RUNNING and job.queue.tracks_usage and task.started is not None:
-            job.queue.order.finished(task, partition.now - task.started)
+            job.queue.order.finished(job.user, partition.now - task.started)
     elif state is PLACEHOLDER:
         partition.release(task, cause)
         partition.decisions.append(Hold(partition.now, job.id, task.name, None))
@@ -193,8 +194,8 @@ def end(partition: Partition, task: Task, cause: EndCause = "ended") -> None:
     if job.gate is not None:
         job.gate.held_tasks.pop(task, None)
         review_gate_at(partition, job, partition.now)
-    if task.reservation is not None:
-        task.reservation = None
+    if partition.reservations:
+        partition.reservations.pop(task, None)
     del job.tasks[task.name]
     if task.spec.hold:
         holds = job.placeholders[task.spec.role]

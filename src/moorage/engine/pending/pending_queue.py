@@ -1,55 +1,71 @@
-"""Everything that waits: putting units in the pending queue, taking them out, and keeping the order true."""
+"""Everything that waits for its turn: adding units, withdrawing them, and keeping their order up to date."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
-from operator import attrgetter
 
-from moorage.engine.pending.active_set import ActiveSet
-from moorage.engine.pending.heaps import Identity, JobEntries, PendingClass, QueueHeap
-from moorage.engine.pending.ordered_subset import OrderedSubset
+from moorage.engine.pending.active_set import activate, first_active
+from moorage.engine.pending.class_index import ClassIndex
+from moorage.engine.pending.classes import ClassKey, JobEntries, PendingClass, QueueHeap
 from moorage.engine.state.jobs import Gang, Job, Unit, by_number
-from moorage.engine.state.preemption_rights import preemption_delay
+from moorage.engine.state.preemption_rights import preemption_delay, preemption_key
 from moorage.engine.state.queues import Queue
-
-_priority = attrgetter("priority")
+from moorage.engine.state.shapes import Shapes
 
 
 class PendingQueue:
-    def __init__(self, root: Queue, preemption: bool, now: float) -> None:
-        self.now = now
-        self.root = QueueHeap(root, None)
-        self.branches = {root: self.root}
-        self.active_set = ActiveSet(self.root)
-        self.may_reserve = OrderedSubset(self.root)
-        """The lines that have waited long enough to reserve."""
-        self.maturing: list[tuple[JobEntries, float, Sequence[Unit]]] = []
-        """Units that belong in a riper line from some time on. If they wait when scheduling stops, they get a timer."""
-        self._preemption = preemption
-        self._moved = self.active_set.moved
+    """A class starts in the active set, where a start costs least, and moves to the class index once it is blocked."""
 
-    def lines(self) -> Iterator[PendingClass]:
-        for branch in self.branches.values():
-            yield from branch.lines.values()
+    def __init__(self, root: Queue, shapes: Shapes, preemption: bool, now: float) -> None:
+        self.now = now
+        self.preemption = preemption
+        self.root = QueueHeap(root, None)
+        self.heaps = {root: self.root}
+        self.index = ClassIndex(self.root)
+        self.without_timer: list[tuple[JobEntries, Sequence[Unit]]] = []
+        """Units that have yet to gain a right. They get a timer only if they still wait when scheduling stops."""
+        self._shapes = shapes
+        self._moved: dict[QueueHeap, None] = {}
+        """Leaves whose paths have yet to be ranked again. Many changes to one leaf then cost one ranking."""
+
+    def classes(self) -> Iterator[PendingClass]:
+        for queue_heap in self.heaps.values():
+            yield from queue_heap.classes.values()
+
+    def rank_queues(self) -> None:
+        """Bring the queues' keys up to date, which `PendingClass.rank` and the index rely on."""
+        while self._moved:
+            self._moved.popitem()[0].rerank()
+
+    def first_active(self) -> PendingClass | None:
+        self.rank_queues()
+        return first_active(self.root) if self.root.heap else None
+
+    def block(self, pending_class: PendingClass) -> None:
+        """Move a class from the active set to the index."""
+        pending_class.entry = None
+        self.index.add(pending_class, self.now)
 
     def eligible_at(self, unit: Unit) -> tuple[float, float]:
         """From when the unit may reserve, and from when it may preempt, which is infinite if it never may."""
-        queue = unit.job.queue
-        reserve_at = unit.since + queue.order.reserve_after
-        return reserve_at, unit.since + preemption_delay(unit, self._preemption)
+        return unit.since + unit.job.queue.order.reserve_after, unit.since + preemption_delay(unit, self.preemption)
 
     def enqueue(self, units: Sequence[Unit]) -> None:
-        """Put in the pending queue units of one job that differ only in their numbers, which ascend."""
+        """Add units of one job that differ only in their numbers, which ascend."""
         unit = units[0]
         job = unit.job
-        reserve_at, preempt_at = self.eligible_at(unit)
-        line = self._line_for(unit, self.now >= reserve_at, self.now >= preempt_at)
-        is_new = not line.units
-        job_entries = job.entries_by_class.get(line)
+        leaf = self.heaps.get(job.queue) or self._heap_of(job.queue)
+        class_key, gains_more = self._class_key(unit, leaf)
+        pending_class = leaf.classes.get(class_key)
+        if is_new := pending_class is None:
+            pending_class = leaf.classes[class_key] = PendingClass(leaf, class_key)
+            self._shapes.hold(unit.shape, 1)
+        assert pending_class
+        job_entries = job.entries_by_class.get(pending_class)
         if job_entries is None:
-            job_entries = job.entries_by_class[line] = JobEntries(job, line)
-            line.job_count += 1
-        line.units += len(units)
+            job_entries = job.entries_by_class[pending_class] = JobEntries(job, pending_class)
+            pending_class.job_count += 1
+        pending_class.unit_count += len(units)
         waiting = job_entries.units
         for each in units:
             each.job_entries = job_entries
@@ -58,47 +74,52 @@ class PendingQueue:
         else:
             for each in units:
                 waiting.insert(bisect_left(waiting, each.number, key=by_number), each)
-        matures_at = preempt_at if line.may_reserve or self.now < preempt_at < reserve_at else reserve_at
-        if self.now < matures_at < inf:
-            self.maturing.append((job_entries, matures_at, units))
+        if gains_more:
+            self.without_timer.append((job_entries, units))
 
-        if job.priority is None or line.priority > job.priority:
-            self._set_priority(job, line.branch, line.priority)
-        elif len(job.entries_by_class) == 1 and not line.branch.order.follows_age:
-            return  # Its place does not depend on its units.
+        if job.priority is None or pending_class.priority > job.priority:
+            self._set_priority(job, leaf, pending_class.priority)
+        elif len(job.entries_by_class) == 1 and not job.queue.order.follows_age:
+            return  # The place of a job's only class does not depend on its units.
         else:
-            job_entries.reorder(self.now)
-            # The key of a job's only job entry is not kept up to date with the numbers that have gone.
-            if len(job.entries_by_class) == 2 and (other := next(iter(job.entries_by_class.values()))).is_behind():
-                other.reorder(self.now)
-        if is_new:
-            self.active_set.open(line, urgent=True)
-        self._moved[line.branch] = None
-        self.root.epoch += 1
+            job_entries.reorder()
+            # The key of a job's only class is not kept up to date with the numbers that have gone.
+            if (
+                len(job.entries_by_class) == 2
+                and (other := next(iter(job.entries_by_class.values()))).has_stale_number()
+            ):
+                other.reorder()
+        if is_new and pending_class.user:
+            # A change of one user's key would move each of the user's classes in a heap, but is one step in the index.
+            self.index.add(pending_class, self.now)
+        elif is_new:
+            activate(pending_class)
+        self._moved[leaf] = None
 
     def withdraw(self, unit: Unit) -> None:
-        """Take a unit out of line."""
         job_entries = unit.job_entries
         assert job_entries is not None
         unit.job_entries = None
-        line, units = job_entries.pending_class, job_entries.units
-        line.units -= 1
+        pending_class, units = job_entries.pending_class, job_entries.units
+        pending_class.unit_count -= 1
         if units[0] is unit:
             units.popleft()
         else:
             del units[bisect_left(units, unit.number, key=by_number)]
         if not units:
-            self._end_strand(job_entries)
-        elif len(job_entries.job.entries_by_class) > 1 or (line.may_reserve and line.branch.order.follows_age):
-            job_entries.reorder(self.now)
+            self._remove_job_entries(job_entries)
+        elif len(unit.job.entries_by_class) > 1 or (pending_class.may_reserve and unit.job.queue.order.follows_age):
+            job_entries.reorder()
 
     def refile(self, units: Iterable[Unit]) -> None:
-        """Move units to the lines where they now belong."""
+        """Move units to the classes where they now belong."""
         for batch in batches([unit for unit in units if unit.job_entries]):
             job_entries = batch[0].job_entries
             if job_entries and len(job_entries.units) == len(batch) and list(job_entries.units) == batch:
-                job_entries.pending_class.units -= len(batch)
-                self._end_strand(job_entries)
+                if self._grant_rights(job_entries, batch):
+                    continue
+                job_entries.pending_class.unit_count -= len(batch)
+                self._remove_job_entries(job_entries)
             else:
                 for unit in batch:
                     self.withdraw(unit)
@@ -106,130 +127,127 @@ class PendingQueue:
 
     def rerank(self, job: Job) -> None:
         """The job's usage has changed."""
-        branch = self.branches.get(job.queue)
-        if branch is None:
-            branch = next(self.branches[above] for above in job.queue.path_to_root if above in self.branches)
-        elif branch.follows_usage:
-            branch.rerank_job(job, self.now)
-        if self._moved:
-            self._moved[branch] = None
-        else:
-            branch.rerank()
-
-    def rerank_each(self, jobs: Iterable[Job]) -> None:
-        self._moved[self.root] = None  # So that each leaf is only noted, and ranked once.
-        for job in jobs:
-            self.rerank(job)
+        queue = job.queue
+        if (leaf := self.heaps.get(queue)) is None:
+            leaf = next(self.heaps[above] for above in queue.path_to_root if above in self.heaps)
+        elif queue.order.follows_usage:
+            for job_entries in job.entries_by_class.values():
+                job_entries.rerank()
+        elif queue.tracks_usage:
+            self.index.reorder_user(leaf, job.user)
+        self._moved[leaf] = None
 
     def rerank_all(self) -> None:
         """The measure of every share has changed."""
-        for branch in self.branches.values():
-            self._moved[branch] = None
-            for fairness_key in branch.by_fairness_key:
-                branch.rerank_cohort(fairness_key, self.now)
-            if branch.order.follows_usage:
-                self.rerank_each(job for job in branch.queue.jobs.values() if job.used)
+        self.index.order.reorder_users()
+        for queue, queue_heap in self.heaps.items():
+            self._moved[queue_heap] = None
+            if queue.order.follows_usage:
+                for job in filter(None, map(queue.jobs.get, queue.running_job_ids)):
+                    self.rerank(job)
+
+    def reconfigure(self, preemption: bool, changed_leaves: Iterable[Queue]) -> None:
+        """Follow a reload. The jobs of the changed leaves must be refiled before anything is scheduled."""
+        self.preemption = preemption
+        for queue_heap in sorted(self.heaps.values(), key=lambda each: -len(each.path)):
+            queue_heap.reconfigure()
+        for queue in changed_leaves:
+            if queue in self.heaps:
+                self.heaps[queue].generation += 1
+        self.rerank_all()
 
     def forget(self, queue: Queue) -> None:
-        if branch := self.branches.pop(queue, None):
-            branch.entry = None
-            if branch.parent and branch in self._moved:
-                self._moved[branch.parent] = self._moved.pop(branch)
+        """The queue is gone."""
+        if queue_heap := self.heaps.pop(queue, None):
+            queue_heap.entry = None
+            queue_heap.reordered.pop(queue_heap, None)
+            self.index.order.forget(queue_heap)
+            if queue_heap.parent and queue_heap in self._moved:
+                self._moved[queue_heap.parent] = self._moved.pop(queue_heap)
 
-    def dissolve(self) -> list[Unit]:
-        """Empty the backlog for good, and return its units in the order of jobs and numbers."""
-        jobs = {entry[3].job for line in self.lines() for entry in line.entries()}
-        units = [unit for job in sorted(jobs, key=attrgetter("serial")) for unit in pending_units(job)]
-        for line in self.lines():
-            shape = line.shape
-            shape.full, shape.lines, shape.open_lines, shape.parked, shape.crowd = False, {}, 0, {}, None
-            for waitlist in line.waitlists.values():
-                waitlist.clear()
-        for job in jobs:
-            job.entries_by_class, job.priority = {}, None
-        for unit in units:
-            unit.job_entries = None
-        return units
-
-    def _branch(self, queue: Queue) -> QueueHeap:
-        if queue not in self.branches:
+    def _heap_of(self, queue: Queue) -> QueueHeap:
+        if queue not in self.heaps:
             assert queue.parent
-            self.branches[queue] = QueueHeap(queue, self._branch(queue.parent))
-        return self.branches[queue]
+            self.heaps[queue] = QueueHeap(queue, self._heap_of(queue.parent))
+        return self.heaps[queue]
 
-    def _line_for(self, unit: Unit, ripe: bool, claims: bool) -> PendingClass:
-        job, spec, shape = unit.job, unit.spec, unit.shape
-        fairness_key = job.queue.order.fairness_key(job)
-        identity: Identity = (
-            shape,
+    def _class_key(self, unit: Unit, leaf: QueueHeap) -> tuple[ClassKey, bool]:
+        """With whether the unit will gain a right by waiting longer."""
+        job, spec, now = unit.job, unit.spec, self.now
+        reserve_at, preempt_at = self.eligible_at(unit)
+        class_key = (
+            unit.shape,
             job.limiting_quotas,
             job.is_capped and not job.counts_as_running,
             spec.priority,
-            spec.time_limit,
-            fairness_key,
-            ripe,
-            claims,
+            inf if spec.time_limit is None else spec.time_limit,
+            job.user if job.queue.tracks_usage else "",
+            preemption_key(unit),
             type(unit) is Gang and unit.rules.style is not None,
+            leaf.generation,
+            now >= reserve_at,
+            now >= preempt_at,
         )
-        branch = self.branches.get(job.queue) or self._branch(job.queue)
-        line = branch.lines.get(identity)
-        if line is None:
-            line = branch.lines[identity] = PendingClass(branch, identity)
-            limit = inf if spec.time_limit is None else spec.time_limit
-            shape.lines[limit] = shape.lines.get(limit, 0) + 1
-            if line.may_reserve:
-                self.may_reserve.add(line)
-            if fairness_key is not None:
-                branch.by_fairness_key.setdefault(fairness_key, {})[line] = None
-        return line
+        return class_key, now < reserve_at or now < preempt_at < inf
 
-    def _end_strand(self, job_entries: JobEntries) -> None:
-        job, line = job_entries.job, job_entries.pending_class
+    def _grant_rights(self, job_entries: JobEntries, units: list[Unit]) -> bool:
+        """If a job is alone in a blocked class and has only gained rights, change the class instead of making one."""
+        pending_class = job_entries.pending_class
+        if pending_class.job_count > 1 or pending_class.slot is None:
+            return False
+        leaf, old = pending_class.leaf, pending_class.class_key
+        new, gains_more = self._class_key(units[0], leaf)
+        if new[:-2] != old[:-2] or new[-2] < old[-2] or new[-1] < old[-1] or new in leaf.classes:
+            return False
+        leaf.classes[new] = leaf.classes.pop(old)
+        pending_class.set_class_key(new)
+        self.index.set_flags(pending_class)
+        if leaf.queue.order.follows_age:
+            job_entries.reorder()
+        if gains_more:
+            self.without_timer.append((job_entries, units))
+        return True
+
+    def _remove_job_entries(self, job_entries: JobEntries) -> None:
+        job, pending_class = job_entries.job, job_entries.pending_class
+        leaf = pending_class.leaf
         job_entries.entry = None
-        del job.entries_by_class[line]
-        line.job_count -= 1
-        if line.job_count:
-            line.rerank(self.now)
+        del job.entries_by_class[pending_class]
+        pending_class.job_count -= 1
+        if pending_class.job_count:
+            pending_class.rerank()
         else:
-            self._end_line(line)
+            self._remove_class(pending_class)
         if not job.entries_by_class:
-            self._set_priority(job, line.branch, None)
-        elif line.priority == job.priority and (priority := max(map(_priority, job.entries_by_class))) != job.priority:
-            self._set_priority(job, line.branch, priority)
-        self._moved[line.branch] = None
+            self._set_priority(job, leaf, None)
+        elif pending_class.priority == job.priority and all(
+            each.priority < job.priority for each in job.entries_by_class
+        ):
+            self._set_priority(job, leaf, max(each.priority for each in job.entries_by_class))
+        self._moved[leaf] = None
 
-    def _end_line(self, line: PendingClass) -> None:
-        branch, shape = line.branch, line.shape
-        self.active_set.forget(line)
-        del branch.lines[line.identity]
-        if line.may_reserve:
-            self.may_reserve.discard(line)
-        if line.fairness_key is not None:
-            fairness_key = branch.by_fairness_key[line.fairness_key]
-            del fairness_key[line]
-            if not fairness_key:
-                del branch.by_fairness_key[line.fairness_key]
-        limit = inf if line.time_limit is None else line.time_limit
-        if others := shape.lines.pop(limit) - 1:
-            shape.lines[limit] = others
-        elif shape.full and not shape.lines:
-            self.active_set.mark_hopeful(shape)
-        # Without these the line is freed at once, even while the cycle collector is off.
-        del line.key, line.heap
+    def _remove_class(self, pending_class: PendingClass) -> None:
+        if pending_class.slot is not None:
+            self.index.remove(pending_class)
+        pending_class.entry = None
+        del pending_class.leaf.classes[pending_class.class_key]
+        self._shapes.hold(pending_class.shape, -1)
+        # Without these the class is freed at once, even while the cycle collector is off.
+        del pending_class.key, pending_class.heap
 
-    def _set_priority(self, job: Job, branch: QueueHeap, priority: int | None) -> None:
+    def _set_priority(self, job: Job, leaf: QueueHeap, priority: int | None) -> None:
         old, job.priority = job.priority, priority
-        branch.count_job(job.serial, old, priority)
+        leaf.count_job(job.serial, old, priority)
         for job_entries in job.entries_by_class.values():
-            job_entries.reorder(self.now)
+            job_entries.reorder()
 
 
 def pending_units(job: Job) -> list[Unit]:
-    return sorted((unit for job_entries in job.entries_by_class.values() for unit in job_entries.units), key=by_number)
+    return sorted((unit for each in job.entries_by_class.values() for unit in each.units), key=by_number)
 
 
 def batches(units: Iterable[Unit]) -> Iterator[list[Unit]]:
-    """Runs of units that may be put in the pending queue together."""
+    """Runs of units that may be enqueued together."""
     batch: list[Unit] = []
     for unit in units:
         if batch and not (

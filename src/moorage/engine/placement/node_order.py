@@ -13,8 +13,7 @@ from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Demand, join, split
-from moorage.model.quantity import UNIT
+from moorage.engine.vectors import Demand, Vector, join, rounded_down, split
 
 MAX_LISTED_NODES = 2_000_000
 MAX_REMEMBERED_SHAPES = 10_000
@@ -80,7 +79,7 @@ class ByRank:
                 if fit and _is_aligned(fit) and not ((excludes := self._present.filter_for(shape)) and excludes(node)):
                     return fit
             elif shape not in self._too_large_for_first:
-                self._index_for(shape, self._coarse, bool)
+                self._index_for(shape, self._coarse, _one_of_each)
                 self._too_large_for_first.add(shape)
                 return self.best(shape)
         return self._search(shape, plan or self._present)
@@ -96,7 +95,7 @@ class ByRank:
             return plan.admits(shape, node)
         if not (plan.touched or shape.required_node or plan.candidate_nodes is not None or plan.filter_for(shape)):
             # With nothing to weigh but capacity, a node that fails stays failed for as long as this is asked again.
-            node_index = self._fine.get(shape) or self._index_for(shape, self._fine, _round_down)
+            node_index = self._fine.get(shape) or self._index_for(shape, self._fine, rounded_down)
             if node_index.rejected is None:
                 node_index.rewind((shape, plan))
                 while (entry := node_index.first()) and not (fit := plan.fit(shape, entry.node)):
@@ -114,7 +113,7 @@ class ByRank:
         )
         excludes, node_index = plan.filter_for(shape), None
         if candidate_nodes is None:
-            node_index = self._fine.get(shape) or self._index_for(shape, self._fine, _round_down)
+            node_index = self._fine.get(shape) or self._index_for(shape, self._fine, rounded_down)
             if excludes:
                 node_index = self._apart_from(node_index, excludes)
             node_index.rewind()
@@ -165,7 +164,7 @@ class ByRank:
         self, shape: Shape, by_shape: dict[Shape, NodeIndex], round_down: Callable[[int], int] | None
     ) -> NodeIndex:
         self._make_room()
-        floor = join(map(round_down, split(shape.need))) if round_down else 0
+        floor = round_down(shape.need) if round_down else 0
         # The coarse index is never searched, so it must not be one that a search leaves nodes out of.
         key = shape.filter, floor, round_down
         if key not in self._indexes:
@@ -182,10 +181,8 @@ class ByRank:
                 cache.clear()
 
 
-def _round_down(amount: int) -> int:
-    """To a power of two, in whole units where there are any, as most requests are exactly that."""
-    unit = UNIT if amount >= UNIT else 1
-    return unit * (1 << (amount // unit).bit_length() >> 1)
+def _one_of_each(need: Vector) -> Vector:
+    return join(map(bool, split(need)))
 
 
 def _is_aligned(fit: Fit) -> bool:

@@ -21,8 +21,7 @@ from moorage.model.runs import Run
 
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
-    from moorage.engine.backfill.reservations import Reservation
-    from moorage.engine.pending.heaps import JobEntries, PendingClass
+    from moorage.engine.pending.classes import JobEntries, PendingClass
     from moorage.engine.state.node import Node
     from moorage.engine.state.queues import Queue
     from moorage.engine.state.quota import Quota
@@ -58,7 +57,6 @@ class Task(Struct, eq=False):
     """The gang that it is an elastic task of."""
 
     job_entries: JobEntries | None = None
-    reservation: Reservation | None = None
 
     node: Node | None = None
     grant: Grant | None = None
@@ -91,7 +89,6 @@ class Gang(Struct, eq=False):
     elastic_tasks: dict[Task, None] = {}
 
     job_entries: JobEntries | None = None
-    reservation: Reservation | None = None
 
     broken_since: float | None = None
     """Set while some members are placed and others wait."""
@@ -136,6 +133,7 @@ class Job:
         "tags",
         "tasks",
         "used",
+        "used_by_services",
         "user",
     )
 
@@ -166,6 +164,7 @@ class Job:
         self.is_capped = False
         """Whether any of them has `maxapplications`."""
         self.used: Vector = 0
+        self.used_by_services: Vector = 0
         self.counts_as_running = False
         """It counts against `maxapplications`: from its first allocation until it has no task left."""
 

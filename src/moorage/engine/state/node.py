@@ -77,6 +77,7 @@ class Node:
         "rank",
         "refused",
         "registered",
+        "registered_at",
         "schedulable",
         "size",
         "stalled",
@@ -117,7 +118,7 @@ class Node:
         self.foreign_device_usage: Usage = 0
         self.rank = 0.0
 
-        self.last_end = 0.0
+        self.registered_at = self.last_end = 0.0
         self.stalled = False
         """A reservation on it ran out, and nothing has ended here since."""
         self.refused: tuple[Shape, ...] = ()

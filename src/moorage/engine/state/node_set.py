@@ -12,7 +12,7 @@ from moorage.devices.usage import EMPTY_GRANT, Grant, Request
 from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.state.node import Foreign, Node, Size
 from moorage.engine.state.node_cache import BoundedCache
-from moorage.engine.vectors import Demand, Lanes, Vector
+from moorage.engine.vectors import Demand, Lanes, Vector, rounded_down
 from moorage.model.events import SetForeign, SetNode
 from moorage.model.quantity import GPU, UNIT, VCORE, thousandths
 from moorage.model.resources import Resources
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from moorage.engine.state.jobs import Task
     from moorage.engine.state.shapes import Shape
 
-MAX_ROOMS_KEPT = 32
+MAX_ROOMS_KEPT = 256
 
 _Layout = tuple[tuple[NumaNode, ...], tuple[Device, ...], TopologyPolicy, TopologyScope]
 
@@ -35,7 +35,8 @@ class NodeSet:
         self.foreign: dict[str, Node] = {}
         self.capacity: Vector = 0
         self.inter_task = InterTaskState()
-        self.inter_task_changed = False
+        self.spec_version = 0
+        """Counts the changes of which nodes there are, and of their capacities, labels, taints and devices."""
         self.version = 0
         """Counts every change but the allocation and release of tasks."""
         self.releases = 0
@@ -48,6 +49,7 @@ class NodeSet:
         self._last_asked: tuple[int, int, dict[Node, None]] = 0, 0, {}
         self._roomy: dict[Vector, tuple[int, Collection[Node]]] = {}
         self._views: dict[Hashable, dict[str, list[Node]]] = {}
+        self._pools: BoundedCache[Hashable, dict[Node, None]] = BoundedCache()
         self.set_policy(policy)
 
     def set_policy(self, policy: PartitionPolicy) -> None:
@@ -80,6 +82,10 @@ class NodeSet:
             del self._roomy[next(iter(self._roomy))]
         self._roomy[demand.need] = self.change_seq, nodes
         return nodes
+
+    def nodes_with_room(self, demand: Demand) -> list[Node]:
+        """Like `with_room`, for a demand that may not come again. Demands of about one size share their work."""
+        return [node for node in self.with_room(Demand(rounded_down(demand.need))) if demand.fits(node.free)]
 
     def has_forgotten(self, change_seq: int) -> bool:
         return change_seq < self._forgotten
@@ -136,7 +142,7 @@ class NodeSet:
         self.nodes[event.id] = node
         if not node.registered:
             # Nothing is known of its past, so it must not look as if nothing had ended there for hours.
-            node.registered, node.last_end = True, now
+            node.registered, node.registered_at = True, now
         node.declared = declared
         if layout:
             node.numa, node.devices, node.topology_policy, node.topology_scope = layout
@@ -211,6 +217,18 @@ class NodeSet:
         by_value = self.domains(label)
         return sorted([node for value in values for node in by_value.get(value, ())], key=attrgetter("id"))
 
+    def pool_of(self, shape: Shape) -> dict[Node, None]:
+        """The nodes that some member of the shape may run on and that have all its types, in the order of names."""
+        if (pool := self._pools.get(shape.pool)) is None:
+            nodes = {
+                node
+                for member in shape.members or (shape,)
+                for node in self.candidates(member)
+                if node.penalty(member) is not None and all(name in node.capacity for name in member.resources)
+            }
+            pool = self._pools.put(shape.pool, dict.fromkeys(sorted(nodes, key=attrgetter("id"))))
+        return pool
+
     def gpu_share(self, memory: int) -> Resources:
         """The share that gives this many bytes on every GPU large enough to give them: NVIDIA's, if there are any."""
         machines = {node.machine for node in self.nodes.values() if node.machine}
@@ -222,14 +240,15 @@ class NodeSet:
         node.accepts_any = node.registered and node.schedulable and not node.taints
         node.filter_cache.clear()
         node.refused = ()
+        self.spec_version += 1
         self._views.clear()
+        self._pools.clear()
         self._changed(node)
 
     def _changed(self, node: Node) -> None:
         node.set_free(node.free)
         self.version += 1
         self.possible.clear()
-        self.inter_task_changed = True
         self.log(node)
 
     def _new_size(self, capacity: Resources) -> Size:

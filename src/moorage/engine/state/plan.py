@@ -8,20 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from math import inf
-from typing import TYPE_CHECKING
 
 from moorage.devices.usage import Grant, Usage
+from moorage.engine.constraints.conflicts import Domain, ReservedDomains, conflict_scopes, domain_of
 from moorage.engine.constraints.filters import Filter
 from moorage.engine.constraints.soft_rules import SoftRules
 from moorage.engine.state.jobs import Job, Task, Unit
 from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.quota import Quota
+from moorage.engine.state.reservation import ReservedNodes
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand, Types, Vector
+from moorage.model.constraints import UNCONSTRAINED
 
-if TYPE_CHECKING:
-    from moorage.engine.backfill.reservations import Reservation
+_NOTHING_RESERVED = ReservedNodes()
 
 
 class Plan:
@@ -38,9 +39,9 @@ class Plan:
         "touched",
     )
 
-    def __init__(self, node_set: NodeSet, reserved: dict[Node, Reservation] | None = None, ends: float = inf) -> None:
+    def __init__(self, node_set: NodeSet, reserved: ReservedNodes = _NOTHING_RESERVED, ends: float = inf) -> None:
         self.node_set = node_set
-        self.reserved = {} if reserved is None else reserved
+        self.reserved = reserved
         """The reservations that bind what is planned here, which would be over at `ends`."""
         self.ends = ends
         self.candidate_nodes: list[Node] | None = None
@@ -51,11 +52,11 @@ class Plan:
         self._device_usage: dict[Node, Usage] = {}
         self._used: dict[Quota, Vector] = {}
         self._uncharged: dict[Job, Vector] = {}
-        """Not yet in `_used`. Most trials never ask about a quota."""
+        """Not yet in `_used`. Most plans never ask about a quota."""
         self._inter_task = node_set.inter_task
 
     @classmethod
-    def behind(cls, node_set: NodeSet, reserved: dict[Node, Reservation], unit: Unit, now: float) -> Plan:
+    def behind(cls, node_set: NodeSet, reserved: ReservedNodes, unit: Unit, now: float) -> Plan:
         """For a unit that these reservations bind, were it to start now."""
         limit = unit.spec.time_limit
         return cls(node_set, reserved, inf if limit is None else now + limit)
@@ -114,7 +115,21 @@ class Plan:
 
     def filter_for(self, shape: Shape) -> Filter | None:
         """What the shape's inter-task rules have against each node, until the plan next changes."""
-        return self._inter_task.filter_for(shape.constraints)
+        excludes = self._inter_task.filter_for(shape.constraints)
+        if self.reserved.with_constraints and (closed := self.reserved_domains(shape)):
+            return Filter([*(excludes.checks if excludes else ()), ReservedDomains(closed)])
+        return excludes
+
+    def reserved_domains(self, shape: Shape) -> frozenset[Domain]:
+        """Where a task of this shape would keep the holder of a reservation out."""
+        return frozenset(
+            domain
+            for reservation in self.reserved.with_constraints
+            if not self.ends <= reservation.start < inf
+            for holder, node in reservation.constraints
+            for scope in conflict_scopes(holder, shape.constraints or UNCONSTRAINED)
+            if (domain := domain_of(node, scope))[1] is not None
+        )
 
     def soft_rules_for(self, shape: Shape) -> SoftRules | None:
         """What scores nodes for the shape, until the plan next changes."""

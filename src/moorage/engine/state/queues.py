@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import inf
-from typing import TYPE_CHECKING
+from operator import attrgetter
 
 from moorage.config.dynamic import after_reload, dynamic_queue
 from moorage.config.policy import Allowance, QueuePolicy
-from moorage.engine.pending.job_orders import JOB_ORDERS, Fifo
+from moorage.engine.state.job_orders import JOB_ORDERS, Fifo, JobOrder
 from moorage.engine.state.jobs import Job
 from moorage.engine.state.quota import Quota
 from moorage.engine.vectors import LANE, WIDTH, Lanes, Types, Vector
 from moorage.model.resources import NOTHING, UNLIMITED, Limit, Resources
 
-if TYPE_CHECKING:
-    from moorage.engine.pending.heaps import Waitlist
+_stage = attrgetter("stage")
 
 WILDCARD = "*"
 
@@ -25,7 +24,6 @@ class Queue(Quota):
         "_first_whole",
         "_forbidden",
         "_wholes",
-        "blocked_preemptors",
         "children",
         "draining",
         "guarantee",
@@ -55,14 +53,12 @@ class Queue(Quota):
         self.guarantee: Vector = 0
         self.guarantee_mask: Types = 0
         self.guarantee_bias: Vector = 0
-        self.order = Fifo(self)
+        self.order: JobOrder = Fifo(self, self.path_to_root[-1])
         self.tracks_usage = False
         """That of its order, where every allocation can read it quickly."""
         self.jobs: dict[str, Job] = {}
         self.user_quotas: dict[tuple[str | None, str | None], Quota] = {}
         """By user and group, of which one is None."""
-        self.blocked_preemptors: Waitlist = {}
-        """Lines that may preempt once this queue's guarantee has capacity for them."""
         self._first_whole = inf
         self._wholes: list[float] = []
         """A whole share, in the lanes after the first."""
@@ -130,9 +126,9 @@ class QueueTree:
         """Make the tree what a fresh load would give, and keep the other queues while they have jobs."""
         self._load(self.root, policy)
         for queue in list(self.by_path.values()):
-            queue.user_quotas.clear()
-            queue.parked.clear()
-            queue.blocked_preemptors.clear()
+            for (user, group), quota in queue.user_quotas.items():
+                allowance = _allowance(queue, user, group)
+                quota.set_limits(self._lanes, *((allowance.max, allowance.max_jobs) if allowance else (UNLIMITED, 0)))
             self.prune(queue)
 
     def _load(self, queue: Queue, policy: QueuePolicy) -> None:
@@ -159,7 +155,7 @@ class QueueTree:
         queue.weigh(self._lanes, self.capacity)
         order = JOB_ORDERS[policy.properties.job_order]
         if type(queue.order) is not order:
-            queue.order, queue.tracks_usage = order(queue), order.tracks_usage
+            queue.order, queue.tracks_usage = order(queue, self.root), order.tracks_usage
 
     def set_capacity(self, capacity: Resources, now: float) -> None:
         self.capacity = capacity
@@ -198,10 +194,10 @@ class QueueTree:
         """Set the job's quotas, and charge its user's and group's with what it has already."""
         job.quotas, group = job.queue.path_to_root, chosen_group(job)
         for queue in job.queue.path_to_root:
-            if (users := queue.policy.user_limits) and (allowance := users.get(job.user) or users.get(WILDCARD)):
+            if queue.policy.user_limits and (allowance := _allowance(queue, job.user, None)):
                 self._open_quota(job, queue, job.user, None, allowance)
-            if group and group in (groups := queue.policy.group_limits):
-                self._open_quota(job, queue, None, group, groups[group])
+            if group and (allowance := _allowance(queue, None, group)):
+                self._open_quota(job, queue, None, group, allowance)
         update_limiting_quotas(job)
 
     def _open_quota(self, job: Job, queue: Queue, user: str | None, group: str | None, allowance: Allowance) -> None:
@@ -210,16 +206,28 @@ class QueueTree:
             quota = queue.user_quotas[user, group] = Quota(queue.path, user, group)
             quota.set_limits(self._lanes, allowance.max, allowance.max_jobs)
         quota.job_count += 1
-        quota.used += job.used
-        quota.running_jobs += job.counts_as_running
+        if job.counts_as_running:
+            quota.used += job.used
+            quota.used_by_services += job.used_by_services
+            quota.running_job_ids[job.id] = None
         job.quotas += (quota,)
 
     def close_quotas(self, job: Job) -> None:
-        """Forget the user's and group's quotas that only this finished job kept open."""
+        """Take the job out of its user's and group's quotas, and forget those that only it kept open."""
         for quota in job.quotas[len(job.queue.path_to_root) :]:
             quota.job_count -= 1
+            if job.counts_as_running:
+                quota.used -= job.used
+                quota.used_by_services -= job.used_by_services
+                del quota.running_job_ids[job.id]
             if not quota.job_count:
                 del self.by_path[quota.path].user_quotas[quota.user, quota.group]
+
+
+def _allowance(queue: Queue, user: str | None, group: str | None) -> Allowance | None:
+    if user is None:
+        return queue.policy.group_limits.get(group or "")
+    return queue.policy.user_limits.get(user) or queue.policy.user_limits.get(WILDCARD)
 
 
 def update_limiting_quotas(job: Job) -> None:
@@ -230,6 +238,8 @@ def update_limiting_quotas(job: Job) -> None:
         elif not quota.limited_mask:
             continue
         quotas.append(quota)
+    if len(quotas) > 1:
+        quotas.sort(key=_stage)
     job.limiting_quotas, job.is_capped = tuple(quotas), is_capped
 
 

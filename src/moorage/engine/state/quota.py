@@ -1,30 +1,30 @@
 """Usage with a ceiling: a queue's, or one user's or group's within a queue."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from moorage.engine.vectors import Demand, Lanes, Types, Vector
 from moorage.model.resources import UNLIMITED, Limit
 
-if TYPE_CHECKING:
-    from moorage.engine.pending.heaps import Waitlist
+Stage = tuple[bool, int, bool]
+"""The order in which a unit gets past its quotas: its user's and group's, then the queues', each from the leaf up."""
 
 
 class Quota:
     __slots__ = (
         "group",
+        "is_personal",
         "job_count",
+        "last_end",
         "limited_mask",
         "max",
         "max_jobs",
         "max_vector",
         "overflow_bias",
-        "parked",
         "path",
-        "running_jobs",
+        "running_job_ids",
+        "stage",
         "used",
+        "used_by_services",
         "user",
     )
 
@@ -32,6 +32,8 @@ class Quota:
         self.path = path
         self.user = user
         self.group = group
+        self.is_personal = user is not None or group is not None
+        self.stage: Stage = not self.is_personal, -path.count("."), group is not None
         self.max = UNLIMITED
         self.max_vector: Vector = 0
         self.limited_mask: Types = 0
@@ -40,10 +42,16 @@ class Quota:
         self.max_jobs = 0
         self.used: Vector = 0
         """By every allocated task, so also by those that are held, nominated or leaving."""
-        self.running_jobs = 0
+        self.used_by_services: Vector = 0
+        """The part of it that is not expected to be released."""
+        self.last_end = 0.0
+        self.running_job_ids: dict[str, None] = {}
         self.job_count = 0
         """For a user or a group, how many jobs keep it open."""
-        self.parked: Waitlist = {}
+
+    @property
+    def running_jobs(self) -> int:
+        return len(self.running_job_ids)
 
     def set_limits(self, lanes: Lanes, maximum: Limit, max_jobs: int) -> None:
         self.max, self.max_jobs = maximum, max_jobs

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
 
 from moorage.devices.usage import Request, request_of
 from moorage.engine.constraints.gang_affinity import shared_label
 from moorage.engine.constraints.node_rules import fit_key, static_key
+from moorage.engine.constraints.overlay_counter import adjust
 from moorage.engine.vectors import Demand, Lanes
 from moorage.model.constraints import Constraints
 from moorage.model.events import GangSpec, TaskGroup
 from moorage.model.resources import Resources
-
-if TYPE_CHECKING:
-    from moorage.engine.pending.heaps import Waitlist
-    from moorage.engine.pending.ordered_subset import OrderedSubset
 
 Selector = tuple[tuple[str, frozenset[str]], ...]
 
@@ -25,16 +21,16 @@ MAX_IDLE = 2048
 
 
 class Shape(Demand):
+    """It does not change once `Shapes` has made it."""
+
     __slots__ = (
         "alternatives",
         "constraints",
-        "crowd",
+        "count",
         "filter",
-        "full",
-        "lines",
+        "has_constraints",
         "members",
-        "open_lines",
-        "parked",
+        "pool",
         "request",
         "required_node",
         "resources",
@@ -54,21 +50,16 @@ class Shape(Demand):
         """Shapes with equal filters may use the same nodes, capacity and inter-task rules aside."""
         self.alternatives: tuple[Shape, ...] = ()
         """If its tasks have several claims to choose from, a shape for each, this one among them."""
+        self.pool: Hashable = None
+        """Shapes with equal pools may use the same nodes, however much they ask for."""
+        self.has_constraints = False
 
+        self.count = 1
         self.members: dict[Shape, int] = {}
         """For a gang, how many members have each shape."""
         self.same: str | None = None
         self.tied_by: str | None = None
         """The node label of an affinity between its members."""
-
-        self.full = False
-        """It fitted nowhere, and no node has gained capacity for it since."""
-        self.parked: Waitlist = {}
-        self.crowd: OrderedSubset | None = None
-        """More parked lines, once there have been too many to open at once."""
-        self.lines: dict[float, int] = {}
-        """How many lines it has with each time limit, where infinity is none."""
-        self.open_lines = 0
 
 
 class Shapes:
@@ -78,6 +69,11 @@ class Shapes:
         self._lanes = lanes
         self._known: dict[Hashable, Shape] = {}
         self._tidy_at = MAX_IDLE
+        self._pending: dict[Shape, int] = {}
+
+    def hold(self, shape: Shape, change: int) -> None:
+        """Count the pending classes that have the shape. It is not forgotten while there are any."""
+        adjust(self._pending, shape, change)
 
     def of_task(self, spec: TaskGroup, resources: Resources) -> Shape:
         """With claims, the shape of the first."""
@@ -103,6 +99,7 @@ class Shapes:
             shape.constraints = constraints
             node_filter = selector, spec.required_node, constraints and static_key(constraints), request.claim
             shape.filter = node_filter if any(node_filter) else None
+            shape.pool, shape.has_constraints = (shape.filter, shape.types), constraints is not None
         return shape
 
     def of_gang(self, members: Iterable[Shape], rules: GangSpec) -> Shape:
@@ -113,12 +110,15 @@ class Shapes:
             need = sum(member.need * count for member, count in counts.items())
             shape = self._remember(key, Shape(self._lanes.unpack(need), need))
             shape.members, shape.same = counts, rules.same
+            shape.count, shape.has_constraints = counts.total(), any(member.constraints for member in counts)
+            pools = frozenset([member.pool for member in counts])
+            shape.pool = pools if len(pools) > 1 else next(iter(pools))
             shape.tied_by = shared_label(member.constraints for member in counts)
         return shape
 
     def _remember(self, key: Hashable, shape: Shape) -> Shape:
         if len(self._known) >= self._tidy_at:
-            wanted = {each for known in self._known.values() if known.lines for each in (known, *known.members)}
+            wanted = {each for known in self._pending for each in (known, *known.members)}
             self._known = {key: known for key, known in self._known.items() if known in wanted}
             self._tidy_at = 2 * len(self._known) + MAX_IDLE
         self._known[key] = shape

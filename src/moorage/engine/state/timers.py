@@ -155,6 +155,9 @@ class Timers:
         self._count += 1
         heappush(self._heap, (at, self._count, timer))
 
+    def __bool__(self) -> bool:
+        return self.next_due() < inf
+
     def next_due(self) -> float:
         heap = self._heap
         while heap and not heap[0][2].is_current():

@@ -10,6 +10,6 @@ def nodes_held_for_gangs(engine: Engine) -> set[str]:
     for partition in engine.partitions.values():
         for gang in [gang for job in partition.jobs.values() if job.gangs for gang in job.gangs]:
             held.update(task.node.id for task in gang.members if task.node and task.state not in (RUNNING, TERMINATING))
-            if gang.reservation:
-                held.update(node.id for node in gang.reservation.shares)
+            if reservation := partition.reservations.get(gang):
+                held.update(node.id for node in reservation.shares)
     return held

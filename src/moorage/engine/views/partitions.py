@@ -130,8 +130,7 @@ class PartitionReader:
     @cached_property
     def reservations(self) -> dict[str, str]:
         """By node, the job that it was reserved for when the scheduler last had to know."""
-        firsts = (line.first() for lines in self.record.pending.may_reserve.by_leaf() for line in lines)
-        return {node.id: unit.job.id for unit in firsts if unit.reservation for node in unit.reservation.shares}
+        return {node.id: each.job_id for each in self.record.reservations.values() for node in each.shares}
 
     @cached_property
     def _totals(self) -> QueueTotals:

@@ -48,8 +48,8 @@ class QueueReader(Struct, frozen=True, gc=False):
         """That of its highest waiting task, with the offsets and fences applied."""
         if self.record.parent is None:
             return max((each for child in self.children() if (each := child.priority) is not None), default=None)
-        branch = self.partition.pending.branches.get(self.record)
-        return None if branch is None else branch.priority
+        queue_heap = self.partition.pending.heaps.get(self.record)
+        return queue_heap.priority if queue_heap else None
 
     def children(self) -> list["QueueReader"]:
         return [QueueReader(self.partition, child) for child in self.record.children.values()]
@@ -118,10 +118,10 @@ class QueueTotals:
         """By queue, what waiting tasks ask for, and their number."""
         needs = Counter(self._nominated_need)
         counts = Counter(queue for task in self._nominated for queue in task.job.queue.path_to_root)
-        for leaf, branch in self._partition.pending.branches.items():
-            if branch.lines:
-                need = sum([line.units * line.shape.need for line in branch.lines.values()])
-                tasks = sum([line.units * (sum(line.shape.members.values()) or 1) for line in branch.lines.values()])
+        for leaf, queue_heap in self._partition.pending.heaps.items():
+            if classes := queue_heap.classes.values():
+                need = sum([each.unit_count * each.shape.need for each in classes])
+                tasks = sum([each.unit_count * each.shape.count for each in classes])
                 for queue in leaf.path_to_root:
                     needs[queue] += need
                     counts[queue] += tasks

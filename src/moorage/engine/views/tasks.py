@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from moorage.engine.state.jobs import GATED, NOMINATED, RUNNING, TERMINATING, WAITING, Task
 from moorage.model.events import TaskGroup
-from moorage.model.views import TaskState, TaskView
+from moorage.model.reasons import TaskState
+from moorage.model.views import TaskView
 
 UNSTARTED = (GATED, WAITING, NOMINATED)
 STARTED = (RUNNING, TERMINATING)

@@ -60,6 +60,6 @@ def _start_on_empty_machine(
     engine.schedule(0)
     if run := next(iter(engine.runs), None):
         return run
-    explanation = engine.explain(job.id)
+    explanation = engine.explain(job.id, look_ahead=False)
     causes = [describe(wait.cause) for wait in explanation.waits] if explanation else []
     raise MoorageError(" ".join(["the job was not queued.", *causes]))

@@ -36,6 +36,10 @@ def describe(cause: reasons.Cause, clock: Clock | None = None) -> str:
             where = f" within one {cause.same}" if cause.same else ""
             fitting = f"{cause.fitting} of its {counted(cause.members, 'member')} would fit{where} now"
             return f"{opening}: {fitting}. For the next, {_describe_no_room(cause.blocker)}."
+        case reasons.QuotaReserved():
+            whose = f"user {cause.user} in " if cause.user else f"group {cause.group} in " if cause.group else ""
+            when = f", which should start at {clock(cause.start)}" if clock and cause.start is not None else ""
+            return f"What is left of the quota of {whose}queue {cause.queue} is reserved for job {cause.holder}{when}."
         case reasons.Reserved():
             when = f", which should start at {clock(cause.start)}" if clock and cause.start is not None else ""
             return f"There is room on {_nodes(cause.nodes)}, but it is reserved for job {cause.holder}{when}."

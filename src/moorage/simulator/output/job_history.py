@@ -71,7 +71,7 @@ class JobWatcher:
         return JobHistory(self._job, self._history, self._engine.explain(self._job))
 
     def _record_wait_reason(self) -> None:
-        now, explanation = self._engine.now, self._engine.explain(self._job)
+        now, explanation = self._engine.now, self._engine.explain(self._job, look_ahead=False)
         if not explanation or not explanation.waits:
             self._explain_at = None
             return

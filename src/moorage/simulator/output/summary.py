@@ -208,7 +208,7 @@ def _mean_capacity(capacities: list[tuple[float, Resources]], begin: float, end:
 
 def _longest_waiting(simulation: Simulation, waiting: list[tuple[str, str, list[float]]], running: int) -> WaitingJob:
     job, _, since = min(waiting, key=lambda entry: min(entry[2]))
-    explanation = None if running else simulation.engine.explain(job)
+    explanation = None if running else simulation.engine.explain(job, look_ahead=False)
     cause = explanation.waits[0].cause if explanation and explanation.waits else None
     return WaitingJob(job, simulation.end - min(since), cause)
 

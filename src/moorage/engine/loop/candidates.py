@@ -1,0 +1,176 @@
+"""Which indexed classes are worth a visit. A class is ruled out by what has stopped it, until that changes."""
+
+from collections.abc import Collection, Iterable
+from math import inf
+
+from moorage.engine.backfill.feasibility import Feasibility
+from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.partition.partition import Partition
+from moorage.engine.pending.class_index import smallest_member
+from moorage.engine.pending.quota_refusals import QuotaRefusals
+from moorage.engine.state.node import Node
+from moorage.engine.state.queues import Queue
+from moorage.engine.state.quota import Quota
+from moorage.engine.state.reservation import ReservedNodes
+from moorage.engine.vectors import ALL, Types, Vector
+
+MAX_OPEN_NODES = 24
+"""Past so many, trying classes again costs less than asking each node after each start."""
+MAX_NODES_ASKED = 200
+
+
+class Candidates:
+    """Each attribute is a set of classes with a known obstacle. Forgetting one is always safe: it costs a visit."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._partition = partition
+        self._index = index = partition.pending.index
+        self.refusals = QuotaRefusals(index)
+        self.feasibility = Feasibility(partition)
+
+        self.no_room: Bitmap = 0
+        """They fit on no node, unless on one of the open nodes."""
+        self.open_nodes: dict[Node, None] = {}
+        """Nodes that have changed, or whose free capacity is reserved."""
+        self.no_node: Bitmap = 0
+        """An inter-task rule of theirs closes every node, whatever is free."""
+        self.barred: Bitmap = 0
+        """Of those with no room, the ones that another task's anti-affinity may keep out."""
+        self.no_member_fits: Bitmap = 0
+        """Gangs with a timeout of which not even one member could start."""
+        self.behind_timeout: Bitmap = 0
+        """Gangs with a timeout in a leaf where another gang's is running."""
+        self._no_victims: dict[Types | Queue, Bitmap] = {}
+        """By what must change before they try again."""
+        self._held: dict[Quota, tuple[Bitmap, float]] = {}
+        """Behind a reservation on a quota, with its expiry."""
+        self.all_held: Bitmap = 0
+        self._fitting: dict[Vector, Bitmap] = {}
+
+        self.startable: Bitmap = 0
+        """Those of the latest candidates that may start without preempting."""
+
+    def find(self, reserved: ReservedNodes, passed: Bitmap, held: Bitmap) -> Bitmap:
+        """The classes that may start, preempt or begin a timeout, but for those that this round has stopped."""
+        index = self._index
+        self.catch_up()
+        startable = index.all & ~(self.refusals.all | self.all_held | self.no_node | passed | held)
+        if no_room := startable & self.no_room:
+            startable ^= no_room
+            for node in self.open_nodes:
+                startable |= no_room & self._fitting_on(node, reserved)
+        found = self.startable = startable
+        if index.may_preempt:
+            ruled_out = self.refusals.beyond_preemption
+            for failed in self._no_victims.values():
+                ruled_out |= failed
+            found |= index.may_preempt & ~ruled_out
+        if index.has_gang_timeout:
+            found |= index.has_gang_timeout & ~(self.no_member_fits | self.behind_timeout)
+        return found
+
+    def catch_up(self) -> None:
+        """With the classes that have been added to the index."""
+        index = self._index
+        if index.has_grown:
+            index.has_grown = False
+            self._fitting.clear()
+        if index.recycled:
+            self.forget(index.recycled)
+            index.recycled = 0
+
+    def forget(self, slots: Bitmap) -> None:
+        self.retry_nodes(slots)
+        self.refusals.forget(slots)
+        self.behind_timeout &= ~slots
+        self.release_quotas([quota for quota, (held, _) in self._held.items() if held & slots])
+
+    def retry_nodes(self, slots: Bitmap) -> None:
+        """Forget what nodes have had against these classes."""
+        kept = ~slots
+        self.no_room &= kept
+        self.no_node &= kept
+        self.barred &= kept
+        self.no_member_fits &= kept
+        self.feasibility.forget(slots)
+        self._no_victims = {key: rest for key, failed in self._no_victims.items() if (rest := failed & kept)}
+
+    def open(self, nodes: Collection[Node]) -> None:
+        """These may have gained capacity."""
+        if len(nodes) + len(self.open_nodes) > MAX_NODES_ASKED:
+            self.no_room = self.no_member_fits = 0
+            self.open_nodes.clear()
+            return
+        if self.no_member_fits:
+            for node in nodes:
+                self.no_member_fits &= ~self.fitting(node.free)
+        self.open_nodes.update(dict.fromkeys(nodes))
+        if len(self.open_nodes) > MAX_OPEN_NODES:
+            self.close_nodes(ReservedNodes(), 0)
+
+    def close_nodes(self, reserved: ReservedNodes, failed: Bitmap) -> None:
+        """A round has ended, in which the classes in `failed` found no room. Only reserved nodes stay open."""
+        self.catch_up()
+        nodes, self.open_nodes = self.open_nodes | dict.fromkeys(reserved) if failed else self.open_nodes, {}
+        no_room = self.no_room & self._index.all
+        for node in nodes if no_room else ():
+            if fitting := no_room & self._fitting_on(node, None):
+                if node in reserved and fitting & ~self.refusals.all:
+                    self.open_nodes[node] = None
+                else:
+                    self.no_room &= failed | ~fitting
+
+    def fitting(self, free: Vector) -> Bitmap:
+        """The classes of which some member may fit in so much."""
+        if (fitting := self._fitting.get(free)) is None:
+            if len(self._fitting) > MAX_NODES_ASKED:
+                self._fitting.clear()
+            fitting = self._fitting[free] = self._index.column(smallest_member).fitting(free)
+        return fitting
+
+    def found_no_victims(self, classes: Bitmap, until: Types | Queue) -> None:
+        self._no_victims[until] = self._no_victims.get(until, 0) | classes
+
+    def retry_preemption(self, types: Types, queues: Iterable[Queue]) -> bool:
+        """Tasks with these types have come or gone, and these queues use less. Says whether any class cares."""
+        concerned: list[Types | Queue]
+        concerned = [key for key in self._no_victims if isinstance(key, int) and (key & types or types == ALL)]
+        for key in [*concerned, *queues]:
+            self._no_victims.pop(key, None)
+        return bool(concerned)
+
+    def is_without_victims(self, classes: Bitmap) -> bool:
+        return any(failed & classes for failed in self._no_victims.values())
+
+    def lacks_victims(self) -> bool:
+        return bool(self._no_victims)
+
+    def hold(self, classes: Bitmap, quota: Quota, expiry: float) -> None:
+        """They stay behind the quota's reservation until it expires, or the quota's usage or classes change."""
+        self._held[quota] = self._held.get(quota, (0, inf))[0] | classes, expiry
+        self.all_held |= classes
+        self._index.watched.setdefault(quota, False)
+
+    def release_quotas(self, quotas: Iterable[Quota]) -> None:
+        for quota in quotas:
+            if quota in self._held:
+                self.all_held &= ~self._held.pop(quota)[0]
+                del self._index.watched[quota]
+
+    def release_changed_quotas(self, now: float) -> bool:
+        """Says whether any classes have been released."""
+        self._index.catch_up()
+        watched = self._index.watched
+        changed = [quota for quota, (_, expiry) in self._held.items() if watched[quota] or expiry <= now]
+        self.release_quotas(changed)
+        return bool(changed)
+
+    def next_expiry(self) -> float:
+        return min([expiry for _, expiry in self._held.values()], default=inf)
+
+    def _fitting_on(self, node: Node, reserved: ReservedNodes | None) -> Bitmap:
+        fitting = self.fitting(node.free)
+        if fitting and reserved and (reservation := reserved.get(node)):
+            ending = self._index.maybe_ending_within(reservation.start - self._partition.now)
+            fitting &= ending | self.fitting(node.free - reservation.withheld(node, inf)[0])
+        return fitting and fitting & self._index.pools.allowed_on(node, self._partition.node_set.spec_version)

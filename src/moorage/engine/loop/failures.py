@@ -1,0 +1,116 @@
+"""What one failure says about other classes, so that thousands of unlike ones are ruled out by a few visits."""
+
+from collections.abc import Hashable, Iterable, Iterator
+
+from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.partition.partition import Partition
+from moorage.engine.pending.class_index import member_count, smallest_member, total_need
+from moorage.engine.pending.classes import PendingClass
+from moorage.engine.preemption.preempt import NoVictims
+from moorage.engine.state.plan import Plan
+from moorage.engine.state.shapes import Shape
+from moorage.engine.vectors import LANE, WIDTH, Demand
+from moorage.model.constraints import Constraints
+from moorage.model.events import TaskGroup
+from moorage.model.resources import NOTHING
+
+
+def _by_shape(pending_class: PendingClass) -> Iterable[Hashable]:
+    return (pending_class.shape,)
+
+
+def _by_domain_label(pending_class: PendingClass) -> Iterable[Hashable]:
+    return (pending_class.shape.same,) if pending_class.shape.same else ()
+
+
+def _by_constraints(pending_class: PendingClass) -> Iterable[Hashable]:
+    shape = pending_class.shape
+    return (frozenset([member.constraints for member in shape.members or (shape,)]),)
+
+
+def _by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
+    return ((pending_class.leaf, pending_class.preemption_key, pending_class.shape.pool),)
+
+
+def short_of_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
+    """If the nodes have too little free for the shape, whatever else they lack: the classes that need no less."""
+    if len(shape.members) > 1:
+        return 0
+    index, member = partition.pending.index, next(iter(shape.members), shape)
+    # Where one type alone is the cause, what classes need of the others does not matter.
+    one_type = [member.need & LANE << shift for shift in range(0, member.need.bit_length(), WIDTH)]
+    for need in [*filter(None, reversed(one_type)), member.need] if shape.members else [member.need]:
+        demand = Demand(need)
+        if (copies := _copies(partition, shape, demand, plan)) < shape.count:
+            larger = index.pools[shape] & index.column(smallest_member).at_least(need)
+            if copies:
+                larger &= index.column(member_count).at_least(copies + 1)
+            return larger & index.grouping(_by_domain_label)[shape.same] if copies and shape.same else larger
+    return 0
+
+
+def _copies(partition: Partition, shape: Shape, member: Demand, plan: Plan) -> int:
+    """How often the member fits in the shape's pool, or with `same` in one domain of it, up to the shape's count."""
+    pool, by_domain = partition.node_set.pool_of(shape), dict[str | None, int]()
+    for node in partition.node_set.nodes_with_room(member):
+        if node in pool:
+            free, domain = plan.free(node), node.labels.get(shape.same) if shape.same else None
+            while member.fits(free):
+                free -= member.need
+                by_domain[domain] = by_domain.get(domain, 0) + 1
+                if by_domain[domain] == shape.count:
+                    return shape.count
+    return max(by_domain.values(), default=0)
+
+
+def with_same_shape(partition: Partition, shape: Shape) -> Bitmap:
+    return partition.pending.index.grouping(_by_shape)[shape]
+
+
+def kept_out_by_a_rule(partition: Partition, pending_class: PendingClass, wanted: Bitmap) -> tuple[Bitmap, Bitmap]:
+    """The classes that share a rule with a task which closes every node of its pool, or every one that has capacity."""
+    index, shape, spec = partition.pending.index, pending_class.shape, pending_class.first().spec
+    everywhere = where_free = 0
+    if shape.constraints is None or spec.claims or partition.node_set.inter_task.filter_for(None):
+        return 0, 0
+    for key, rule in _single_rules(shape.constraints):
+        sharing = index.rules[key] & index.pools[shape]
+        if (sharing & wanted).bit_count() < 2 and not rule.volumes:
+            continue
+        probe = TaskGroup(NOTHING, selector=spec.selector, required_node=spec.required_node, constraints=rule)
+        empty = partition.shapes.of_task(probe, NOTHING)
+        sharing &= ~index.column(member_count).at_least(2)
+        if partition.choice.best(empty) is None:
+            everywhere |= sharing
+        elif excludes := partition.node_set.inter_task.filter_for(rule):
+            pool = partition.node_set.pool_of(shape)
+            if all(node not in pool or excludes(node) for node in partition.node_set.nodes_with_room(shape)):
+                where_free |= sharing & index.column(smallest_member).at_least(shape.need)
+    return everywhere, where_free
+
+
+def _single_rules(rules: Constraints) -> Iterator[tuple[Hashable, Constraints]]:
+    """Those that do not depend on who asks, each with its key in the rule index."""
+    for peers in rules.anti_affinity:
+        yield ("avoids", peers), Constraints(nodes=rules.nodes, anti_affinity=(peers,))
+    for port in rules.ports:
+        yield port, Constraints(nodes=rules.nodes, ports=(port,))
+    for volume in rules.volumes:
+        if volume.exclusive:
+            yield volume, Constraints(nodes=rules.nodes, volumes=(volume,))
+
+
+def without_victims(partition: Partition, pending_class: PendingClass, failure: NoVictims) -> Bitmap:
+    index, failing = partition.pending.index, 0
+    for need in failure.total_at_least:
+        failing |= index.column(total_need).at_least(need) if need else index.all
+    if failure.member_at_least is not None:
+        (constraints,) = _by_constraints(pending_class)
+        larger = index.column(smallest_member).at_least(failure.member_at_least)
+        failing |= larger & index.grouping(_by_constraints)[constraints]
+    if failing:
+        (rights,) = _by_rights(pending_class)
+        failing &= index.grouping(_by_rights)[rights]
+    return (
+        failing if failure.any_priority or not failing else failing & index.of_priority_at_most(pending_class.priority)
+    )

@@ -1,0 +1,226 @@
+"""One walk through the pending classes in order, ranking again after each start.
+
+All that it allocates has passed its quotas, its nodes and the reservations ahead of it, just before. A class that
+cannot start is ruled out, with all the classes that would fail for the same reason, until that reason changes.
+"""
+
+from math import inf
+
+from moorage.engine.backfill.quota_reservations import QuotaReservation
+from moorage.engine.backfill.reservations import Reservations
+from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.gangs.lifecycle import regroup_changed
+from moorage.engine.loop import failures
+from moorage.engine.loop.candidates import Candidates
+from moorage.engine.loop.gang_timeouts import GangTimeouts
+from moorage.engine.partition.partition import Partition
+from moorage.engine.partition.transitions import begin
+from moorage.engine.pending.classes import PendingClass
+from moorage.engine.planning import commit
+from moorage.engine.planning.claim_alternatives import choose_alternatives
+from moorage.engine.planning.planner import plan_unit
+from moorage.engine.preemption.preempt import try_preempt
+from moorage.engine.state.jobs import Task, Unit
+from moorage.engine.state.node import Fit
+from moorage.engine.state.plan import Plan
+from moorage.engine.state.quota import first_refusing
+from moorage.engine.state.reservation import ReservedNodes
+
+MIN_CANDIDATES_GENERALISED = 4
+"""With fewer candidates left, visiting each costs less than working out which of them must fail too."""
+_NO_RESERVATIONS = ReservedNodes()
+
+
+class Round:
+    def __init__(self, partition: Partition, candidates: Candidates, gang_timeouts: GangTimeouts) -> None:
+        self._partition = partition
+        self._index = partition.pending.index
+        self._candidates = candidates
+        self._gang_timeouts = gang_timeouts
+        self._reservations: Reservations | None = None
+        self._reserved = _NO_RESERVATIONS
+        self._found: Bitmap | None = None
+        """The candidates, or None when they have to be found again."""
+        self._failed: Bitmap = 0
+        """Classes that have found no room in this round."""
+        self._held: Bitmap = 0
+        """Classes that a reservation holds back for this round only."""
+        self._allocations = partition.allocations
+        self._allocations_when_reserved: int | None = None
+
+    def start_ahead_of_all(self, unit: Unit) -> None:
+        """Start a unit whatever its rank, or else have it reserve before any pending class."""
+        is_refused = first_refusing(unit.job.limiting_quotas, unit.shape, needs_slot=not unit.job.counts_as_running)
+        if is_refused or self._start(unit, None) is not True:
+            self._reserving().put_ahead_of_all(unit)
+
+    def walk(self, budget: float) -> tuple[float, bool]:
+        """Returns what is left of the budget, and whether the round is over."""
+        partition, pending, index = self._partition, self._partition.pending, self._index
+        while True:  # Python 3.11 would not specialise this function during a loop that has a condition.
+            if budget <= 0 or partition.dirty:
+                return budget, False
+            first = pending.first_active()
+            if index.all and (found := self._find()):
+                blocked = index.first(found, partition.now)
+                if first is None or blocked.rank(partition.now) < first.rank(partition.now):
+                    first = blocked
+            if first is None:
+                return budget, True
+            budget -= self._visit(first)
+
+    def finish(self) -> tuple[bool, bool, float]:
+        """Returns whether reservations hold anything back, whether another round is needed, and their next expiry."""
+        candidates, allocations = self._candidates, self._partition.allocations
+        if candidates.open_nodes or self._reserved:
+            candidates.close_nodes(self._reserved, self._failed)
+        if not (candidates.open_nodes or self._held):
+            return bool(self._index.watched), False, candidates.next_expiry() if self._index.watched else inf
+        # A start may have moved a holder behind what it holds back.
+        has_reordered = self._allocations_when_reserved not in (None, allocations)
+        return True, has_reordered, min(candidates.next_expiry(), self._reserving().next_expiry())
+
+    def has_started_any(self) -> bool:
+        return self._partition.allocations != self._allocations
+
+    def _find(self) -> Bitmap:
+        if self._found is None or self._index.has_grown:
+            self._found = self._candidates.find(self._reserved, self._failed, self._held)
+        return self._found
+
+    def _is_startable(self, slot: int) -> bool:
+        self._find()
+        return bool(self._candidates.startable >> slot & 1)
+
+    def _reserving(self) -> Reservations:
+        if self._reservations is None:
+            self._reservations = Reservations(self._partition, self._candidates.refusals, self._candidates.feasibility)
+            self._reservations.settled = self._candidates.all_held
+            self._reserved = self._reservations.nodes.by_node
+        return self._reservations
+
+    def _visit(self, pending_class: PendingClass) -> int:
+        """Start the class's first unit, or rule the class out. Returns the steps that this counts as."""
+        unit, slot = pending_class.first(), pending_class.slot
+        quota = first_refusing(pending_class.quotas, pending_class.shape, pending_class.needs_slot)
+        may_start = quota is None and (slot is None or self._candidates.startable >> slot & 1)
+        outcome = self._start(unit, pending_class) if may_start else False
+        if outcome is True:
+            return unit.shape.count
+        partition = self._partition
+        if unit.shape.alternatives and choose_alternatives(partition):
+            regroup_changed(partition)
+            self._found = None
+            return 1
+        if slot is None:
+            partition.pending.block(pending_class)
+            self._candidates.catch_up()
+        self._found = None
+        if quota:
+            self._candidates.refusals.update(quota)
+        elif isinstance(outcome, QuotaReservation):
+            self._hold_back(pending_class, outcome)
+        elif may_start and (slot is None or self._is_startable(slot)):
+            self._found_no_room(pending_class, generalise=slot is not None)
+        self._found = None
+        if pending_class.may_preempt and self._preempt(pending_class):
+            return unit.shape.count
+        if pending_class.has_gang_timeout:
+            self._gang_timeouts.consider(pending_class)
+        return 1
+
+    def _start(self, unit: Unit, pending_class: PendingClass | None) -> bool | QuotaReservation:
+        """Start a unit that its quotas admit, unless it has no room or a reservation on a quota is in the way."""
+        partition = self._partition
+        placement: Fit | Plan | None
+        if type(unit) is Task:
+            placement = partition.choice.best(unit.shape, self._reserving().plan_for(unit) if self._reserved else None)
+        else:
+            placement = plan_unit(partition, unit, self._reserving().plan_for(unit))
+        if placement is None:
+            return False
+        if self._index.may_reserve or self._reservations:
+            reservations, rank = self._reserving(), [] if pending_class is None else pending_class.rank(partition.now)
+            held = reservations.holding_back(unit, rank)
+            has_more = not held and reservations.reserve_nodes(rank)
+            if self._allocations_when_reserved is None and (held or self._reserved):
+                self._allocations_when_reserved = partition.allocations
+            if has_more:
+                self._found = None
+                nodes = placement.touched if isinstance(placement, Plan) else placement[:1]
+                if self._reserved.with_constraints or not self._reserved.keys().isdisjoint(nodes):
+                    slot = None if pending_class is None else pending_class.slot
+                    return (slot is None or self._is_startable(slot)) and self._start(unit, pending_class)
+                held = reservations.holding_back(unit, rank)
+            if held:
+                return held
+        if isinstance(placement, Plan):
+            commit.start(partition, unit, placement)
+            regroup_changed(partition)
+        elif type(unit) is Task:
+            partition.pending.withdraw(unit)
+            partition.allocate(unit, *placement)
+            begin(partition, unit, partition.now)
+            partition.pending.rerank(unit.job)
+        if self._found:
+            self._found = None
+        if self._index.watched:
+            self._index.watched.update({quota: True for quota in unit.job.quotas if quota in self._index.watched})
+        return True
+
+    def _found_no_room(self, pending_class: PendingClass, generalise: bool) -> None:
+        partition, candidates, index, shape = self._partition, self._candidates, self._index, pending_class.shape
+        assert pending_class.slot is not None
+        failed, plan = 1 << pending_class.slot, self._reserving().plan_for(pending_class.first())
+        has_room = True
+        if generalise and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED:
+            alike = failures.short_of_capacity(partition, shape, plan)
+            if has_room := not alike:
+                alike = failures.with_same_shape(partition, shape)
+                everywhere, where_free = failures.kept_out_by_a_rule(partition, pending_class, candidates.startable)
+                candidates.no_node |= everywhere
+                candidates.no_room |= where_free
+                self._failed |= where_free
+            if any(reservation.start < inf for reservation in self._reserving().nodes.by_unit.values()):
+                alike &= index.lasting_at_least(pending_class.time_limit)
+            failed |= alike
+        members = shape.members or (shape,)
+        if has_room and any(map(plan.reserved_domains, members)):
+            self._held |= failed
+            return
+        self._failed |= failed
+        candidates.no_room |= failed
+        if has_room and any(partition.node_set.inter_task.is_barred_by_others(each.constraints) for each in members):
+            candidates.barred |= failed
+
+    def _hold_back(self, pending_class: PendingClass, reservation: QuotaReservation) -> None:
+        """All the candidates rank behind the class in hand, so the reservation binds them too."""
+        index, quota, holder = self._index, reservation.quota, reservation.holder
+        self._find()
+        held = self._reserving().also_held_back(reservation, pending_class, self._candidates.startable)
+        own = index.by_quota[quota]
+        # Within one leaf the order changes only with its classes, unless it goes by users and the quota has several.
+        is_in_one_leaf = not own & ~index.order.in_leaf(pending_class.leaf)
+        if reservation.is_for_nodes or not is_in_one_leaf or (holder.job.queue.order.ranks_users and not quota.user):
+            self._held |= held
+        else:
+            self._candidates.hold(held, quota, reservation.expiry)
+
+    def _preempt(self, pending_class: PendingClass) -> bool:
+        partition, candidates, unit = self._partition, self._candidates, pending_class.first()
+        assert pending_class.slot is not None
+        bit = 1 << pending_class.slot
+        for quota in pending_class.quotas:
+            if (pending_class.needs_slot and quota.has_no_slot()) or (
+                quota.is_personal and quota.short(unit.shape, quota.used)
+            ):
+                candidates.refusals.update(quota)
+                return False
+        if candidates.is_without_victims(bit):
+            return False
+        if (failure := try_preempt(partition, unit)) is None:
+            regroup_changed(partition)
+            return True
+        failing = bit | failures.without_victims(partition, pending_class, failure)
+        candidates.found_no_victims(failing, failure.retry_queue or failure.retry_types)
+        return False

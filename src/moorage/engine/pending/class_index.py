@@ -1,0 +1,208 @@
+"""A bitmap index of pending classes: those that have been blocked, and those of leaves whose order depends on users.
+
+Each class has a slot. Any set of classes is then one integer, and "which of them fit here, and which of those is the
+first?" takes a few operations on integers, however many classes wait and however unlike they are.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import reduce
+from math import inf
+
+from moorage.engine.bitmaps.slots import Bitmap, Grouping, slots_in
+from moorage.engine.bitmaps.vector_index import SEGMENT_SLOTS, VectorIndex
+from moorage.engine.pending.class_order import ClassOrder
+from moorage.engine.pending.classes import PendingClass, QueueHeap
+from moorage.engine.pending.node_pools import NodePools
+from moorage.engine.pending.rule_index import RuleIndex
+from moorage.engine.state.quota import Quota
+from moorage.engine.vectors import Demand, Vector, smaller_of
+
+Column = Callable[[PendingClass], Demand]
+Keys = Callable[[PendingClass], Iterable[Hashable]]
+
+MIN_RECYCLED = 32
+MAX_TESTED = 8
+"""So few classes are tested one by one."""
+_NO_LIMIT = 2**60
+
+
+def smallest_member(pending_class: PendingClass) -> Demand:
+    """No node without this much free is of any use to the class."""
+    members = pending_class.shape.members
+    if len(members) < 2:
+        return next(iter(members), pending_class.shape)
+    return Demand(reduce(smaller_of, [member.need for member in members]))
+
+
+def total_need(pending_class: PendingClass) -> Demand:
+    return pending_class.shape
+
+
+def member_count(pending_class: PendingClass) -> Demand:
+    return Demand(pending_class.shape.count)
+
+
+def _whole_seconds(pending_class: PendingClass) -> Demand:
+    return Demand(int(min(pending_class.time_limit, _NO_LIMIT)))
+
+
+def _priority(pending_class: PendingClass) -> Demand:
+    return Demand(pending_class.priority + 2**31)
+
+
+def _quotas(pending_class: PendingClass) -> Iterable[Hashable]:
+    return pending_class.quotas
+
+
+class ClassIndex:
+    def __init__(self, root: QueueHeap) -> None:
+        self.classes: list[PendingClass | None] = []
+        self.all: Bitmap = 0
+        self.may_reserve: Bitmap = 0
+        self.may_preempt: Bitmap = 0
+        self.has_gang_timeout: Bitmap = 0
+        self.needs_slot: Bitmap = 0
+        self.order = ClassOrder(root, self.classes)
+        self.pools = NodePools()
+        self.rules = RuleIndex()
+        self.by_quota = Grouping(_quotas)
+
+        self.has_grown = False
+        """Set when a class is added or gains a right. The reader clears it."""
+        self.recycled: Bitmap = 0
+        """Slots that may now belong to other classes. The reader drops what it knew of them, and clears this."""
+        self.watched: dict[Quota, bool] = {}
+        """The reader's quotas of interest, each with whether its classes have since come, gone or changed places."""
+
+        self._reordered = root.reordered
+        self._free: list[int] = []
+        self._vacated: list[int] = []
+        self._columns: dict[Column, VectorIndex[PendingClass]] = {}
+        self._groupings: dict[Keys, Grouping[PendingClass]] = {_quotas: self.by_quota}
+
+    def add(self, pending_class: PendingClass, now: float) -> None:
+        slot = pending_class.slot = self._take_slot()
+        self.classes[slot] = pending_class
+        self.all |= 1 << slot
+        self.set_flags(pending_class)
+        self.order.add(slot, pending_class, now)
+        self.pools.add(slot, pending_class.shape)
+        if pending_class.shape.has_constraints:
+            self.rules.add(slot, pending_class.shape)
+        for grouping in self._groupings.values():
+            grouping.add(slot, pending_class)
+        for column in self._columns.values():
+            column.added.append(slot)
+            if len(column.added) >= SEGMENT_SLOTS:
+                column.catch_up()
+        if slot == SEGMENT_SLOTS:  # From here on, making these at their first use would be a long step.
+            self.column(smallest_member)
+            self.column(total_need)
+
+    def set_flags(self, pending_class: PendingClass) -> None:
+        """Flags are only ever gained."""
+        assert pending_class.slot is not None
+        bit = 1 << pending_class.slot
+        if pending_class.may_reserve:
+            self.may_reserve |= bit
+        if pending_class.may_preempt:
+            self.may_preempt |= bit
+        if pending_class.has_gang_timeout:
+            self.has_gang_timeout |= bit
+        if pending_class.needs_slot:
+            self.needs_slot |= bit
+        self.has_grown = True
+        if self.watched:
+            self._note_change(pending_class)
+
+    def remove(self, pending_class: PendingClass) -> None:
+        slot, pending_class.slot = pending_class.slot, None
+        assert slot is not None
+        self.classes[slot] = None
+        self._vacated.append(slot)
+        bit = 1 << slot
+        self.all ^= bit
+        if pending_class.may_reserve:
+            self.may_reserve ^= bit
+        if pending_class.may_preempt:
+            self.may_preempt ^= bit
+        if pending_class.has_gang_timeout:
+            self.has_gang_timeout ^= bit
+        if pending_class.needs_slot:
+            self.needs_slot ^= bit
+        self.order.remove(slot, pending_class)
+        self.pools.remove(slot, pending_class.shape)
+        if pending_class.shape.has_constraints:
+            self.rules.remove(slot, pending_class.shape)
+        for grouping in self._groupings.values():
+            grouping.remove(slot, pending_class)
+        self._reordered.pop(pending_class, None)
+        if self.watched:
+            self._note_change(pending_class)
+
+    def first(self, candidates: Bitmap, now: float) -> PendingClass:
+        """The first of some classes in scheduling order."""
+        if self._reordered:
+            self.catch_up()
+        return self.order.first(candidates, now)
+
+    def catch_up(self) -> None:
+        for item in self._reordered:
+            self.order.reorder(item)
+            if self.watched and isinstance(item, PendingClass):
+                self._note_change(item)
+        self._reordered.clear()
+
+    def reorder_user(self, leaf: QueueHeap, user: str) -> None:
+        if self.order.reorder_user(leaf, user):
+            self.watched = dict.fromkeys(self.watched, True)
+
+    def column(self, column: Column) -> VectorIndex[PendingClass]:
+        if column not in self._columns:
+            self._columns[column] = VectorIndex(self.classes, column)
+        return self._columns[column]
+
+    def grouping(self, keys: Keys) -> Grouping[PendingClass]:
+        if keys not in self._groupings:
+            grouping = self._groupings[keys] = Grouping(keys)
+            for slot, pending_class in enumerate(self.classes):
+                if pending_class:
+                    grouping.add(slot, pending_class)
+        return self._groupings[keys]
+
+    def exceeding(self, among: Bitmap, budget: Vector, types: int) -> Bitmap:
+        """Those whose total need is above `budget` in any of these types."""
+        if among.bit_count() > MAX_TESTED:
+            return among & ~self.column(total_need).fitting(budget, types)
+        found = 0
+        for slot in slots_in(among):
+            pending_class = self.classes[slot]
+            if pending_class and pending_class.shape.short(budget) & types:
+                found |= 1 << slot
+        return found
+
+    def maybe_ending_within(self, seconds: float) -> Bitmap:
+        """At least the classes whose time limit is no longer than this. The margin covers the rounding of times."""
+        return self.column(_whole_seconds).fitting(int(seconds + 0.001)) if 0 <= seconds < inf else 0
+
+    def lasting_at_least(self, seconds: float) -> Bitmap:
+        """Only classes whose time limit is at least this long."""
+        return self.column(_whole_seconds).at_least(int(-(-min(seconds, _NO_LIMIT) // 1)))
+
+    def of_priority_at_most(self, priority: int) -> Bitmap:
+        return self.column(_priority).fitting(priority + 2**31)
+
+    def _note_change(self, pending_class: PendingClass) -> None:
+        for quota in pending_class.quotas:
+            if quota in self.watched:
+                self.watched[quota] = True
+
+    def _take_slot(self) -> int:
+        """Slots are reused in batches, so that forgetting their old classes costs little for each."""
+        if not self._free and len(self._vacated) >= max(MIN_RECYCLED, len(self.classes) // 3):
+            self._free, self._vacated = sorted(self._vacated, reverse=True), []
+            self.recycled |= ((1 << len(self.classes)) - 1) ^ self.all
+        if self._free:
+            return self._free.pop()
+        self.classes.append(None)
+        return len(self.classes) - 1
