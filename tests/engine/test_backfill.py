@@ -87,7 +87,7 @@ def test_a_reservation_on_a_quota_holds_back_only_what_is_charged_to_it():
 
 def test_what_a_reservation_on_a_quota_holds_back_keeps_no_node_idle():
     jobs = job("old", cpu=2), job("large", cpu=4), job("late", at=100, cpu=2), job("other", at=200, queue="b", cpu=6)
-    world = World(config(a=queue(max=4, priority_offset=1), b=queue()), nodes(8), *jobs)
+    world = World(config(a=queue(max=4, offset=1), b=queue()), nodes(8), *jobs)
     assert world.running() == {"old": 1, "other": 1}
 
 

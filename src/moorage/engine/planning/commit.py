@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from functools import cache
+from math import inf
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import begin, dequeue, return_to_waiting, withdraw_nomination
@@ -145,6 +146,7 @@ def stop_counting_on(partition: Partition, task: Task) -> None:
     """A terminating task is overdue. The preemptors that wait for it give up when they next look again."""
     assert task.node
     partition.overdue[task] = None
+    partition.set_deadline(task, inf)  # No reservation may count on its ending now.
     partition.node_set.note_change(task.node)
 
 
