@@ -150,6 +150,11 @@ def smaller_of(first: Vector, second: Vector) -> Vector:
     return first - at_least_zero(first - second)
 
 
+def one_of_each(need: Vector) -> Vector:
+    """The least amount of each type that is in `need`."""
+    return join(map(bool, split(need)))
+
+
 def rounded_down(need: Vector) -> Vector:
     """Each amount to a power of two, in whole units where there are any, as most requests are exactly that."""
     rounded = 0

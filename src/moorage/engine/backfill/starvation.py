@@ -14,7 +14,7 @@ DAY = 24 * 3600.0
 
 
 def units_ahead_of_all(partition: Partition) -> list[Unit]:
-    """What goes before any pending class: the gangs that have lost members, and then the unit that has waited longest."""
+    """What goes before any pending class: gangs that have lost members, then the unit that has waited longest."""
     units = list[Unit](degraded_in_order(partition))
     if partition.longest_waiting:
         unit, since = partition.longest_waiting

@@ -9,14 +9,16 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_index import smallest_member
 from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.node import Node
+from moorage.engine.state.node_cache import BoundedCache
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import Quota
-from moorage.engine.state.reservation import ReservedNodes
-from moorage.engine.vectors import ALL, Types, Vector
+from moorage.engine.state.reservation import NOTHING_RESERVED, ReservedNodes
+from moorage.engine.vectors import ALL, Types, Vector, join, split
 
 MAX_OPEN_NODES = 24
 """Past so many, trying classes again costs less than asking each node after each start."""
 MAX_NODES_ASKED = 200
+MAX_CACHED_BITMAPS = 2048
 
 
 class Candidates:
@@ -45,7 +47,8 @@ class Candidates:
         self._held: dict[Quota, tuple[Bitmap, float]] = {}
         """Behind a reservation on a quota, with its expiry."""
         self.all_held: Bitmap = 0
-        self._fitting: dict[Vector, Bitmap] = {}
+        self._fitting: BoundedCache[tuple[Vector, int], Bitmap] = BoundedCache()
+        self._ending: BoundedCache[float, Bitmap] = BoundedCache()
 
         self.startable: Bitmap = 0
         """Those of the latest candidates that may start without preempting."""
@@ -58,7 +61,7 @@ class Candidates:
         if no_room := startable & self.no_room:
             startable ^= no_room
             for node in self.open_nodes:
-                startable |= no_room & self._fitting_on(node, reserved)
+                startable |= no_room & self._startable_on(node, reserved)
         found = self.startable = startable
         if index.may_preempt:
             ruled_out = self.refusals.beyond_preemption
@@ -75,6 +78,7 @@ class Candidates:
         if index.has_grown:
             index.has_grown = False
             self._fitting.clear()
+            self._ending.clear()
         if index.recycled:
             self.forget(index.recycled)
             index.recycled = 0
@@ -106,7 +110,7 @@ class Candidates:
                 self.no_member_fits &= ~self.fitting(node.free)
         self.open_nodes.update(dict.fromkeys(nodes))
         if len(self.open_nodes) > MAX_OPEN_NODES:
-            self.close_nodes(ReservedNodes(), 0)
+            self.close_nodes(NOTHING_RESERVED, 0)
 
     def close_nodes(self, reserved: ReservedNodes, failed: Bitmap) -> None:
         """A round has ended, in which the classes in `failed` found no room. Only reserved nodes stay open."""
@@ -114,18 +118,29 @@ class Candidates:
         nodes, self.open_nodes = self.open_nodes | dict.fromkeys(reserved) if failed else self.open_nodes, {}
         no_room = self.no_room & self._index.all
         for node in nodes if no_room else ():
-            if fitting := no_room & self._fitting_on(node, None):
+            if fitting := no_room & self._startable_on(node, NOTHING_RESERVED):
                 if node in reserved and fitting & ~self.refusals.all:
                     self.open_nodes[node] = None
                 else:
                     self.no_room &= failed | ~fitting
 
-    def fitting(self, free: Vector) -> Bitmap:
-        """The classes of which some member may fit in so much."""
-        if (fitting := self._fitting.get(free)) is None:
-            if len(self._fitting) > MAX_NODES_ASKED:
-                self._fitting.clear()
-            fitting = self._fitting[free] = self._index.column(smallest_member).fitting(free)
+    def fitting(self, free: Vector, parts: int = 1) -> Bitmap:
+        """The classes of which so many members may fit in so much."""
+        if (fitting := self._fitting.get((free, parts))) is None:
+            part = free if parts == 1 else join([amount // parts for amount in split(free)])
+            fitting = self._fitting.put(
+                (free, parts), self._index.column(smallest_member).fitting(part), MAX_CACHED_BITMAPS
+            )
+        return fitting
+
+    def fitting_on(self, node: Node, reserved: ReservedNodes, parts: int = 1) -> Bitmap:
+        """The same for a node, leaving out what is withheld there, if they would not have ended in time."""
+        fitting = self.fitting(node.free, parts)
+        if fitting and node in reserved:
+            reservation = reserved[node]
+            if (ending := self._ending.get(seconds := reservation.start - self._partition.now)) is None:
+                ending = self._ending.put(seconds, self._index.maybe_ending_within(seconds))
+            fitting &= ending | self.fitting(node.free - reservation.withheld(node, inf)[0], parts)
         return fitting
 
     def found_no_victims(self, classes: Bitmap, until: Types | Queue) -> None:
@@ -168,9 +183,6 @@ class Candidates:
     def next_expiry(self) -> float:
         return min([expiry for _, expiry in self._held.values()], default=inf)
 
-    def _fitting_on(self, node: Node, reserved: ReservedNodes | None) -> Bitmap:
-        fitting = self.fitting(node.free)
-        if fitting and reserved and (reservation := reserved.get(node)):
-            ending = self._index.maybe_ending_within(reservation.start - self._partition.now)
-            fitting &= ending | self.fitting(node.free - reservation.withheld(node, inf)[0])
+    def _startable_on(self, node: Node, reserved: ReservedNodes) -> Bitmap:
+        fitting = self.fitting_on(node, reserved)
         return fitting and fitting & self._index.pools.allowed_on(node, self._partition.node_set.spec_version)

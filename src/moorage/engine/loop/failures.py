@@ -9,7 +9,6 @@ from moorage.engine.pending.classes import PendingClass
 from moorage.engine.preemption.preempt import NoVictims
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import LANE, WIDTH, Demand
 from moorage.model.constraints import Constraints
 from moorage.model.events import TaskGroup
 from moorage.model.resources import NOTHING
@@ -17,10 +16,6 @@ from moorage.model.resources import NOTHING
 
 def _by_shape(pending_class: PendingClass) -> Iterable[Hashable]:
     return (pending_class.shape,)
-
-
-def _by_domain_label(pending_class: PendingClass) -> Iterable[Hashable]:
-    return (pending_class.shape.same,) if pending_class.shape.same else ()
 
 
 def _by_constraints(pending_class: PendingClass) -> Iterable[Hashable]:
@@ -32,35 +27,12 @@ def _by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
     return ((pending_class.leaf, pending_class.preemption_key, pending_class.shape.pool),)
 
 
-def short_of_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
-    """If the nodes have too little free for the shape, whatever else they lack: the classes that need no less."""
-    if len(shape.members) > 1:
+def tasks_without_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
+    """If no node has enough free for the task, whatever else they lack: the classes of its pool that need no less."""
+    index, pool = partition.pending.index, partition.node_set.pool_of(shape)
+    if any(node in pool and shape.fits(plan.free(node)) for node in partition.node_set.nodes_with_room(shape)):
         return 0
-    index, member = partition.pending.index, next(iter(shape.members), shape)
-    # Where one type alone is the cause, what classes need of the others does not matter.
-    one_type = [member.need & LANE << shift for shift in range(0, member.need.bit_length(), WIDTH)]
-    for need in [*filter(None, reversed(one_type)), member.need] if shape.members else [member.need]:
-        demand = Demand(need)
-        if (copies := _copies(partition, shape, demand, plan)) < shape.count:
-            larger = index.pools[shape] & index.column(smallest_member).at_least(need)
-            if copies:
-                larger &= index.column(member_count).at_least(copies + 1)
-            return larger & index.grouping(_by_domain_label)[shape.same] if copies and shape.same else larger
-    return 0
-
-
-def _copies(partition: Partition, shape: Shape, member: Demand, plan: Plan) -> int:
-    """How often the member fits in the shape's pool, or with `same` in one domain of it, up to the shape's count."""
-    pool, by_domain = partition.node_set.pool_of(shape), dict[str | None, int]()
-    for node in partition.node_set.nodes_with_room(member):
-        if node in pool:
-            free, domain = plan.free(node), node.labels.get(shape.same) if shape.same else None
-            while member.fits(free):
-                free -= member.need
-                by_domain[domain] = by_domain.get(domain, 0) + 1
-                if by_domain[domain] == shape.count:
-                    return shape.count
-    return max(by_domain.values(), default=0)
+    return index.pools[shape] & index.column(smallest_member).at_least(shape.need)
 
 
 def with_same_shape(partition: Partition, shape: Shape) -> Bitmap:

@@ -12,6 +12,7 @@ from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.gangs.lifecycle import regroup_changed
 from moorage.engine.loop import failures
 from moorage.engine.loop.candidates import Candidates
+from moorage.engine.loop.gang_capacity import gangs_without_capacity
 from moorage.engine.loop.gang_timeouts import GangTimeouts
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import begin
@@ -24,11 +25,10 @@ from moorage.engine.state.jobs import Task, Unit
 from moorage.engine.state.node import Fit
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import first_refusing
-from moorage.engine.state.reservation import ReservedNodes
+from moorage.engine.state.reservation import NOTHING_RESERVED
 
 MIN_CANDIDATES_GENERALISED = 4
 """With fewer candidates left, visiting each costs less than working out which of them must fail too."""
-_NO_RESERVATIONS = ReservedNodes()
 
 
 class Round:
@@ -38,7 +38,7 @@ class Round:
         self._candidates = candidates
         self._gang_timeouts = gang_timeouts
         self._reservations: Reservations | None = None
-        self._reserved = _NO_RESERVATIONS
+        self._reserved = NOTHING_RESERVED
         self._found: Bitmap | None = None
         """The candidates, or None when they have to be found again."""
         self._failed: Bitmap = 0
@@ -174,7 +174,13 @@ class Round:
         failed, plan = 1 << pending_class.slot, self._reserving().plan_for(pending_class.first())
         has_room = True
         if generalise and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED:
-            alike = failures.short_of_capacity(partition, shape, plan)
+            if len(shape.members) == 1:
+                short = gangs_without_capacity(partition, candidates, shape, self._reserved)
+                candidates.no_room |= short
+                self._failed |= short
+                if short & failed:
+                    return
+            alike = 0 if shape.members else failures.tasks_without_capacity(partition, shape, plan)
             if has_room := not alike:
                 alike = failures.with_same_shape(partition, shape)
                 everywhere, where_free = failures.kept_out_by_a_rule(partition, pending_class, candidates.startable)

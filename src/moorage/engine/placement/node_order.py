@@ -13,7 +13,7 @@ from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Demand, Vector, join, rounded_down, split
+from moorage.engine.vectors import Demand, one_of_each, rounded_down
 
 MAX_LISTED_NODES = 2_000_000
 MAX_REMEMBERED_SHAPES = 10_000
@@ -79,7 +79,7 @@ class ByRank:
                 if fit and _is_aligned(fit) and not ((excludes := self._present.filter_for(shape)) and excludes(node)):
                     return fit
             elif shape not in self._too_large_for_first:
-                self._index_for(shape, self._coarse, _one_of_each)
+                self._index_for(shape, self._coarse, one_of_each)
                 self._too_large_for_first.add(shape)
                 return self.best(shape)
         return self._search(shape, plan or self._present)
@@ -179,10 +179,6 @@ class ByRank:
             self._listed = 0
             for cache in self._indexes, self._coarse, self._fine, self._too_large_for_first:
                 cache.clear()
-
-
-def _one_of_each(need: Vector) -> Vector:
-    return join(map(bool, split(need)))
 
 
 def _is_aligned(fit: Fit) -> bool:

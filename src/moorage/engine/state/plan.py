@@ -17,12 +17,10 @@ from moorage.engine.state.jobs import Job, Task, Unit
 from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.quota import Quota
-from moorage.engine.state.reservation import ReservedNodes
+from moorage.engine.state.reservation import NOTHING_RESERVED, ReservedNodes
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand, Types, Vector
 from moorage.model.constraints import UNCONSTRAINED
-
-_NOTHING_RESERVED = ReservedNodes()
 
 
 class Plan:
@@ -39,7 +37,7 @@ class Plan:
         "touched",
     )
 
-    def __init__(self, node_set: NodeSet, reserved: ReservedNodes = _NOTHING_RESERVED, ends: float = inf) -> None:
+    def __init__(self, node_set: NodeSet, reserved: ReservedNodes = NOTHING_RESERVED, ends: float = inf) -> None:
         self.node_set = node_set
         self.reserved = reserved
         """The reservations that bind what is planned here, which would be over at `ends`."""

@@ -79,6 +79,9 @@ class ReservedNodes(dict[Node, Reservation]):
             self.with_constraints.append(reservation)
 
 
+NOTHING_RESERVED = ReservedNodes()
+
+
 def stalls_at(since: float, waiting_since: float, last_end: float) -> float:
     """When a reservation with an unknown start is given up, if nothing that it waits for ends before.
 
