@@ -33,11 +33,6 @@ class Devices(Offline):
             self.claimant(name, spec)
         return sorted(self.schedule())
 
-    def delete(self, resource, key):
-        informer = next(each for each in self.cluster.informers if each.path.endswith(f"/{resource}"))
-        informer._notify(informer.items.pop(key), None)
-        return self._catch_up()
-
     def gpus(self):
         """Thousandths that the node has, and that are free."""
         partition = self.engine.partitions["default"]

@@ -23,6 +23,8 @@ class Cluster:
 
         self.dirty_pods: dict[str, None] = {}
         self.dirty_nodes: dict[str, None] = {}
+        self.has_dirty_placeholders = False
+        """The devices that the placeholders of waiting gangs claim may have changed."""
         self.changed = asyncio.Event()
         """Set when an object or the configuration has become dirty."""
 

@@ -28,7 +28,7 @@ LEADER, WORKER = "leader", "worker"
 
 # These owners always create their missing pods or else end the workload, so a placeholder need never expire.
 _RULES = replace(DEFAULT_RULES, timeout=MAX_TIMEOUT_SECONDS)
-_PLACEMENT_FIELDS = "nodeSelector", "tolerations", "affinity", "topologySpreadConstraints"
+_PLACEMENT_FIELDS = "nodeSelector", "tolerations", "affinity", "topologySpreadConstraints", "resourceClaims"
 
 
 class _Marks(Part):

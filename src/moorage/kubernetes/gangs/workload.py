@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from moorage.kubernetes.api.objects import Pod
+from moorage.kubernetes.api.objects import Pod, PodClaim
 from moorage.kubernetes.api.pod_requests import PODS, pod_request
 from moorage.kubernetes.context import labels
 from moorage.model.events import GangSpec
@@ -38,6 +38,7 @@ class Role(Struct, frozen=True, rename="camel"):
     tolerations: list[dict[str, Any]] = []
     affinity: dict[str, Any] = {}
     topology_spread_constraints: list[dict[str, Any]] = []
+    resource_claims: list[PodClaim] = []
 
     @property
     def requests(self) -> dict[str, str]:
@@ -56,6 +57,7 @@ class Role(Struct, frozen=True, rename="camel"):
             "tolerations": self.tolerations,
             "affinity": self.affinity,
             "topologySpreadConstraints": self.topology_spread_constraints,
+            "resourceClaims": self.resource_claims,
         }
         return {name: value for name, value in fields.items() if value}
 

@@ -11,6 +11,7 @@ from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.labels import task_name
+from moorage.kubernetes.context.plugin import PodMustWait
 from moorage.kubernetes.gangs.catalog import Catalog
 from moorage.kubernetes.gangs.task_groups import (
     MalformedAnnotation,
@@ -119,6 +120,9 @@ class JobGrouper:
     def submit(self, arrivals: Iterable[PodRecord]) -> Iterator[None]:
         """Give the engine these records' tasks. It yields now and then, for the caller to let other work in."""
         self._gangs.begin_batch()
+        if self._cluster.has_dirty_placeholders:
+            self._cluster.has_dirty_placeholders = False
+            self._recheck_placeholders()
         batches: dict[str, list[PodRecord]] = {}
         for record in sorted(arrivals, key=lambda record: arrival_order(record.pod)):
             if record.node and not record.job:
@@ -150,6 +154,18 @@ class JobGrouper:
         for record in job.pods.values():
             record.task = record.node = None
             self._cluster.retranslate_pod(record.pod.key)
+
+    def _recheck_placeholders(self) -> None:
+        for job in self.by_id.values():
+            if job.parked:
+                self._changed_gangs[job.header.id] = None
+            elif job.declaration and job.placeholders and not any(record.node for record in job.pods.values()):
+                try:
+                    claims = [each.claims for each in self._gangs.placeholders(job)]
+                except PodMustWait:
+                    claims = []
+                if claims != [each.claims for each in job.placeholders]:
+                    self.resubmit(job)
 
     def _retag(self, namespace: str, tags: Tags) -> None:
         """A new quota cannot wait for a new job: pods without an id share one that may never end."""

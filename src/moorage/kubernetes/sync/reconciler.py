@@ -90,7 +90,7 @@ class Reconciler:
     def _has_dirty_objects(self) -> bool:
         for plugin in self._translator.plugins:
             plugin.before_sync()
-        return bool(self._cluster.dirty_nodes or self._cluster.dirty_pods)
+        return bool(self._cluster.dirty_nodes or self._cluster.dirty_pods or self._cluster.has_dirty_placeholders)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         pod = new or old

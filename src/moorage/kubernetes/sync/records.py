@@ -46,6 +46,8 @@ class JobRecord(Struct, eq=False):
     first_pod: Pod
     workload: Workload | None
     declaration: Declaration | None = None
+    placeholders: list[TaskGroup] = []
+    """As submitted for the declaration."""
     pods: dict[str, PodRecord] = {}
     """By task name."""
     parked: dict[PodRecord, TaskGroup] = {}

@@ -81,7 +81,7 @@ class TaskSubmitter:
         members = set(declaration.members)
         others = [record for record in records if record not in members]
         try:
-            placeholders = self._gangs.placeholders(job)
+            job.placeholders = placeholders = self._gangs.placeholders(job)
         except PodMustWait as error:
             if job.workload.id:
                 self._gangs.record(job, None)

@@ -140,13 +140,13 @@ def claim(spec):
 )
 def test_claims_beyond_our_features_or_limits_say_which(inventory, specs, words):
     with pytest.raises(PodMustWait, match=words):
-        Alternatives(inventory, lambda: None).of([claim(spec) for spec in specs], False, {})
+        Alternatives(inventory, lambda: None).of([claim(spec) for spec in specs])
 
 
 def test_devices_lose_the_traits_of_claims_that_are_gone(inventory):
     alternatives = Alternatives(inventory, lambda: None)
     claims = [claim(wants(gpu=exact(1, f"{number} >= 0"))) for number in range(SPARE_FILTERS)]
-    (kept,), *_ = [alternatives.of([each], False, {}) for each in claims]
+    (kept,), *_ = [alternatives.of([each]) for each in claims]
     assert len(inventory.devices("n1")[0].traits) == SPARE_FILTERS
     alternatives.prune(claims[:1])
     assert inventory.devices("n1")[0].traits == (kept.needs[0].trait,)

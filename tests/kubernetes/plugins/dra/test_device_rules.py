@@ -15,6 +15,7 @@ from moorage.kubernetes.plugins.dra.inventory import MAX_DEVICES_PER_NODE, Inven
 from moorage.kubernetes.plugins.dra.objects import Capacity
 from moorage.kubernetes.plugins.dra.tracker import AllocationTracker
 from moorage.model.errors import MoorageError
+from tests.kubernetes.support import operators
 from tests.kubernetes.support.builders import node, pod
 from tests.kubernetes.support.claims import (
     GPUS,
@@ -27,6 +28,7 @@ from tests.kubernetes.support.claims import (
     resource_slice,
     shared_device,
     taint_rule,
+    using,
     wants,
 )
 from tests.kubernetes.support.helpers import GPU
@@ -68,6 +70,22 @@ def test_sizes_that_no_node_has_together_do_not_count_as_alternatives():
     assert driver.put("nodes", *(node(f"n{number}") for number in range(2, 8))).started(user=four) == []
     assert driver.explanation("user") is None
     assert driver.put("resourceslices", sized("n1", 80)).schedule() == ["user"]
+
+
+@pytest.mark.parametrize("asks", [using("half"), {"resources": {GPU: "1"}}], ids=["template", "extended"])
+def test_a_leader_starts_only_once_devices_are_held_for_workers_that_do_not_exist_yet(asks):
+    async def scenario():
+        leader, worker = pod("", labels=operators.GANG), pod("", labels=operators.GANG, **asks)
+        where, owner = operators.leader_worker_set("serve", 3, leader, worker, policy="LeaderReady")
+        driver = Devices().put(f"{where}/leaderworkersets", owner).put("pods", operators.lws_pod("serve", leader, 0))
+        assert driver.schedule() == []
+        template = {"metadata": {"name": "half", "namespace": "default"}, "spec": {"spec": mig("4g.20gb")}}
+        assert driver.put("resourceclaimtemplates", template).schedule() == []
+        assert driver.put("resourceslices", *mig_slices("n1", 1)).schedule() == []
+        assert driver.put("resourceslices", *mig_slices("n1", 2)).schedule() == ["serve-0"]
+        assert driver.started(rival=mig("4g.20gb")) == []
+
+    asyncio.run(scenario())
 
 
 def test_why_names_fragmentation():
@@ -145,7 +163,7 @@ def test_a_tainted_gpu_serves_no_extended_resource_although_another_request_tole
     driver = Devices(resource_slice("n1", [gpu(0), gpu(1)])).put("devicetaintrules", taint_rule("xid"))
     assert driver.started(tolerant=wants(gpu=exact(tolerations=[{"operator": "Exists"}]))) == ["tolerant"]
     assert driver.put("pods", pod("plain", resources={GPU: "1"})).schedule() == []
-    assert driver.delete("devicetaintrules", "xid").schedule() == ["plain"]
+    assert driver.remove("devicetaintrules", "xid").schedule() == ["plain"]
 
 
 def test_a_device_with_a_field_that_we_cannot_honour_is_not_allocated():
@@ -197,7 +215,7 @@ def test_a_result_without_a_share_id_takes_the_whole_device_and_a_share_keeps_it
     driver = Devices(resource_slice("n1", devices))
     driver.claimant("whole", quarter, [{"device": "gpu-0"}])
     driver.claimant("share", quarter, [{"device": "gpu-1", "shareID": "s", "consumedCapacity": {"memory": "20Gi"}}])
-    driver.delete("resourceslices", f"n1-{GPUS}-1-0")
+    driver.remove("resourceslices", f"n1-{GPUS}-1-0")
     assert driver.gpus() == (0, -1250)
     driver.put("resourceslices", resource_slice("n1", devices))
     assert driver.started(**dict.fromkeys("abcd", quarter)) == ["a", "b", "c"]

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from moorage.kubernetes.context.plugin import PodMustWait
-from moorage.kubernetes.plugins.dra.extended import IMPLICIT_PREFIX
+from moorage.kubernetes.plugins.dra.extended import IMPLICIT_PREFIX, ExtendedClaim
 from moorage.kubernetes.plugins.dra.inventory import Inventory, Profile, trait_of
 from moorage.kubernetes.plugins.dra.matching import DeviceFilter, Terms
 from moorage.kubernetes.plugins.dra.objects import (
@@ -72,16 +72,16 @@ class Alternatives:
         inventory.match_handlers.append(self._invalidate)
         inventory.pool_handlers.append(lambda pool: self._invalidate() if self._depends_on_nodes else None)
 
-    def of(self, claims: Sequence[ResourceClaim], shared: bool, extended: Mapping[str, str]) -> dict[Claim, Selection]:
-        """The alternatives for all of a pod's unallocated claims together, best first. Raises PodMustWait.
-
-        `extended` has the extended resource that each request of the last claim stands for, if that is such a claim.
-        """
-        key = shared, *extended.items(), *(bytes(claim.spec) for claim in claims)
+    def of(
+        self, claims: Sequence[ResourceClaim], extended: ExtendedClaim | None = None, shared: bool = False
+    ) -> dict[Claim, Selection]:
+        """The alternatives for all of a pod's unallocated claims together, best first. Raises PodMustWait."""
+        claims, resources = ([*claims, extended.claim()], extended.resources) if extended else (claims, {})
+        key = shared, *resources.items(), *(bytes(claim.spec) for claim in claims)
         if key not in self._cache:
             if len(self._cache) >= MAX_CACHED:
                 self._cache.clear()
-            self._cache[key] = self._find(claims, shared, extended)
+            self._cache[key] = self._find(claims, shared, resources)
         return self._cache[key]
 
     def prune(self, claims: Iterable[ResourceClaim]) -> None:
@@ -93,10 +93,10 @@ class Alternatives:
         classes = self._inventory.classes.items
         used = {DeviceFilter.of(classes[c.device_class_name], c) for c in choices if c.device_class_name in classes}
         self._inventory.keep_only(
-            lambda each: each in used or bool(each.extended_resource),
+            used,
             {constraint.attribute for spec in specs for constraint in spec.constraints},
         )
-        self._cache.clear()
+        self._invalidate()
         self._prune_at = 2 * len(self._inventory) + SPARE_FILTERS
 
     def _invalidate(self) -> None:
@@ -107,6 +107,7 @@ class Alternatives:
     def _find(
         self, claims: Sequence[ResourceClaim], shared: bool, extended: Mapping[str, str]
     ) -> dict[Claim, Selection]:
+        """`extended` has, by name, the extended resource that each request of the last claim stands for."""
         specs = [spec_of(claim) for claim in claims]
         options = [
             self._options(position, claim, request, extended.get(request.name, "") if claim is claims[-1] else "")

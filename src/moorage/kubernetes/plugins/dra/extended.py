@@ -3,7 +3,7 @@
 The scheduler makes a claim for such a pod, with a request for each container and resource.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -29,6 +29,7 @@ from moorage.kubernetes.plugins.dra.objects import (
 from moorage.model.events import SetForeign, TaskGroup
 from moorage.model.quantity import UNIT
 from moorage.model.resources import Resources
+from moorage.model.topology import Claim
 
 IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
 ANNOTATION = "resource.kubernetes.io/extended-resource-claim"
@@ -127,11 +128,17 @@ def without_claimed(pod: Pod, use: Use) -> Use:
     if status is None:
         return use
     names = {mapping.resource_name for mapping in status.request_mappings}
-    containers = tuple(replace(each, resources=without(each.resources, names)) for each in use.containers)
-    return replace(use, resources=without(use.resources, names), containers=containers)
+    containers = tuple(replace(each, resources=_without(each.resources, names)) for each in use.containers)
+    return replace(use, resources=_without(use.resources, names), containers=containers)
 
 
-def without(resources: Resources, names: Collection[str]) -> Resources:
+def with_claims(task: TaskGroup, claims: Iterable[Claim], extended: ExtendedClaim | None) -> TaskGroup:
+    """The claims include the extended resources, which are therefore taken out of the task's own."""
+    resources = _without(task.resources, extended.resources.values()) if extended else task.resources
+    return replace(task, resources=resources, claims=tuple(claims))
+
+
+def _without(resources: Resources, names: Collection[str]) -> Resources:
     return Resources({name: amount for name, amount in resources.items() if name not in names})
 
 

@@ -71,7 +71,7 @@ def trait_of(device_filter: DeviceFilter, terms: Terms | None, profile: Profile 
 class Inventory:
     def __init__(self, cluster: Cluster) -> None:
         self.match_handlers: list[Callable[[], None]] = []
-        """Called when a class, or the profiles or obstacles of any filter, have changed."""
+        """Called when a class, the set of drivers, or the profiles or obstacles of any filter, have changed."""
         self.pool_handlers: list[Callable[[PoolKey], None]] = []
         """Called when a pool's devices, or the nodes that list them, may have changed."""
         self.error_handlers: list[Callable[[PoolKey], None]] = []
@@ -109,7 +109,7 @@ class Inventory:
         return f"{vendor}/{kind}" if "." in vendor else f"{driver}/device"
 
     def has(self, resource: str) -> bool:
-        return any(self.resource_of(driver) == resource for driver in {driver for driver, _ in self.pools})
+        return any(self.resource_of(driver) == resource for driver in self._drivers())
 
     def usable(self, node: str) -> dict[Address, PoolDevice]:
         return self._nodes[node].usable if node in self._nodes else {}
@@ -164,8 +164,8 @@ class Inventory:
                 if any(attribute in device.attributes for device in known.usable.values()):
                     self._describe_again(node)
 
-    def keep_only(self, keep: Callable[[DeviceFilter], bool], attributes: set[str]) -> None:
-        self._matches = {each: matches for each, matches in self._matches.items() if keep(each)}
+    def keep_only(self, filters: Collection[DeviceFilter], attributes: set[str]) -> None:
+        self._matches = {each: matches for each, matches in self._matches.items() if each in filters}
         self._compared &= attributes
         for node in self._nodes:
             self._describe_again(node)
@@ -281,7 +281,11 @@ class Inventory:
         self._cluster.retranslate_node(node)
 
     def _summary(self) -> list[object]:
-        return [(set(each.profiles), min(each.obstacles.items(), default=None)) for each in self._matches.values()]
+        found = [(set(each.profiles), min(each.obstacles.items(), default=None)) for each in self._matches.values()]
+        return [self._drivers(), *found]
+
+    def _drivers(self) -> set[str]:
+        return {driver for driver, _ in self.pools}
 
     def _evaluate(self, device_filter: DeviceFilter, matches: Matches, node: str) -> None:
         matches.obstacles.pop(node, None)

@@ -297,6 +297,17 @@ class ResourceClaim(Object):
         return any(consumer.uid == pod.metadata.uid for consumer in self.status.reserved_for)
 
 
+class TemplateSpec(Part):
+    spec: Raw = ABSENT
+
+    def __post_init__(self) -> None:
+        self.spec = self.spec.copy()
+
+
+class ResourceClaimTemplate(Object):
+    spec: TemplateSpec = field(default_factory=TemplateSpec)
+
+
 def listed_claim_keys(pod: Pod) -> list[str]:
     """The claims in the pod's spec, each once. Those of templates are known only when the controller has made them."""
     if not pod.spec.resource_claims:

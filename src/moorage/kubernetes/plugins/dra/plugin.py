@@ -15,14 +15,15 @@ from moorage.kubernetes.context.engine_link import Apply
 from moorage.kubernetes.context.plugin import Plugin
 from moorage.kubernetes.context.writer import Writer
 from moorage.kubernetes.plugins.dra.allocation import CHANGED, Assignment, allocation_of, assign
-from moorage.kubernetes.plugins.dra.alternatives import MAX_DEVICES_PER_POD, Alternatives, Selection, spec_of
+from moorage.kubernetes.plugins.dra.alternatives import Alternatives, Selection, spec_of
 from moorage.kubernetes.plugins.dra.binding_conditions import wait_until_ready
 from moorage.kubernetes.plugins.dra.conflicts import Conflicts
 from moorage.kubernetes.plugins.dra.events import Events
-from moorage.kubernetes.plugins.dra.extended import ExtendedClaim, ExtendedResources, without, without_claimed
+from moorage.kubernetes.plugins.dra.extended import ExtendedClaim, ExtendedResources, with_claims, without_claimed
 from moorage.kubernetes.plugins.dra.inventory import Inventory
 from moorage.kubernetes.plugins.dra.objects import FINALIZER, ResourceClaim, claim_keys
 from moorage.kubernetes.plugins.dra.pending_pods import PendingPods
+from moorage.kubernetes.plugins.dra.placeholders import Placeholders
 from moorage.kubernetes.plugins.dra.tracker import AllocationTracker, InFlight, engine_claim
 from moorage.kubernetes.plugins.dra.writes import Writes
 from moorage.kubernetes.plugins.node_topology import with_units
@@ -30,8 +31,7 @@ from moorage.model.constraints import UNCONSTRAINED, AllowedNodes, selects_node
 from moorage.model.decisions import Place
 from moorage.model.errors import MoorageError
 from moorage.model.events import SetForeign, SetNode, TaskGroup
-from moorage.model.quantity import UNIT
-from moorage.model.topology import Claim, ClaimRequest
+from moorage.model.topology import Claim
 
 ALIGNED = "moorage.io/numa-aligned"
 MAX_SECONDS_AFTER_END = 60
@@ -57,7 +57,8 @@ class Claims(Plugin):
         self._events = Events(writer, spawn, inventory)
         self._pending = PendingPods(cluster, tracker, lambda key: self._writes.release(key), self._on_claim)
         self._writes: Writes = Writes(writer, spawn, tracker, self._conflicts, self._pending.is_left_over)
-        self._alternatives = Alternatives(inventory, self._pending.retranslate)
+        self._alternatives = Alternatives(inventory, self._on_alternatives)
+        self._placeholders = Placeholders(cluster, inventory, self._alternatives)
         self._extended = ExtendedResources(cluster, inventory.classes)
         self._users = Index(cluster.pods, claim_keys)
         self._described: set[str] = set()
@@ -81,7 +82,7 @@ class Claims(Plugin):
     def amend_task(self, pod: Pod, task: TaskGroup) -> TaskGroup:
         extended = None if pod.spec.node_name else self._extended.claim_for(pod)
         if task.hold:
-            return self._as_placeholder(task, extended)
+            return self._placeholders.amend(pod, task, extended)
         if not (extended or self._pending.has_claims(pod)):
             return task
         if pod.metadata.annotations.get(ALIGNED) == "true":
@@ -89,7 +90,7 @@ class Claims(Plugin):
         if not task.node:
             return self._as_waiting(pod, task, extended)
         if not pod.spec.node_name and (binding := self._binding.get(pod.metadata.uid)):
-            return replace(_with_claims(task, [binding.claim], extended), devices=binding.devices)
+            return replace(with_claims(task, [binding.claim], extended), devices=binding.devices)
         return self._as_bound(pod, task, task.node)
 
     def amend_foreign(self, pod: Pod, event: SetForeign) -> SetForeign:
@@ -104,7 +105,7 @@ class Claims(Plugin):
         claims = self._pending.usable_claims(pod)
         self._check_node(claims, place.node)
         unallocated = [claim for claim in claims if not claim.status.allocation]
-        claim, selection = _chosen(self._alternatives_for(pod, unallocated, extended), place)
+        claim, selection = _chosen(self._alternatives.of(unallocated, extended, _may_share(pod)), place)
         devices = self._conflicts.replace_network_devices(claim, place.devices, place.node)
         assignment = assign(self._inventory, place.node, claim, selection, devices)
         parts: list[Assignment] = [[] for _ in range(len(unallocated) + 1)]
@@ -156,18 +157,6 @@ class Claims(Plugin):
     def unsure_until(self) -> float:
         return self._writes.unsure_until()
 
-    def _as_placeholder(self, task: TaskGroup, extended: ExtendedClaim | None) -> TaskGroup:
-        """A gang declares only counts. A type that no class and no device plugin serves stands for whole devices."""
-        if extended:
-            return _with_claims(task, list(self._alternatives_for(extended.pod, [], extended)), extended)
-        types = [name for name in task.resources if "/" in name and self._inventory.has(name)]
-        needs = [ClaimRequest(name, task.resources[name] // UNIT) for name in types if not self._is_counted(name)]
-        claim = Claim(tuple(need for need in needs if need.count <= MAX_DEVICES_PER_POD))
-        return replace(task, resources=task.resources - claim.resources, claims=(claim,)) if claim.needs else task
-
-    def _is_counted(self, resource: str) -> bool:
-        return any(self._inventory.has_device_plugin(node, resource) for node in self.cluster.nodes.items)
-
     def _as_waiting(self, pod: Pod, task: TaskGroup, extended: ExtendedClaim | None) -> TaskGroup:
         self._pending.add(pod)
         self._uncharge(pod)
@@ -179,10 +168,10 @@ class Claims(Plugin):
         unallocated = [claim for claim in claims if not claim.status.allocation]
         if not (unallocated or extended):
             return task
-        alternatives = self._alternatives_for(pod, unallocated, extended)
+        alternatives = self._alternatives.of(unallocated, extended, _may_share(pod))
         if _may_share(pod):
             self._pending.take_turn(pod, unallocated)
-        return _with_claims(task, list(alternatives), extended)
+        return with_claims(task, alternatives, extended)
 
     def _as_bound(self, pod: Pod, task: TaskGroup, node: str) -> TaskGroup:
         self._binding.pop(pod.metadata.uid, None)
@@ -197,13 +186,6 @@ class Claims(Plugin):
         claim, devices = engine_claim(held, node)
         leaving = task.leaving or pod.metadata.uid in self._ended
         return replace(without_claimed(pod, task), claims=(claim,) if held else (), devices=devices, leaving=leaving)
-
-    def _alternatives_for(
-        self, pod: Pod, claims: list[ResourceClaim], extended: ExtendedClaim | None
-    ) -> dict[Claim, Selection]:
-        if extended is None:
-            return self._alternatives.of(claims, _may_share(pod), {})
-        return self._alternatives.of([*claims, extended.claim()], _may_share(pod), extended.resources)
 
     def _check_node(self, claims: Sequence[ResourceClaim], name: str) -> None:
         node = self.cluster.nodes.items.get(name)
@@ -243,6 +225,10 @@ class Claims(Plugin):
         for key in (*claim_keys(pod), *(binding.keys if binding else ())):
             self._tracker.uncharge(key, pod)
 
+    def _on_alternatives(self) -> None:
+        self._pending.retranslate()
+        self.cluster.has_dirty_placeholders = True
+
     def _on_claim(self, key: str) -> None:
         self._pending.on_claim(key)
         if key not in self._claims:
@@ -251,12 +237,6 @@ class Claims(Plugin):
         for pod in (*self._users[key], *(charged[:1] if charged else ())):
             if pod.metadata.uid not in self._binding:
                 self.cluster.retranslate_pod(pod.key)
-
-
-def _with_claims(task: TaskGroup, claims: Sequence[Claim], extended: ExtendedClaim | None) -> TaskGroup:
-    """The claims include the extended resources, which are therefore taken out of the task's own."""
-    resources = without(task.resources, extended.resources.values()) if extended else task.resources
-    return replace(task, resources=resources, claims=tuple(claims))
 
 
 def _chosen(alternatives: dict[Claim, Selection], place: Place) -> tuple[Claim, Selection]:
