@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from moorage.devices.machine import TopologyError, machine_for
 from moorage.devices.usage import Request
 from moorage.model.quantity import GPU
-from moorage.model.topology import Claim, ClaimRequest, CounterUse, Device, DistinctAttribute, MatchAttribute
-from tests.devices.support.machines import mig_gpu, slices
+from moorage.model.topology import Claim, ClaimRequest, CounterUse, Device, DistinctAttribute, MatchAttribute, NumaNode
+from tests.devices.support.machines import mig_gpu, resources, slices
 
 
 def request(*needs, aligned=False, **rules):
@@ -163,6 +163,16 @@ def test_hard_claims_on_a_full_size_server_are_decided():
     together = (MatchAttribute("parent", (0, 1, 2)),)
     assert host.choose(0, request(slices(1), slices(2), slices(4), matches=together))
     assert host.choose(0, request(slices(1, 3), slices(2), slices(4), matches=together)) is None
+
+
+def test_a_report_that_moves_a_tasks_cpus_leaves_it_its_share():
+    gpu = Device("gpu", GPU, (0,), claimable=True, capacity=(("memory", 4),))
+    host = machine_for([NumaNode(0, 2), NumaNode(1, 2)], [gpu], "best-effort")
+    quarter = request(ClaimRequest(GPU, part=250, capacity=(("memory", 1),)))
+    grant = host.choose(0, replace(quarter, resources=quarter.resources + resources(cpu=2)))
+    (moved,), _ = host.reconcile({1: resources(cpu=2)}, [grant], [])
+    assert (grant.cpus, moved.cpus, moved.devices) == ((0, 1), (2, 3), ("gpu",))
+    assert fill(host, [quarter] * 4, moved.load)[1] == [("gpu",)] * 3 + [None]
 
 
 def test_fragmentation_is_explained():

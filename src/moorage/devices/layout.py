@@ -206,6 +206,10 @@ class Layout:
         """Thousandths in use, by slot. The shares of claims are kept by `counters` instead."""
         return self._packing.unpack((usage & self._slot_fields).to_bytes(self._packing.size, "little"))
 
+    def claimed_part(self, usage: int) -> int:
+        """What the usage has of claimable devices."""
+        return usage & (~self._slot_fields | load_of(self.claimable, (1 << _SLOT_BITS) - 1))
+
     def active(self, usage: int) -> int:
         """The slots that are allocated, or of which a share is."""
         return sum(compress(self._bits, self.unpack(usage))) | union([1 << s for s in self.counters.shares(usage)])

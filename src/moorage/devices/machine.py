@@ -109,7 +109,7 @@ class Machine:
         predicted = [self._slots(grant.devices, grant.cpus) for grant in (*seen, *unseen)]
         places, rest = reconcile(self.layout, used, predicted[: len(seen)], predicted[len(seen) :])
         moves = zip(seen, predicted, places, strict=False)
-        return [grant if old == new else self._whole(new) for grant, old, new in moves], self._whole(rest)
+        return [grant if old == new else self._moved(grant, new) for grant, old, new in moves], self._whole(rest)
 
     def misalignment(self, usage: Usage, request: Request) -> Misalignment | None:
         """How a refused request finds enough free, but not together. None if something is plainly short."""
@@ -178,6 +178,15 @@ class Machine:
         unassigned = self._whole(claimed & ~union([1 << slot for slot, _ in assigned]))
         rest = _joined(self.force(usage, _unclaimed(request, claim), others, cpus), unassigned)
         return _joined(rest, self._claimed(assigned))
+
+    def _moved(self, grant: Grant, slots: int) -> Grant:
+        """The grant on other slots. What its claim has stays as it is, since a kubelet does not choose that."""
+        layout = self.layout
+        devices = tuple([id for id in grant.devices if self._slots([id]) & layout.claimable])
+        numa = tuple([zone.id for zone in span(layout, self._slots(devices))])
+        return _joined(
+            self._whole(slots & ~layout.claimable), Grant(layout.claimed_part(grant.load), devices, (), numa)
+        )
 
     def _claimed(self, assigned: Sequence[tuple[int, ClaimRequest]]) -> Grant:
         """The grant for these slots, each with the request that it serves."""
