@@ -53,8 +53,9 @@ class PendingPods:
             self._cluster.retranslate_pod(key)
 
     def has_claims(self, pod: Pod) -> bool:
+        """Whether the pod has any, or had any while it waited."""
         listed = pod.spec.resource_claims or pod.status.extended_resource_claim_status
-        return bool(listed or self._extended_claims[pod.metadata.uid])
+        return bool(listed or pod.metadata.uid in self._keys or self._extended_claims[pod.metadata.uid])
 
     def usable_claims(self, pod: Pod) -> list[ResourceClaim]:
         """The claims in the pod's spec. Raises PodMustWait."""

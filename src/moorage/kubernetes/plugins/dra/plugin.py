@@ -83,7 +83,7 @@ class Claims(Plugin):
         extended = None if pod.spec.node_name else self._extended.claim_for(pod)
         if task.hold:
             return self._placeholders.amend(pod, task, extended)
-        if not (extended or self._pending.has_claims(pod)):
+        if not (extended or self._pending.has_claims(pod) or pod.metadata.uid in self._binding):
             return task
         if pod.metadata.annotations.get(ALIGNED) == "true":
             task = replace(task, aligned=True)
