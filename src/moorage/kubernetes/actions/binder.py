@@ -14,7 +14,7 @@ from moorage.kubernetes.context.engine_link import Apply, SchedulingPause
 from moorage.kubernetes.context.event_recorder import EventRecorder
 from moorage.kubernetes.context.plugin import Plugin
 from moorage.kubernetes.context.writer import Writer
-from moorage.kubernetes.sync.records import Bind, PodRecord
+from moorage.kubernetes.sync.records import Bind, JobRecord, PodRecord
 from moorage.model.decisions import Place
 from moorage.model.errors import MoorageError
 from moorage.model.events import Requeue
@@ -54,6 +54,8 @@ class Binder:
         self._queue: asyncio.Queue[Bind] = asyncio.Queue()
         self._unsent: dict[str, dict[Bind, None]] = {}
         """By node."""
+        self._abandoned_gangs: set[JobRecord] = set()
+        """Those whose start has just failed. The rest of their placements, in the same round, are not bound."""
         self._failures_in_a_row = 0
         self._throttled_until = 0.0
 
@@ -63,6 +65,9 @@ class Binder:
     def start(self, record: PodRecord, place: Place) -> None:
         bind = record.bind = Bind(record, place)
         self._unsent.setdefault(place.node, {})[bind] = None
+        if record.job in self._abandoned_gangs:
+            self.cancel_and_requeue(bind)
+            return
         steps: list[Awaitable[None]] = []
         try:
             steps.extend(filter(None, (plugin.before_bind(record.pod, place) for plugin in self._plugins)))
@@ -70,6 +75,7 @@ class Binder:
             for step in filter(asyncio.iscoroutine, steps):
                 step.close()
             self._give_up(bind, _describe_error(error))
+            self._abandon_gang(record.job)
             return
         if steps:
             bind.work = self._spawn(self._prepare(bind, steps))
@@ -128,6 +134,18 @@ class Binder:
             record.backoff = f"{message}; it will be tried again"
             seconds = back_off(record.failed_binds + 1, MAX_BACKOFF_SECONDS)
             asyncio.get_running_loop().call_later(seconds, self._end_backoff, record)
+
+    def _abandon_gang(self, job: JobRecord | None) -> None:
+        """A member's placement has proved wrong before any member was bound, so the gang is placed again whole."""
+        if not (job and job.declaration):
+            return
+        if any(each.pod.spec.node_name or (each.bind and each.bind.sent) for each in job.pods.values()):
+            return
+        self._abandoned_gangs.add(job)
+        asyncio.get_running_loop().call_soon(self._abandoned_gangs.discard, job)
+        for record in job.pods.values():
+            if record.bind and not record.bind.cancelled:
+                self.cancel_and_requeue(record.bind)
 
     def _end_backoff(self, record: PodRecord) -> None:
         record.backoff = None

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tests.kubernetes.support import operators
 from tests.kubernetes.support.builders import node, pod
 from tests.kubernetes.support.claims import (
     GPUS,
@@ -229,6 +230,23 @@ def test_devices_that_many_nodes_reach_are_given_once_in_a_burst(lab, api):
     assert "nodeSelector" not in claim_of(api, min(api.placements()))["status"]["allocation"]
     api.delete("pods", min(api.placements()), gracePeriodSeconds=0)
     bound(api, last)
+    audit(api)
+
+
+def test_a_gang_does_not_start_in_part_for_want_of_devices_that_many_nodes_reach(lab, api):
+    api.create("deviceclasses", {"metadata": {"name": NICS}, "spec": {}})
+    for number in range(3):
+        api.create("nodes", node(f"n{number}", 1))
+    api.create("resourceslices", resource_slice(None, [{"name": "link-0"}, {"name": "link-1"}], NICS))
+    add_template(api, "link", wants(link=exact(device_class=NICS)))
+    lab.start_scheduler()
+    api.create("jobs", operators.job("train", 3, pod("", **using("link")), labels=operators.GANG)[1])
+    eventually(lambda: [each for each in api.list("events") if "tried again" in each["message"]])
+    assert not api.placements()
+    more = resource_slice(None, [{"name": "link-2"}], NICS, part=1)
+    more["spec"]["pool"]["name"] = "more"
+    api.create("resourceslices", more)
+    eventually(lambda: len(api.placements()) == 3)
     audit(api)
 
 
