@@ -17,6 +17,7 @@ from tests.kubernetes.support.claims import (
     add_nvidia_classes,
     add_template,
     audit,
+    cel,
     claim_of,
     devices_of,
     exact,
@@ -86,6 +87,30 @@ def test_on_kubernetes_1_34_a_larger_init_container_gets_devices_of_its_own(api,
     api.create("pods", body)
     bound(api, "user")
     assert len(devices_of(api, "user")) == 4
+
+
+def test_an_extended_resource_with_a_name_of_its_own_counts_under_both_names(lab, api):
+    small = "nvidia.com/mig-1g.5gb"
+    lab.configure(queues(queue("a", max={small: 3})))
+    spec = {
+        "extendedResourceName": small,
+        "selectors": cel(f'has(device.attributes["{GPUS}"].profile)', profile("1g.5gb")),
+    }
+    api.create("deviceclasses", {"metadata": {"name": "small"}, "spec": spec})
+    api.create("nodes", node("dra", 32))
+    api.create("resourceslices", *mig_slices("dra"))
+    api.create("nodes", node("plugin", resources={small: "1"}))
+    scheduler = lab.start_scheduler("--no-leader-elect")
+    for name in "abc":
+        api.create("pods", job_pod(name, "job", "a", resources={small: "1"}))
+    assert sorted(bound(api, *"abc")) == ["dra", "dra", "plugin"]
+    scheduler.kill()
+    scheduler = lab.start_scheduler("--no-leader-elect")
+    api.create("pods", job_pod("d", "job", "a", resources={small: "1"}))
+    waits(api, "d", "OverQuota", f"3 {small}")
+    assert gpus_used(scheduler) == 0.25
+    assert not any(each["reason"] == "PodBindFailure" for each in api.list("events"))
+    audit(api)
 
 
 def test_the_claim_of_a_bind_that_failed_is_deleted(lab, api, relay):

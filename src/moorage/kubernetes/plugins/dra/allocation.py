@@ -8,7 +8,7 @@ from uuid import uuid4
 from moorage.kubernetes.api.selectors import FieldExpression, NodeSelector, NodeSelectorTerm
 from moorage.kubernetes.plugins.dra.alternatives import Option, Selection, options_by_need
 from moorage.kubernetes.plugins.dra.devices import PoolDevice
-from moorage.kubernetes.plugins.dra.inventory import Inventory
+from moorage.kubernetes.plugins.dra.inventory import UNIT_TRAIT, Inventory
 from moorage.kubernetes.plugins.dra.objects import AllocatedDevices, Allocation, DeviceClaim, Result, device_id
 from moorage.model.errors import MoorageError
 from moorage.model.quantity import format_quantity
@@ -27,6 +27,8 @@ def assign(inventory: Inventory, node: str, claim: Claim, selection: Selection, 
     remaining = [id for id in granted if id in usable]
     assignment: Assignment = []
     for option, need in zip(options_by_need(selection), claim.needs, strict=True):
+        if need.trait == UNIT_TRAIT:
+            continue
         ids = remaining[: need.count]
         if sum(need.trait in traits[id] for id in ids) == need.count:
             assignment += [(option, need, usable[id]) for id in ids]

@@ -14,10 +14,11 @@ import msgspec
 from msgspec import Struct
 
 from moorage.kubernetes.context.plugin import PodMustWait
-from moorage.kubernetes.plugins.dra.extended import IMPLICIT_PREFIX, ExtendedClaim
-from moorage.kubernetes.plugins.dra.inventory import Inventory, Profile, trait_of
+from moorage.kubernetes.plugins.dra.extended import ExtendedClaim
+from moorage.kubernetes.plugins.dra.inventory import UNIT_TRAIT, Inventory, Profile, trait_of
 from moorage.kubernetes.plugins.dra.matching import DeviceFilter, Terms
 from moorage.kubernetes.plugins.dra.objects import (
+    IMPLICIT_PREFIX,
     MAX_DEVICES_PER_CLAIM,
     ClaimSpec,
     DeviceClaim,
@@ -50,7 +51,7 @@ class Option(Struct, frozen=True):
 
     @property
     def is_mix(self) -> bool:
-        return len(self.needs) > 1 and self.request.allocation_mode != "All"
+        return sum(need.trait != UNIT_TRAIT for need in self.needs) > 1 and self.request.allocation_mode != "All"
 
     def is_among(self, requests: Sequence[str]) -> bool:
         return not requests or self.name in requests or self.name.partition("/")[0] in requests
@@ -212,7 +213,9 @@ def _needs(device_filter: DeviceFilter, profile: Profile, request: ExactRequest)
             or_unclaimed=terms.resource == device_filter.extended_resource and terms.part == UNIT,
         )
 
-    return tuple(need(terms, count) for terms, count in profile)
+    needs = tuple(need(terms, count) for terms, count in profile)
+    units = sum(count for terms, count in profile if device_filter.is_also_counted(terms))
+    return (*needs, ClaimRequest(device_filter.extended_resource, units, UNIT_TRAIT)) if units else needs
 
 
 def _is_optional(needs: tuple[ClaimRequest, ...]) -> bool:
@@ -251,7 +254,9 @@ def _possible_on_one_node(options: Sequence[Sequence[Option]], nodes: Iterable[S
 def _is_within_limits(selection: Selection) -> bool:
     sizes: dict[int, int] = {}
     for option in selection:
-        sizes[option.claim] = sizes.get(option.claim, 0) + sum(need.count for need in option.needs)
+        sizes[option.claim] = sizes.get(option.claim, 0) + sum(
+            need.count for need in option.needs if need.trait != UNIT_TRAIT
+        )
     return max(sizes.values(), default=0) <= MAX_DEVICES_PER_CLAIM and sum(sizes.values()) <= MAX_DEVICES_PER_POD
 
 

@@ -18,6 +18,7 @@ from moorage.kubernetes.api.retry import ApiError
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.plugins.dra.objects import (
     FINALIZER,
+    IMPLICIT_PREFIX,
     MAX_DEVICES_PER_CLAIM,
     ClaimSpec,
     DeviceClaim,
@@ -31,7 +32,6 @@ from moorage.model.quantity import UNIT
 from moorage.model.resources import Resources
 from moorage.model.topology import Claim
 
-IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
 ANNOTATION = "resource.kubernetes.io/extended-resource-claim"
 
 Use = TypeVar("Use", TaskGroup, SetForeign)
@@ -122,13 +122,18 @@ def owner_of(claim: ResourceClaim) -> Owner | None:
     return next((owner for owner in claim.metadata.owner_references if owner.controller), None)
 
 
-def without_claimed(pod: Pod, use: Use) -> Use:
-    """A bound pod's use without the resources that its claim serves, since that claim's devices are counted."""
+def without_claimed(pod: Pod, use: Use, charged_as: Collection[str] | None = None) -> Use:
+    """A bound pod's use without the resources that its claim serves, since that claim's devices are counted.
+
+    `charged_as` has the types of those devices. A resource of another name then stays, for the quotas that name it.
+    """
     status = pod.status.extended_resource_claim_status
     if status is None:
         return use
     names = {mapping.resource_name for mapping in status.request_mappings}
     containers = tuple(replace(each, resources=_without(each.resources, names)) for each in use.containers)
+    if charged_as is not None:
+        names = {name for name in names if name in charged_as or name.startswith(IMPLICIT_PREFIX)}
     return replace(use, resources=_without(use.resources, names), containers=containers)
 
 

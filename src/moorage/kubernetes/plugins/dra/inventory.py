@@ -34,6 +34,8 @@ from moorage.model.topology import Device
 
 MAX_DEVICES_PER_NODE = MAX_DEVICES * 3 // 4
 """The rest of the engine's limit is left to the units of device plugins."""
+UNIT_TRAIT = "unit"
+"""Marks a device that stands for no hardware, and only counts an extended resource."""
 
 Profile = tuple[tuple[Terms, int], ...]
 """How many devices of one node match on each of the terms."""
@@ -133,14 +135,23 @@ class Inventory:
             return ()
         if known.described is None:
             traits: dict[Address, list[str]] = {}
+            units: list[Device] = []
             for device_filter, matches in self._matches.items():
                 found = matches.by_node.get(node, {})
                 profile = _profile(found) if device_filter.every else ()
                 for address, terms in found.items():
                     traits.setdefault(address, []).append(trait_of(device_filter, terms, profile))
+                # A queue may limit the extended resource by its own name, so the node must have units of that.
+                name, count = device_filter.extended_resource, sum(map(device_filter.is_also_counted, found.values()))
+                units += [Device(f"{name}#{n}", name, claimable=True, traits=(UNIT_TRAIT,)) for n in range(count)]
             own = engine_devices(node, list(known.usable.values()), traits, self._compared)
             remote = engine_devices(node, list(known.remote.values()), {}, ())
-            known.described = (*own, *(replace(device, healthy=False, numa=()) for device in remote))
+            spare = MAX_DEVICES_PER_NODE - len(own) - len(remote)
+            known.described = (
+                *own,
+                *list(dict.fromkeys(units))[:spare],
+                *(replace(device, healthy=False, numa=()) for device in remote),
+            )
         return known.described
 
     def trait_sets(self) -> set[frozenset[str]]:

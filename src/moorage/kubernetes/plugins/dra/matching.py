@@ -8,6 +8,7 @@ from msgspec import Struct
 from moorage.kubernetes.plugins.dra.capacity import Consumption, clamped_amount, part_consumed
 from moorage.kubernetes.plugins.dra.devices import PoolDevice
 from moorage.kubernetes.plugins.dra.objects import (
+    IMPLICIT_PREFIX,
     DeviceClass,
     DeviceSelector,
     DeviceToleration,
@@ -46,6 +47,12 @@ class DeviceFilter(Struct, frozen=True):
             (name, clamped_amount(text)) for name, text in sorted((request.capacity.requests or {}).items())
         )
         return cls(selectors, request.tolerations, capacity, request.allocation_mode == "All", extended_resource)
+
+    def is_also_counted(self, terms: Terms) -> bool:
+        """Whether a device also counts as one unit of the extended resource, because its own type is another."""
+        return self.extended_resource not in ("", terms.resource) and not self.extended_resource.startswith(
+            IMPLICIT_PREFIX
+        )
 
     def untolerated_taint(self, device: PoolDevice) -> str | None:
         for taint in device.taints:

@@ -12,6 +12,8 @@ from moorage.model.errors import MoorageError
 GROUP = "resource.k8s.io"
 API = f"/apis/{GROUP}/v1"
 FINALIZER = "resource.kubernetes.io/delete-protection"
+IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
+"""Followed by a class's name, an extended resource that the class always serves."""
 MAX_DEVICES_PER_CLAIM = 32
 MAX_CONSUMERS = 256
 

@@ -21,7 +21,7 @@ from moorage.kubernetes.plugins.dra.conflicts import Conflicts
 from moorage.kubernetes.plugins.dra.events import Events
 from moorage.kubernetes.plugins.dra.extended import ExtendedClaim, ExtendedResources, with_claims, without_claimed
 from moorage.kubernetes.plugins.dra.inventory import Inventory
-from moorage.kubernetes.plugins.dra.objects import FINALIZER, ResourceClaim, claim_keys, device_id
+from moorage.kubernetes.plugins.dra.objects import FINALIZER, ResourceClaim, claim_keys
 from moorage.kubernetes.plugins.dra.pending_pods import PendingPods
 from moorage.kubernetes.plugins.dra.placeholders import Placeholders
 from moorage.kubernetes.plugins.dra.tracker import AllocationTracker, InFlight, engine_claim
@@ -116,7 +116,8 @@ class Claims(Plugin):
         to_allocate = [*unallocated, extended.claim()] if extended else unallocated
 
         self._pending.remove(pod)
-        claimed = tuple(device_id(device.address, place.node) for _, _, device in assignment)
+        claimable = {device.id for device in self._inventory.devices(place.node)}
+        claimed = tuple(id for id in devices if id in claimable)
         self._binding[pod.metadata.uid] = _Binding(claim, claimed, [each.key for each in to_allocate])
         if devices != place.devices:
             self.cluster.retranslate_pod(pod.key)
@@ -186,7 +187,8 @@ class Claims(Plugin):
                 self._tracker.uncharge(key, pod)
         claim, devices = engine_claim(held, node)
         leaving = task.leaving or pod.metadata.uid in self._ended
-        return replace(without_claimed(pod, task), claims=(claim,) if held else (), devices=devices, leaving=leaving)
+        task = without_claimed(pod, task, claim.resources if held else None)
+        return replace(task, claims=(claim,) if held else (), devices=devices, leaving=leaving)
 
     def _check_node(self, claims: Sequence[ResourceClaim], name: str) -> None:
         node = self.cluster.nodes.items.get(name)
