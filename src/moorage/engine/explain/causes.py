@@ -96,6 +96,8 @@ def _no_room(partition: Partition, shape: Shape, plan: Plan) -> NoRoom:
     rooms: Counter[int] = Counter()
     misalignment = None
     by_devices = "GPU memory that is too little or unknown" if shape.request.gpu_memory else "its devices"
+    if shape.request.claim:
+        by_devices = "other uses of the devices that it claims"
     for node in nodes:
         why = node.exclusion(shape) if node.penalty(shape) is None else excludes and excludes(node)
         if not why:

@@ -93,6 +93,8 @@ def test_why_names_fragmentation():
     driver.claimant("small", mig("1g.5gb", 2), [{"device": f"gpu-0-mig-1g5gb-{start}"} for start in (0, 4)])
     assert driver.started(half=mig("3g.20gb")) == []
     assert "0.75 GPUs are free, but only 0.25 on one device" in driver.why("half")
+    assert driver.started(pair=mig("2g.10gb", 2)) == []
+    assert "1 node ruled out by other uses of the devices that it claims" in driver.why("pair")
 
 
 def test_static_mig_instances_are_charged_by_their_profile():
