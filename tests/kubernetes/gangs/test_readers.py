@@ -266,6 +266,7 @@ async def test_a_gang_whose_pods_would_be_replaced_says_steadily_that_no_queue_t
     rejection = world.explanation("w0")
     assert "nowhere" in rejection
     assert world.put("pods", pods[0]).explanation("w0") == world.explanation("w1") == rejection
+    assert group_with(world, VOLCANO, minMember=2, queue="a").schedule() == []
     assert len(group_with(world, VOLCANO, minMember=2, queue="b").schedule()) == 2
 
 

@@ -32,8 +32,7 @@ _is_hold = attrgetter("hold")
 
 def submit(partition: Partition, event: Submit) -> None:
     job = partition.jobs.get(event.id)
-    # An idle job lingers for its own late tasks. It must not lend its queue and its user to somebody else's.
-    if job and not job.tasks and (job.failed or (event.user != job.user and (event.queue or event.tags))):
+    if job and not job.tasks and _starts_anew(partition, job, event):
         retire(partition, job, partition.now)
         job = None
     try:
@@ -70,6 +69,16 @@ def submit(partition: Partition, event: Submit) -> None:
                 partition.patience.add(
                     partition.now + event.patience, Patience(added[first : first + _TASKS_PER_TIMER])
                 )
+
+
+def _starts_anew(partition: Partition, idle: Job, event: Submit) -> bool:
+    """An idle job lingers for its own late tasks. It lends its queue and user to no other user, and to no new gang."""
+    if idle.failed or (event.user != idle.user and (event.queue or event.tags)):
+        return True
+    try:
+        return bool(event.gang and event.queue) and _queue_for(partition, event) != idle.queue.path
+    except Refused:
+        return True
 
 
 def reject(partition: Partition, event: Submit, reason: str) -> None:
