@@ -16,9 +16,12 @@ import socket
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
+from moorage.accounting.history import History
 from moorage.engine.engine import Engine
 from moorage.model.codec import event_from
 from moorage.model.decisions import Place
@@ -81,7 +84,10 @@ async def longest_gap(runtime, running, until):
 
 async def measure(options, client):
     runtime, running = Runtime(Engine()), []
-    async with serving(runtime, Listen(port=0)) as url:
+    directory = TemporaryDirectory()
+    history = History(runtime, Path(directory.name, "history.sqlite"))
+    async with history.running(), serving(runtime, history, Listen(port=0)) as url:
+        history.start()
         runtime.listeners.append(lambda _, decisions: running.extend(d for d in decisions if type(d) is Place))
         gc.disable()
         for line in workload(options.nodes, options.tasks, options.jobs):
@@ -90,6 +96,7 @@ async def measure(options, client):
             runtime.apply(Slice(at=runtime.now()))
         gc.collect()
         gc.enable()
+        await history.flush(patience=None)
         scheduling = asyncio.create_task(runtime.run())
         last = f"job{options.jobs - 1}"
         paths = (

@@ -9,7 +9,7 @@ import time
 
 from prepare import passes, prepare
 
-DEBIAN_PACKAGES = {"chromium": "chromium", "slapd": "slapd"}
+DEBIAN_PACKAGES = {"chromium": "chromium", "pg_createcluster": "postgresql", "slapd": "slapd"}
 CHECKS = [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]
 PYTEST = ["pytest", "-ptests.support.workers", "--numprocesses=2", "--no-loadscope-reorder", "--durations=10", "-ra"]
 

@@ -12,3 +12,5 @@ settings.load_profile("seeded")
 
 # A shell ignores SIGINT in what it runs in the background, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+pytest_plugins = ["tests.support.browser", "tests.support.postgres"]

@@ -44,8 +44,8 @@ def test_two_replicas_pass_the_restricted_pod_security_standard(lab, api):
         assert container["securityContext"]["readOnlyRootFilesystem"]
         assert container["livenessProbe"] and container["readinessProbe"]
         assert (spec["schedulerName"], spec["priority"]) == ("default-scheduler", 2_000_000_000)
-    assert spec["volumes"][0]["secret"]["secretName"] == "directory"
-    assert container["volumeMounts"][0]["mountPath"] == "/run/secrets/ldap"
+    assert spec["volumes"][1]["secret"]["secretName"] == "directory"
+    assert container["volumeMounts"][1]["mountPath"] == "/run/secrets/ldap"
     eventually(lambda: [each["status"]["expectedPods"] for each in api.list("poddisruptionbudgets")] == [2, 2])
 
 

@@ -15,6 +15,14 @@ podTemplate: {}
 # The name of the Secret that holds the settings of the `ldap` group resolver.
 ldapSecret: ""
 
+history:
+  # The name of a Secret whose key `url` holds postgresql://USER:PASSWORD@HOST/DATABASE. Without it, each replica keeps
+  # its own history, which ends with its pod.
+  secret: ""
+  key: url
+  # How long ended jobs are kept. Usage by user and queue is kept for ever.
+  days: 400
+
 # One replica schedules, the others stand by, and all answer HTTP. The webhook has as many replicas.
 replicaCount: 2
 serviceAccount: moorage

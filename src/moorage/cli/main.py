@@ -14,6 +14,7 @@ COMMANDS = {
     "jobs": ("listings", "List jobs."),
     "queues": ("listings", "Show who has what in each queue."),
     "why": ("listings", "Say why a job waits."),
+    "usage": ("usage", "Show who used how many GPU-hours."),
     "logs": ("control", "Print a job's output."),
     "wait": ("control", "Wait for a job and exit with its status."),
     "cancel": ("control", "Cancel jobs."),

@@ -11,6 +11,7 @@ from moorage.cli.output import plain
 from moorage.host.api.protocol import ServerInfo
 from moorage.host.api.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, MAX_GRACE_SECONDS, Settings
 from moorage.host.client.options import read_bytes
+from moorage.model.history import KEEP_DAYS as HISTORY_DAYS
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
 from moorage.server.http.settings import Listen
 
@@ -54,6 +55,12 @@ def _log_limit(text: str) -> int:
     help="Remove a job and its logs this long after its end.",
 )
 @click.option(
+    "--history-days",
+    type=click.FloatRange(1, 36_500),
+    metavar="DAYS",
+    help=f"Keep ended jobs in the history this long. It is remembered.  [default: {HISTORY_DAYS}]",
+)
+@click.option(
     "--log-limit",
     type=_log_limit,
     default=round_quantity(LOG_LIMIT_BYTES * UNIT, MEMORY),
@@ -82,6 +89,7 @@ def serve(
     grace: float,
     max_grace: float,
     keep_days: float,
+    history_days: float | None,
     log_limit: int,
     record: Path | None,
     listen: Listen,
@@ -103,14 +111,14 @@ def serve(
         from moorage.cli.serve_kubernetes import serve_kubernetes
 
         resize_address = host_and_port(resize_webhook, "--resize-webhook") if resize_webhook else None
-        serve_kubernetes(listen=listen, record=record, leader_elect=leader_elect, resize_address=resize_address)
+        serve_kubernetes(listen, record, leader_elect, resize_address, history_days)
     else:
         # Links are left as they are, so that pointing one at another file counts as an edit.
         config, topology = (file and str(Path(file).absolute()) for file in (config, topology))
-        _serve_host(Settings(config, topology, grace, keep_days, log_limit, max_grace), listen, record)
+        _serve_host(Settings(config, topology, grace, keep_days, log_limit, max_grace), listen, record, history_days)
 
 
-def _serve_host(settings: Settings, listen: Listen, record: Path | None) -> None:
+def _serve_host(settings: Settings, listen: Listen, record: Path | None, history_days: float | None) -> None:
     import asyncio
     import logging
 
@@ -127,4 +135,4 @@ def _serve_host(settings: Settings, listen: Listen, record: Path | None) -> None
     state = state_dir()
     main.take_lock(state)
     web = functools.partial(serving, listen=listen)
-    asyncio.run(main.serve(state, settings, ready, web=web, record=record))
+    asyncio.run(main.serve(state, settings, ready, web=web, record=record, history_days=history_days))

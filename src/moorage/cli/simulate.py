@@ -136,20 +136,27 @@ def _prepare_report(simulation: Simulation, path: str) -> AfterRun:
 
 def _prepare_server(simulation: Simulation, listen: Listen) -> AfterRun:
     import asyncio
+    from pathlib import Path
+    from tempfile import TemporaryDirectory
 
+    from moorage.accounting.history import History
     from moorage.runtime.loop import Runtime, stop_signal
     from moorage.server.app import serving
     from moorage.server.telemetry.observer import Observer
 
     engine = simulation.engine
-    observer = Observer(engine)
-    simulation.before_instant = observer.advance
-    simulation.listeners.append(observer)
+    runtime = Runtime(engine, lambda: engine.now)  # Nothing runs it, so the state stays as it is.
+    directory = click.get_current_context().with_resource(TemporaryDirectory(prefix="moorage-"))
+    history = History(runtime, Path(directory, "history.sqlite"), keep_days=1e9)
+    observer = Observer(runtime, times_slices=False)
+    history.start()
+    simulation.before_instant = history.advance
+    simulation.listeners += observer, history
 
     async def serve() -> None:
         stopped = stop_signal()
-        # Nothing runs this runtime, so the state stays as it is.
-        async with serving(Runtime(engine, lambda: engine.now), listen, DriverInfo(kind="simulation"), observer) as url:
+        await history.flush(patience=None)
+        async with serving(runtime, history, listen, DriverInfo(kind="simulation"), observer) as url:
             click.echo(f"Serving the state at {format_time(engine.now)} on {url} (Ctrl-C ends it)", err=True)
             await stopped.wait()
 

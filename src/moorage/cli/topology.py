@@ -1,6 +1,6 @@
 """`moorage topology`: draw a machine."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from moorage.devices.links import nvlinks, shared_bridges
 from moorage.model.errors import MoorageError
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
 from moorage.model.resources import Resources
-from moorage.model.text.wording import counted
+from moorage.model.text.wording import counted, number_ranges
 from moorage.model.topology import Device, NumaNode, is_gpu
 
 TreeNode = tuple[str, list["TreeNode"]]
@@ -91,7 +91,7 @@ def _labels(hardware: Hardware) -> dict[str, str]:
 def _describe_node(node: NumaNode) -> str:
     cpus = "no CPUs"
     if node.cores:
-        cpus = f"CPUs {_ranges(cpu for core in node.cores for cpu in core)} in {counted(len(node.cores), 'core')}"
+        cpus = f"CPUs {number_ranges(cpu for core in node.cores for cpu in core)} in {counted(len(node.cores), 'core')}"
     return f"NUMA node {node.id}: {cpus}, {round_quantity(node.memory * UNIT, MEMORY)}"
 
 
@@ -103,15 +103,10 @@ def _describe_device(device: Device, label: str) -> str:
         device.model,
         round_quantity(device.memory * UNIT, MEMORY) if device.memory else "",
         device.id if device.id != label else "",
-        f"on NUMA nodes {_ranges(device.numa)}" if len(device.numa) > 1 else "",
+        f"on NUMA nodes {number_ranges(device.numa)}" if len(device.numa) > 1 else "",
         "" if device.healthy else "UNHEALTHY",
     )
     return "  ".join(filter(None, facts))
-
-
-def _ranges(numbers: Iterable[int]) -> str:
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda n: n[1] - n[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _print_links(hardware: Hardware) -> None:

@@ -67,6 +67,7 @@ class Driver:
         self._election = Election(client, cluster.namespace, self._leadership) if leader_elect else None
         self._is_leader = False
         self._when_ready: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        self._when_leading: list[Callable[[], Coroutine[Any, Any, None]]] = []
         self._names: frozenset[str] = frozenset()
         self._reconciling = asyncio.Lock()
         self._pause = SchedulingPause(runtime)
@@ -95,6 +96,7 @@ class Driver:
         self._pod_groups = PodGroupStatus(cluster, catalog, writer, events, self._serves)
         self.resize_quota = ResizeQuota(runtime.engine, self._reconciler.records, self._serves)
         runtime.listeners.append(self._on_decisions)
+        runtime.warnings.append(lambda: filter(None, [self._configuration.error]))
 
     def task_tags(self, job: str, task: str) -> Mapping[str, str]:
         record = self._jobs.find(job, task)
@@ -103,6 +105,10 @@ class Driver:
     def run_when_ready(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Have `work` run in the background once the engine has the whole cluster, on a standby too."""
         self._when_ready.append(work)
+
+    def run_when_leading(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Have `work` run in the background once this replica leads and its engine is up to date."""
+        self._when_leading.append(work)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set. Raises MoorageError if it cannot start, or if it loses the leader election."""
@@ -153,6 +159,8 @@ class Driver:
             self._apply(checkpoint.engine)
         log.info("leading: %d nodes, %d pods", len(cluster.nodes.items), len(self._reconciler.records))
         self._is_leader = True
+        for work in self._when_leading:
+            spawn(work())
         for part in self._runtime, self._binder, self._status, self._autoscaler_pods, self._node_protector:
             spawn(part.run())
         spawn(self._pod_groups.run())

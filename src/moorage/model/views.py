@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from moorage.model.decisions import Preempt
+from moorage.model.events import Outcome
 from moorage.model.reasons import Explanation, JobState, TaskState
 from moorage.model.resources import Limit, Resources
 from moorage.model.topology import TopologyPolicy
@@ -24,6 +25,8 @@ class Page(Struct, Generic[T], frozen=True):
     items: list[T]
     total: int
     offset: int
+    exact: bool = True
+    """False if counting stopped early, so that `total` is a lower bound. It grows with `offset`."""
 
 
 class PartitionView(View, frozen=True):
@@ -35,6 +38,12 @@ class PartitionView(View, frozen=True):
     running_jobs: int
     running_tasks: int
     waiting_tasks: int
+
+
+class ParentLimit(View, frozen=True):
+    queue: str
+    left: int
+    """In thousandths."""
 
 
 class QueueView(View, frozen=True):
@@ -53,6 +62,8 @@ class QueueView(View, frozen=True):
     waiting_tasks: int
     admitted_jobs: int = 0
     """Those that count against `max_jobs`: the running ones, and those that have run and now wait again."""
+    limited_by: dict[str, ParentLimit] = {}
+    """By resource type, where a maximum above the queue leaves it less than its own does."""
 
 
 class JobView(View, frozen=True):
@@ -73,6 +84,17 @@ class JobView(View, frozen=True):
     name: str | None
     """The name that the user gave the job, if it differs from the id."""
     message: str | None
+
+
+class JobReport(JobView, frozen=True):
+    """A job with what its driver and the history know of its end."""
+
+    outcome: Outcome | None = None
+    exit_status: int | None = None
+    """Only a host gives one for the whole job."""
+    completed: int = 0
+    failed: int = 0
+    """These two count tasks. In a list they are 0 until the job has ended."""
 
 
 class TaskView(View, frozen=True):
@@ -99,6 +121,7 @@ class Holder(View, frozen=True):
     queue: str | None
     amount: float
     """A share of the device, or a number of CPUs."""
+    cpus: tuple[int, ...] = ()
 
 
 class NumaView(View, frozen=True):
@@ -117,6 +140,8 @@ class DeviceView(View, frozen=True):
     memory: int
     model: str
     holders: tuple[Holder, ...]
+    number: int = 0
+    """Among the node's devices of its resource type, in PCI order and from 0."""
 
 
 class GpuCount(View, frozen=True):
@@ -125,6 +150,12 @@ class GpuCount(View, frozen=True):
     free: int
     """Whole GPUs that a new task could get."""
     failed: int
+
+
+class GpuModelView(GpuCount, frozen=True):
+    nodes: int
+    nodes_by_free: dict[int, int]
+    """How many nodes have each number of whole GPUs free."""
 
 
 class NodeView(View, frozen=True):
@@ -142,6 +173,15 @@ class NodeView(View, frozen=True):
     devices: tuple[DeviceView, ...]
     reserved_for: str | None
     gpus: tuple[GpuCount, ...] = ()
+
+
+class Sample(View, frozen=True):
+    """How a partition was used from `at` until the next sample."""
+
+    at: float
+    capacity: Resources
+    used: dict[str, Resources]
+    """By queue. Idle queues are left out, and so are the deepest of very many."""
 
 
 class Start(View, frozen=True):

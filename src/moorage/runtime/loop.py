@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Decision
@@ -36,6 +36,8 @@ class Runtime:
         self.engine = engine
         self.listeners: list[Listener] = []
         self.outcomes = Outcomes()
+        self.warnings: list[Callable[[], Iterable[str]]] = []
+        """Each gives what an operator should see on every page, such as why a configuration was refused."""
         self._clock = clock or SteadyClock()
         self._paused = False
         self._wake = asyncio.Event()

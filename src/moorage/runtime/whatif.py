@@ -1,11 +1,12 @@
 """Asks a forked copy of a live engine what would happen."""
 
 import asyncio
+import time
 
 from moorage.engine import preview
 from moorage.engine.views.jobs import cost_of_explaining
 from moorage.model.events import Submit
-from moorage.model.reasons import Explanation
+from moorage.model.reasons import Cause, Explanation
 from moorage.model.views import ConfigPreview, DryRun
 from moorage.runtime.forked import ForkedCall, run_forked
 from moorage.runtime.loop import Runtime
@@ -14,6 +15,7 @@ CONFIG_HORIZON = 86_400.0
 JOB_HORIZON = 30 * 86_400.0
 _MAX_RECORDS_WITHOUT_FORK = 5000
 """Reading more records than this would hold up scheduling for longer than making a copy does."""
+_SECONDS_FOR_CAUSES = 0.3
 
 
 class Explainer:
@@ -30,6 +32,20 @@ class Explainer:
                 return explanation
         async with self._one_at_a_time:
             return await run_forked(lambda: preview.explain_at(engine, job, self._runtime.now(), look_ahead=True))
+
+    async def causes(self, jobs: list[str]) -> dict[str, Cause]:
+        """The binding cause of each job that waits. Jobs that there is no time for are left out."""
+        engine = self._runtime.engine
+
+        def find() -> dict[str, Cause]:
+            deadline = time.thread_time() + _SECONDS_FOR_CAUSES
+            explanations = (engine.explain(job) for job in jobs if time.thread_time() < deadline)
+            return {each.job: each.waits[0].cause for each in explanations if each and each.waits}
+
+        if sum(cost_of_explaining(engine, job) for job in jobs) <= _MAX_RECORDS_WITHOUT_FORK:
+            return find()
+        async with self._one_at_a_time:
+            return await run_forked(find)
 
 
 async def preview_config(runtime: Runtime, yaml: str, horizon: float = CONFIG_HORIZON) -> ConfigPreview:

@@ -11,6 +11,8 @@ from importlib import import_module
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from moorage.accounting.database import HistoryError
+from moorage.accounting.history import History
 from moorage.model.codec import encoder
 from moorage.model.errors import MoorageError
 from moorage.runtime.forked import Busy
@@ -41,7 +43,11 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serving(
-    runtime: Runtime, listen: Listen, driver: DriverInfo | None = None, observer: Observer | None = None
+    runtime: Runtime,
+    history: History,
+    listen: Listen,
+    driver: DriverInfo | None = None,
+    observer: Observer | None = None,
 ) -> AsyncIterator[str]:
     """Serve until the block exits, and yield the server's URL.
 
@@ -49,9 +55,9 @@ async def serving(
     """
     driver = driver or DriverInfo()
     authenticator = Authenticator(listen, driver)
-    observer = observer or Observer(runtime.engine, runtime.outcomes)
+    observer = observer or Observer(runtime)
     application = web.Application(middlewares=[_middleware(authenticator)], client_max_size=MAX_BODY_BYTES)
-    application[QUERY_SERVICE] = QueryService(runtime, driver, observer)
+    application[QUERY_SERVICE] = QueryService(runtime, driver, observer, history)
     application.on_response_prepare.append(_add_security_headers)
     application.add_routes([web.get(probe, _probe) for probe in _PROBES])
     application.add_routes([web.get(path, _scrape) for path in METRICS_PATHS])
@@ -65,12 +71,10 @@ async def serving(
     with _bind(listen) as listener:
         await runner.setup()
         runtime.listeners.append(observer)
-        sampling = asyncio.create_task(observer.follow(runtime.now))
         try:
             await web.SockSite(runner, listener).start()
             yield _url(listener)
         finally:
-            sampling.cancel()
             runtime.listeners.remove(observer)
             await runner.cleanup()
 
@@ -130,6 +134,8 @@ def _middleware(authenticator: Authenticator) -> Middleware:
             return await _error_response(request, 404, "There is nothing at this address")
         except HttpError as error:
             return await _error_response(request, error.status, str(error))
+        except HistoryError as error:
+            return await _error_response(request, 503, str(error))
         except MoorageError as error:
             return await _error_response(request, 429 if isinstance(error, Busy) else 400, str(error))
         except ConnectionError:

@@ -184,7 +184,9 @@ class Lab:
 
     def start_scheduler(self, *options, **environment):
         """Start `moorage serve --kubernetes` as the chart's ServiceAccount. It is not yet ready when this returns."""
-        return self.track(Scheduler(options, self.log_path("moorage"), self.environment | environment))
+        log_path = self.log_path("moorage")
+        state = {"MOORAGE_STATE_DIR": str(log_path.with_suffix(".state"))}  # Like a pod, it starts with none.
+        return self.track(Scheduler(options, log_path, self.environment | state | environment))
 
     def resize_option(self):
         """The option with which a scheduler answers where the API server asks about resizes. One at a time can."""

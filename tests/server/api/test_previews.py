@@ -66,7 +66,7 @@ def test_a_preview_is_bounded_in_length_and_in_work(empty, monkeypatch):
 
 
 def test_previews_at_once_are_limited(empty, monkeypatch):
-    monkeypatch.setattr(forked, "MAX_SECONDS", 0)
+    monkeypatch.setattr(forked, "MAX_FORKS", 0)
     assert empty.request("/api/v1/previews/config", TWO_TEAMS).status == 429
 
 

@@ -1,42 +1,13 @@
 """The pages in a real browser."""
 
 import re
-import shutil
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from moorage.server.http.settings import Listen
 from tests.server.support.harness import TWO_TEAMS, Server, config, gpu_node, job
-from tests.support import require
 
-TIMEOUT_MS = 60_000
 MARKUP = "<img src=x onerror=alert(1)>\"'&{{7*7}}\x1b[31m"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    require(chromium, "chromium")
-    expect.set_options(timeout=TIMEOUT_MS)
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
-
-
-@pytest.fixture
-def page(browser):
-    """A script that fails, or anything that is refused or loaded from outside, fails the test."""
-    errors = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(TIMEOUT_MS)
-        page.on("pageerror", errors.append)
-        page.on("dialog", errors.append)
-        page.on("console", lambda message: "Security Policy" in message.text and errors.append(message.text))
-        page.on("request", lambda request: "127.0.0.1" in request.url or errors.append(request.url))
-        yield page
-    assert errors == []
 
 
 def test_from_the_queues_to_why_a_job_waits_and_who_holds_the_gpus(page, busy):

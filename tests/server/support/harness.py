@@ -5,9 +5,12 @@ import http.client
 import json
 import threading
 from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from moorage.accounting.history import History
 from moorage.engine.engine import Engine
 from moorage.model.codec import event_from
 from moorage.model.decisions import Preempt
@@ -65,20 +68,21 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, listen=ANY_PORT, driver=None):
-        self.now = 0.0
+    def __init__(self, listen=ANY_PORT, driver=None, database=None, now=0.0):
+        """`database` is where the history goes, by default a new file."""
+        self.now = now
         self.victims_leave = True
         self.engine = Engine()
-        self.observer = Observer(self.engine)
         self.runtime = Runtime(self.engine, lambda: self.now)
+        self.observer = Observer(self.runtime)
         self._loop = asyncio.new_event_loop()
         self._stack = AsyncExitStack()
+        database = database or Path(self._stack.enter_context(TemporaryDirectory()), "history.sqlite")
+        self.history = History(self.runtime, database)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         try:
-            self.url = self._await(
-                self._stack.enter_async_context(serving(self.runtime, listen, driver, self.observer))
-            )
+            self.url = self._await(self._serve(listen, driver))
         except MoorageError:
             self.__exit__()
             raise
@@ -91,6 +95,11 @@ class Server:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    async def _serve(self, listen, driver):
+        await self._stack.enter_async_context(self.history.running())
+        self.history.start()
+        return await self._stack.enter_async_context(serving(self.runtime, self.history, listen, driver, self.observer))
 
     def _await(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(120)
@@ -108,12 +117,12 @@ class Server:
     def _settle(self, until):
         while (due := self.engine.next_wakeup(housekeeping=True)) is not None and due <= until:
             self.now = max(due, self.now)
-            self.observer.advance(self.now)
+            self.history.sample_if_due(self.now)
             for decision in self.runtime.apply(Slice(at=self.now)):
                 if isinstance(decision, Preempt) and self.victims_leave:
                     self.runtime.apply(Requeue(at=self.now, job=decision.job, task=decision.task))
         self.now = until
-        self.observer.advance(until)
+        self.history.sample_if_due(until)
 
     def connect(self):
         return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=60)

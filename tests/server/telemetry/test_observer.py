@@ -1,6 +1,5 @@
 """What the server remembers stays bounded, and agrees with the engine."""
 
-import asyncio
 import json
 import random
 import re
@@ -8,43 +7,9 @@ import subprocess
 from collections import Counter
 
 from moorage.engine.engine import Engine
-from moorage.model.codec import event_from
-from moorage.model.resources import NOTHING, Resources
-from moorage.runtime.loop import Runtime
 from moorage.server.api.client import Remote
-from moorage.server.telemetry import observer, timeline
-from moorage.server.telemetry.timeline import Sample, Timeline
-from tests.server.support.harness import GPU, TWO_TEAMS, Server, config, gpu_node, job
+from tests.server.support.harness import GPU, TWO_TEAMS, config, gpu_node, job
 from tests.support import MOORAGE
-
-
-def test_a_long_timeline_is_thinned_but_keeps_its_span_and_its_plateaus():
-    timeline, plateau = Timeline(), range(20_000, 40_000)
-    for second in range(100_000):
-        timeline.add(Sample(second, NOTHING, {"root": Resources({"vcore": 7 if second in plateau else second})}))
-    samples = timeline.since(0)
-    assert len(samples) < 2000
-    assert samples[0].at == 0
-    assert [sample.at for sample in timeline.since(99_900)] == list(range(99_900, 100_000))
-    assert timeline.since(30_000)[0].used["root"]["vcore"] == 7
-
-
-def test_a_live_engine_is_sampled_after_it_changes_and_not_while_it_is_idle(monkeypatch):
-    monkeypatch.setattr(observer, "SAMPLE_SECONDS", 0)
-
-    async def watch():
-        runtime = Runtime(Engine())
-        watcher, samples = observer.Observer(runtime.engine), []
-        monkeypatch.setattr(Timeline, "add", lambda _, sample: samples.append(sample))
-        runtime.listeners.append(watcher)
-        following = asyncio.create_task(watcher.follow(runtime.now))
-        runtime.apply(event_from(gpu_node("node1") | {"at": runtime.now()}))
-        for _ in range(50):
-            await asyncio.sleep(0)
-        following.cancel()
-        return samples
-
-    assert [sample.capacity["vcore"] for sample in asyncio.run(watch())] == [16_000]
 
 
 def test_under_random_events_every_route_answers_and_leaves_no_trace(empty):
@@ -71,7 +36,16 @@ def test_under_random_events_every_route_answers_and_leaves_no_trace(empty):
         empty.apply(rng.choice(makers)(), at=empty.now + rng.choice([0, 1, 20]))
         if step % 10 == 0:
             listed = [f"/jobs/{each['id']}" for each in empty.get("/api/v1/jobs")["items"]]
-            for path in "/", "/jobs", "/nodes", "/evictions", "/metrics", "/debug/fullstatedump", *listed:
+            for path in (
+                "/",
+                "/jobs",
+                "/nodes",
+                "/evictions",
+                "/usage?by=job",
+                "/metrics",
+                "/debug/fullstatedump",
+                *listed,
+            ):
                 assert empty.request(path).status == 200, (step, path)
     empty.apply(*({"type": "cancel", "job": name} for name in names))
     empty.apply(at=empty.now + 60)
@@ -110,18 +84,6 @@ def test_a_simulation_is_served_as_it_stood(tmp_path):
         finally:
             process.terminate()
     assert process.returncode == 0
-
-
-def test_only_the_latest_evictions_and_the_highest_queues_are_remembered(monkeypatch):
-    monkeypatch.setattr(observer, "EVICTIONS_KEPT", 1)
-    monkeypatch.setattr(timeline, "MAX_QUEUES", 2)
-    with Server() as server:
-        server.apply(config(TWO_TEAMS), gpu_node("node1"), job("sweep", count=4))
-        server.apply(job("train", "root.team-b", gpus=2), at=10)
-        server.apply(at=100)
-        assert server.observer.counters.evictions.total() == 2
-        assert server.get("/api/v1/evictions")["total"] == 1
-        assert list(server.get("/api/v1/usage")[-1]["used"]) == ["root", "root.team-a"]
 
 
 def test_a_victim_holds_its_gpus_through_its_grace_period_and_no_more_than_all_are_in_use(empty):

@@ -137,4 +137,4 @@ def test_the_debug_routes_are_where_the_redirects_point(busy):
     dump, stack = (busy.request(f"/ws/v1/{name}") for name in ("fullstatedump", "stack"))
     assert dump.status == stack.status == 301
     assert len(busy.get(dump.headers["Location"])["applications"]) == 4
-    assert b"observer.py" in busy.request(stack.headers["Location"]).body
+    assert b"history.py" in busy.request(stack.headers["Location"]).body

@@ -87,18 +87,19 @@ spec:
     matchLabels: {app.kubernetes.io/name: {{ last . }}}
 {{- end }}
 
+{{/* It ends with env, so that a container can add to that. */}}
 {{- define "moorage.container" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  readOnlyRootFilesystem: true
 env:
   - name: NAMESPACE
     valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
   - name: POD_NAME
     valueFrom: {fieldRef: {fieldPath: metadata.name}}
-securityContext:
-  allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL]}
-  readOnlyRootFilesystem: true
 {{- end }}
 
 {{/* Takes (list $ PATH). The webhook writes caBundle itself. */}}

@@ -1,14 +1,23 @@
 {{ include "moorage.deployment" (list $ "moorage" "scheduler") }}
-      {{- with .Values.ldapSecret }}
       volumes:
+        - {name: state, emptyDir: {}}
+      {{- with .Values.ldapSecret }}
         - {name: ldap, secret: {secretName: {{ . | quote }}}}
       {{- end }}
       containers:
         - name: scheduler
           {{- include "moorage.container" . | nindent 10 }}
+            - {name: MOORAGE_STATE_DIR, value: /var/lib/moorage/state}
+            {{- with (.Values.history).secret }}
+            - name: MOORAGE_HISTORY_URL
+              valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: {{ $.Values.history.key | default "url" | quote }}}}
+            {{- end }}
           args:
             - serve
             - --kubernetes
+            {{- with (.Values.history).days }}
+            - --history-days={{ . }}
+            {{- end }}
             - --listen={{ .Values.listenAddress }}:9080
             {{- if .Values.insecureNoAuth }}
             - --insecure-no-auth
@@ -38,8 +47,9 @@
             periodSeconds: 5
             timeoutSeconds: 5
           resources: {{ toJson .Values.resources }}
-          {{- if .Values.ldapSecret }}
           volumeMounts:
+            - {name: state, mountPath: /var/lib/moorage}
+          {{- if .Values.ldapSecret }}
             - {name: ldap, mountPath: /run/secrets/ldap, readOnly: true}
           {{- end }}
 ---

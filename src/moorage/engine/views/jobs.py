@@ -64,6 +64,12 @@ class JobReader(Struct, frozen=True, gc=False):
         return bool(job.entries_by_class) or next(iter(job.tasks.values())).state in UNSTARTED
 
     @property
+    def is_running(self) -> bool:
+        """Whether a task of it runs now. Its state stays `running` while it waits again after an eviction."""
+        job = self.record
+        return isinstance(job, Job) and bool(job.used) and any(task.state in STARTED for task in job.tasks.values())
+
+    @property
     def has_placeholders(self) -> bool:
         return isinstance(self.record, Job) and bool(self.record.placeholders)
 
@@ -106,7 +112,7 @@ class JobReader(Struct, frozen=True, gc=False):
             partition=self.partition.policy.name,
             queue=self.queue,
             user=job.user,
-            state=job.state,
+            state="failed" if live and live.failed and not live.tasks else job.state,
             submitted=job.submitted,
             started=min(starts, default=None),
             ended=_end_of(job),

@@ -16,6 +16,7 @@ from moorage.engine.views.tasks import TaskReader
 from moorage.model.events import SetForeign
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
+from moorage.model.text.wording import natural_key
 from moorage.model.topology import is_gpu
 from moorage.model.views import DeviceView, GpuCount, Holder, NodeView, NumaView
 
@@ -138,9 +139,13 @@ def _hardware(node: Node, machine: Machine) -> tuple[tuple[NumaView, ...], tuple
         if grant.devices:
             for device, amount in machine.used(grant.load).items():
                 on_device[device].append(Holder(*who, amount / UNIT))
-        homes = (zone.id for cpu in grant.cpus for zone in layout.zones if zone.slots >> layout.cpu_slots[cpu] & 1)
-        for home, cpus in Counter(homes).items():
-            on_numa[home].append(Holder(*who, cpus))
+        for zone in layout.zones if grant.cpus else ():
+            if cpus := tuple(cpu for cpu in grant.cpus if zone.slots >> layout.cpu_slots[cpu] & 1):
+                on_numa[zone.id].append(Holder(*who, len(cpus), cpus))
+    numbers, counts = {}, Counter[str]()
+    for each in sorted(layout.devices, key=lambda device: (device.address, natural_key(device.id))):
+        numbers[each.id] = counts[each.resource]
+        counts[each.resource] += 1
     return (
         tuple(
             NumaView(
@@ -153,7 +158,7 @@ def _hardware(node: Node, machine: Machine) -> tuple[tuple[NumaView, ...], tuple
             for numa, zone in zip(layout.numa, layout.zones, strict=True)
         ),
         tuple(
-            DeviceView(d.id, d.resource, d.numa, d.healthy, d.memory, d.model, tuple(on_device[d.id]))
+            DeviceView(d.id, d.resource, d.numa, d.healthy, d.memory, d.model, tuple(on_device[d.id]), numbers[d.id])
             for d in layout.devices
         ),
     )

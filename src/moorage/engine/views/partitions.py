@@ -10,6 +10,7 @@ from moorage.engine.engine import Engine
 from moorage.engine.explain.causes import job_limit_cause, quota_cause
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.plan import Plan
+from moorage.engine.vectors import Lanes
 from moorage.engine.views.jobs import JobReader
 from moorage.engine.views.nodes import NodeReader, used_vector
 from moorage.engine.views.queues import QueueReader, QueueTotals
@@ -17,6 +18,9 @@ from moorage.engine.views.tasks import TaskReader
 from moorage.model.reasons import Cause, JobState
 from moorage.model.resources import Resources
 from moorage.model.views import NodeView, PartitionView, QueueView
+
+_unpack = lru_cache(maxsize=1024)(Lanes.unpack)
+"""Successive samples of the queues mostly hold the same amounts, and share them."""
 
 
 class PartitionReader:
@@ -62,10 +66,10 @@ class PartitionReader:
 
     def used_by_queue(self, most: int) -> dict[str, Resources]:
         """The root and the queues that use anything. Of more than `most`, the deepest are left out."""
-        queues, unpack = [self.record.tree.root], lru_cache(self.record.lanes.unpack)
+        queues = [self.record.tree.root]
         for queue in queues:
             queues += islice(filter(self._totals.used, queue.children.values()), most - len(queues))
-        return {queue.path: unpack(self._totals.used(queue)) for queue in queues}
+        return {queue.path: _unpack(self.record.lanes, self._totals.used(queue)) for queue in queues}
 
     def live_jobs(self) -> list[JobReader]:
         """In the order of submission."""
@@ -82,10 +86,6 @@ class PartitionReader:
     def job_states(self, past: bool = False) -> Counter[JobState]:
         """Of the live jobs, or of the past ones."""
         return Counter(map(attrgetter("state"), (self.record.past if past else self.record.jobs).values()))
-
-    @property
-    def admitted_jobs(self) -> int:
-        return self.record.tree.root.running_jobs
 
     @property
     def allocated_tasks(self) -> int:
@@ -139,3 +139,8 @@ class PartitionReader:
 
 def read_partitions(engine: Engine) -> list[PartitionReader]:
     return list(map(PartitionReader, engine.partitions.values()))
+
+
+def admitted_jobs(engine: Engine) -> int:
+    """Those that have started and still have tasks."""
+    return sum([partition.tree.root.running_jobs for partition in engine.partitions.values()])

@@ -16,8 +16,9 @@ from moorage.engine.vectors import Vector
 from moorage.engine.views.jobs import JobReader
 from moorage.engine.views.tasks import STARTED
 from moorage.model.reasons import JobState
-from moorage.model.resources import Limit, Resources
-from moorage.model.views import QueueView
+from moorage.model.resources import NOTHING, Limit, Resources
+from moorage.model.text.wording import natural_key
+from moorage.model.views import ParentLimit, QueueView
 
 
 class QueueReader(Struct, frozen=True, gc=False):
@@ -60,6 +61,12 @@ class QueueReader(Struct, frozen=True, gc=False):
     def walk(self) -> Iterator["QueueReader"]:
         """It and those below it, each after its parent."""
         return (QueueReader(self.partition, queue) for queue in self.record.walk())
+
+    def walk_by_name(self) -> Iterator["QueueReader"]:
+        """Like `walk`, with each queue's children in the order of their names."""
+        yield self
+        for child in sorted(self.children(), key=lambda child: natural_key(child.path)):
+            yield from child.walk_by_name()
 
     def jobs(self) -> list[JobReader]:
         return [JobReader(self.partition, job) for job in self.record.jobs.values()]
@@ -111,7 +118,18 @@ class QueueTotals:
             running_jobs=max(0, queue.running_jobs - self._stopped_jobs[queue]),
             waiting_tasks=tasks[queue],
             admitted_jobs=queue.running_jobs,
+            limited_by=self._parent_limits(queue),
         )
+
+    def _parent_limits(self, queue: Queue) -> dict[str, ParentLimit]:
+        tightest: dict[str, ParentLimit] = {}
+        for level in queue.path_to_root[:-1]:
+            used = self._partition.lanes.unpack(self.used(level)) if level.max else NOTHING
+            for name, bound in level.max.items():
+                left = max(0, bound - used.get(name, 0))
+                if name not in tightest or left < tightest[name].left:
+                    tightest[name] = ParentLimit(level.path, left)
+        return {name: limit for name, limit in tightest.items() if limit.queue != queue.path}
 
     @cached_property
     def _waiting(self) -> tuple[Counter[Queue], Counter[Queue]]:
@@ -143,7 +161,8 @@ class QueueTotals:
 def queue_views(engine: Engine) -> Iterator[QueueView]:
     """Every queue, each after its parent."""
     for partition in engine.partitions.values():
-        yield from map(QueueTotals(partition).view, partition.tree.root.walk())
+        totals = QueueTotals(partition)
+        yield from (totals.view(queue.record) for queue in QueueReader(partition, partition.tree.root).walk_by_name())
 
 
 def _need_by_queue(tasks: list[Task]) -> dict[Queue, Vector]:

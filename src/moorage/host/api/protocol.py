@@ -26,6 +26,7 @@ from moorage.host.api.jobs import (
     TimeLimit,
 )
 from moorage.model.events import Name, Priority, Seconds
+from moorage.model.history import TraceQuery, UsageQuery
 from moorage.model.reasons import Explanation
 
 T = TypeVar("T")
@@ -169,6 +170,14 @@ class ListQueues(BaseCall, frozen=True):
     pass
 
 
+class GetUsage(BaseCall, frozen=True):
+    query: UsageQuery
+
+
+class GetTrace(BaseCall, frozen=True):
+    query: TraceQuery
+
+
 class PreviewConfig(BaseCall, frozen=True):
     yaml: str
     horizon: Seconds
@@ -195,6 +204,8 @@ Call = (
     | DrainMachine
     | ResumeMachine
     | ListQueues
+    | GetUsage
+    | GetTrace
     | PreviewConfig
 )
 

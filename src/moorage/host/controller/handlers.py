@@ -69,6 +69,10 @@ class RequestHandlers:
                 await self._control.drain_or_resume(caller, call)
             case protocol.ListQueues():
                 return list(queue_views(self._runtime.engine))
+            case protocol.GetUsage(query):
+                return await self._parts.history.usage(query)
+            case protocol.GetTrace(query):
+                return await self._parts.history.trace(query)
             case protocol.DryRunJob(request):
                 return await self._dry_run(caller, request)
             case protocol.PreviewConfig(yaml, horizon):

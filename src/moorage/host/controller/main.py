@@ -7,8 +7,10 @@ import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
+from moorage.accounting.history import History
 from moorage.engine.engine import Engine
 from moorage.host.api.paths import STATE_VARIABLE, SYSTEM_DIR, try_lock
 from moorage.host.api.protocol import ServerInfo, Shutdown
@@ -19,6 +21,7 @@ from moorage.host.controller.config_watch import ConfigWatcher
 from moorage.host.controller.drains import Drains
 from moorage.host.controller.driver import Driver
 from moorage.host.controller.handlers import RequestHandlers
+from moorage.host.controller.history_import import ended_since
 from moorage.host.controller.identities import Identities
 from moorage.host.controller.parts import Parts
 from moorage.host.controller.recovery import recover
@@ -36,7 +39,7 @@ from moorage.runtime.recording import Recorder
 IDLE_SECONDS = 60
 OPEN_FILES = 65_536
 
-Web = Callable[[Runtime], AbstractAsyncContextManager[str]]
+Web = Callable[[Runtime, History], AbstractAsyncContextManager[str]]
 """Serves HTTP while it is entered, and gives its address."""
 
 log = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ async def serve(
     *,
     web: Web | None = None,
     record: Path | None = None,
+    history_days: float | None = None,
     idle_seconds: float = IDLE_SECONDS,
 ) -> None:
     """Schedule until SIGTERM or SIGINT. The caller holds the state's lock.
@@ -85,7 +89,8 @@ async def serve(
         runtime = Runtime(Engine(config_watcher.load()))
         if record:
             runtime.listeners.append(stack.enter_context(closing(Recorder(record, runtime.engine))))
-        url = await stack.enter_async_context(web(runtime)) if web else None
+        history = await stack.enter_async_context(History(runtime, state / "history.sqlite", history_days).running())
+        url = await stack.enter_async_context(web(runtime, history)) if web else None
 
         subtree = claim_subtree(own_cgroup())
         runs = stack.enter_context(closing(Runs(state, subtree)))
@@ -100,6 +105,7 @@ async def serve(
         unknown_runs = UnknownRuns(runtime, runs, machine)
         machine.report_node()
         drains.recover()
+        history.start(partial(ended_since, store, machine, runtime.engine.policy.main_partition.name))
         recover(runtime, store, runs, driver, unknown_runs, machine.gpus)
         await machine.refresh()
         confinement = describe_confinement(subtree)
@@ -110,7 +116,8 @@ async def serve(
             cap, drained = settings.grace_cap(), drains.is_machine_drained()
             return ServerInfo(os.getpid(), url, confinement, remarks, machine.name, cap, drained)
 
-        parts = Parts(settings, runtime, store, runs, machine, driver, drains, Identities(runtime.engine))
+        runtime.warnings.append(lambda: server_info().remarks)
+        parts = Parts(settings, runtime, history, store, runs, machine, driver, drains, Identities(runtime.engine))
         handlers = RequestHandlers(parts, server_info, stop.set if private else None)
         loops = [
             runtime.run(),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from moorage.accounting.history import History
 from moorage.host.api.jobs import Owner
 from moorage.host.api.settings import Settings
 from moorage.host.controller.drains import Drains
@@ -20,6 +21,7 @@ from moorage.runtime.loop import Runtime
 class Parts:
     settings: Settings
     runtime: Runtime
+    history: History
     store: Store
     runs: Runs
     machine: NodeMonitor

@@ -132,6 +132,9 @@ class Store:
                 self._db.execute("UPDATE jobs SET state = 'lost', ended = ? WHERE id = ?", (job.ended, job.id))
         return [stored for stored in found if not stored.job.ended]
 
+    def not_ended_before(self, moment: float) -> list[StoredJob]:
+        return list(self._select("ended IS NULL OR ended >= ? ORDER BY id", moment))
+
     def encoded_command(self, job: int) -> bytes:
         return self._value("SELECT CAST(command AS BLOB) FROM commands WHERE job = ?", job) or b""
 

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 class ConfigWatcher:
     def __init__(self, cluster: Cluster, apply: Apply, users: Users, events: EventRecorder) -> None:
         self.is_stale = False
+        self.error: str | None = None
+        """Why the ConfigMaps are not in force, if they are not."""
         self._cluster = cluster
         self._apply = apply
         self._users = users
@@ -70,11 +72,12 @@ class ConfigWatcher:
                 if isinstance(decision, RejectConfig):
                     raise MoorageError(decision.reason)
             self._users.resolver, self._resolver_kind = resolver, kind
-        self._cluster.settings = settings
+        self._cluster.settings, self.error = settings, None
         logging.getLogger("moorage").setLevel(settings.log_level)
 
     def _report_invalid(self, error: MoorageError) -> None:
         message = f"keeping the last good configuration: {error}"
         log.error("%s", message)
+        self.error = f"The configuration was refused, so the last good one stays in force: {error}"
         for config_map in self._cluster.config_maps().values():
             self._events.warn(config_map, "InvalidConfiguration", message)

@@ -21,7 +21,7 @@ from moorage.kubernetes.sync.records import MALFORMED, REJECTED, SKIPPED, Explan
 from moorage.kubernetes.sync.task_submitter import as_reported
 from moorage.kubernetes.sync.translator import Translator
 from moorage.kubernetes.sync.users import Users, claimed_user
-from moorage.model.events import End, RemoveForeign, RemoveNode, SetNode, Update
+from moorage.model.events import End, Outcome, RemoveForeign, RemoveNode, SetNode, Update
 
 MAX_APP_ID_LENGTH = 512
 
@@ -263,7 +263,8 @@ class Reconciler:
         if foreign:
             self._apply(RemoveForeign(at=0, id=foreign.id))
         if task and task.name and record.job:
-            self._apply(End(at=0, job=record.job.header.id, task=task.name, vacate=vacate and bool(task.role)))
+            vacate, outcome = vacate and bool(task.role), _outcome_of(record.pod)
+            self._apply(End(at=0, job=record.job.header.id, task=task.name, vacate=vacate, outcome=outcome))
 
     def _holds_resources_after_end(self, record: PodRecord) -> bool:
         is_allocated = record.task and record.job and record.pod.spec.node_name == record.node
@@ -293,6 +294,13 @@ def _placement_fields(node: Node) -> object:
 
 def _id_fits(pod: Pod) -> bool:
     return len(pod.metadata.annotations.get(labels.APP_ID, "")) <= MAX_APP_ID_LENGTH
+
+
+def _outcome_of(pod: Pod) -> Outcome | None:
+    """A kubelet marks a deleted pod as failed when it kills its containers."""
+    if pod.status.phase == "Succeeded":
+        return "completed"
+    return "cancelled" if pod.metadata.deletion_timestamp else "failed" if pod.status.phase == "Failed" else None
 
 
 def _will_be_replaced(pod: Pod) -> bool:

@@ -1,6 +1,8 @@
 """Plurals, counts and amounts, for the commands, the web pages and the reports."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 from moorage.model.quantity import MEMORY, UNIT, VCORE, round_quantity
 from moorage.model.topology import is_gpu
@@ -34,6 +36,19 @@ def describe_amounts(thousandths: Mapping[str, int]) -> str:
     return ", ".join(
         [describe_amount(amount, name) for name in gpus_first(thousandths) if (amount := thousandths[name])]
     )
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Sorts `node2` before `node10`."""
+    parts: list[str | int] = list(re.split(r"([0-9]{1,30})", name.casefold()))
+    parts[1::2] = map(int, parts[1::2])
+    return parts
+
+
+def number_ranges(numbers: Iterable[int]) -> str:
+    """Such as `0-3,8`."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda n: n[1] - n[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def gpus_first(resources: Iterable[str]) -> list[str]:

@@ -10,12 +10,13 @@ from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 import msgspec
+from msgspec.structs import asdict
 
 from moorage.model.codec import decoder
 from moorage.model.errors import MoorageError
+from moorage.model.history import Selection, TracePart, TraceQuery, UsageQuery, UsageReport
 from moorage.model.reasons import Explanation
-from moorage.model.views import MAX_PAGE, ConfigPreview, Page, QueueView
-from moorage.server.api.job_view import JobReport
+from moorage.model.views import MAX_PAGE, ConfigPreview, JobReport, Page, QueueView
 from moorage.server.http.settings import is_loopback
 
 T = TypeVar("T")
@@ -43,6 +44,17 @@ class Remote:
     def explanation(self, job: str) -> Explanation:
         return self._request(f"jobs/{quote(job, safe='')}/explanation", Explanation)
 
+    def usage(self, query: UsageQuery) -> UsageReport:
+        return self._request("usage/totals", UsageReport, **asdict(query) | _period(query))
+
+    def trace(self, query: TraceQuery) -> TracePart:
+        time, job = (query.after.submitted, query.after.job) if query.after else (None, None)
+        fields = {"user": query.user, "queue": query.queue, "nodes": int(query.nodes)} | _period(query)
+        return self._request("usage/trace", TracePart, after_time=time, after_job=job, **fields)
+
+    def warnings(self) -> list[str]:
+        return self._request("warnings", list[str])
+
     def preview(self, yaml: str, horizon: float) -> ConfigPreview:
         return self._request("previews/config", ConfigPreview, yaml.encode(), horizon=horizon)
 
@@ -54,7 +66,7 @@ class Remote:
             )
             items += page.items
             if not page.items or len(items) >= min(limit, page.total):
-                return Page(items[:limit], page.total, 0)
+                return Page(items[:limit], page.total, 0, page.exact)
 
     def _request(self, path: str, kind: type[T], body: bytes | None = None, /, **query: object) -> T:
         encoded = urlencode({name: value for name, value in query.items() if value is not None})
@@ -80,3 +92,7 @@ class Remote:
             return decoder(_ErrorBody).decode(error.read()).message
         except msgspec.DecodeError:
             return f"{self.url} answered {error.code} {error.reason}"
+
+
+def _period(selection: Selection) -> dict[str, object]:
+    return {"since": f"{selection.since:.3f}", "until": f"{selection.until:.3f}"}

@@ -1,17 +1,17 @@
-"""Read-only queries of the engine. The docstrings of the async methods are their summaries in `/api/v1`."""
+"""Read-only queries of the engine and its history. The async methods' docstrings are their summaries in `/api/v1`."""
 
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
-from typing import TypeVar
 
 from aiohttp import web
 from msgspec.structs import replace
 
+from moorage.accounting import lookup
+from moorage.accounting.history import History
 from moorage.config.names import ROOT, path_error
-from moorage.engine.views.jobs import ENDED, JobReader, find_job
+from moorage.engine.views.jobs import find_job
 from moorage.engine.views.nodes import NodeReader
 from moorage.engine.views.partitions import PartitionReader, read_partitions
 from moorage.engine.views.queues import QueueReader
@@ -19,42 +19,48 @@ from moorage.engine.views.tasks import TaskReader
 from moorage.model.decisions import Preempt
 from moorage.model.errors import quoted
 from moorage.model.events import Submit
+from moorage.model.history import Attempt, TraceCursor, TracePart, TraceQuery, UsageQuery, UsageReport
 from moorage.model.reasons import Explanation, JobState
+from moorage.model.text.periods import read_period
 from moorage.model.views import (
     ConfigPreview,
     DryRun,
+    GpuModelView,
+    JobReport,
     NodeView,
     Page,
     PartitionView,
     QueueView,
+    Sample,
     TaskView,
 )
 from moorage.runtime import whatif
 from moorage.runtime.loop import Runtime
-from moorage.runtime.outcomes import Outcomes
 from moorage.server.api import params
-from moorage.server.api.job_view import JobReport, report
+from moorage.server.api.job_lists import JobLists
+from moorage.server.api.node_lists import ListedNode, gpu_models, list_nodes, select_nodes
 from moorage.server.http.responses import JSON, HttpError, Pacer, json_chunks, send
 from moorage.server.http.settings import DriverInfo
 from moorage.server.telemetry.observer import Observer
-from moorage.server.telemetry.timeline import Sample
-
-T = TypeVar("T")
-V = TypeVar("V")
-JobFilter = Callable[[JobReader], bool]
-
-_FILTER_BATCH = 2000
-_MAX_SEARCH_WORDS = 10
 
 
 class QueryService:
-    def __init__(self, runtime: Runtime, driver: DriverInfo, observer: Observer) -> None:
-        self.runtime, self.engine, self.driver, self.observer = runtime, runtime.engine, driver, observer
+    def __init__(self, runtime: Runtime, driver: DriverInfo, observer: Observer, history: History) -> None:
+        self.runtime, self.engine, self.driver = runtime, runtime.engine, driver
+        self.observer, self.history = observer, history
         self.pacer = Pacer()
+        self.job_lists = JobLists(runtime, history, self.pacer)
+        self.explainer = whatif.Explainer(runtime)
         self.instance = str(uuid.uuid4())
         self.started = 0.0 if driver.kind == "simulation" else runtime.now()
         self.streaming_to: list[str | None] = []
-        self._explainer = whatif.Explainer(runtime)
+
+    async def warnings(self) -> list[str]:
+        """What needs an operator's attention, such as a refused configuration or an unavailable history."""
+        found, refusal = [line for source in self.runtime.warnings for line in source()], self.observer.config_error
+        if refusal and self.driver.kind == "simulation":  # A live driver reports its own, with the file's name.
+            found.append(f"The latest configuration was refused: {refusal}")
+        return [*found, self.history.warning] if self.history.warning else found
 
     async def partitions(self) -> list[PartitionView]:
         """The totals of each partition."""
@@ -62,57 +68,80 @@ class QueryService:
 
     async def queues(self, query: params.QueueParams) -> Page[QueueView]:
         """Queues with their use, guarantee and maximum, each after its parent."""
-        partitions = self._partitions(query.partition) if query.under == ROOT else [self.partition(query.partition)]
-        found = [(partition, queue) for partition in partitions for queue in self.queue(partition, query.under).walk()]
-        return await self._page(found, query, lambda each: each[0].queue_view(each[1]))
+        found = [
+            (partition, queue)
+            for partition in (
+                self.all_or_one(query.partition) if query.under == ROOT else [self.partition(query.partition)]
+            )
+            for queue in self.queue(partition, query.under).walk_by_name()
+        ]
+        return await self.pacer.page(found, query.offset, query.limit, lambda each: each[0].queue_view(each[1]))
 
     async def usage(self, query: params.TimelineParams) -> list[Sample]:
         """Use by queue over time, oldest first. Each sample holds until the next."""
-        self.observer.sample()
-        timeline = self.observer.timelines.get(self.partition(query.partition).name)
-        return timeline.since(self.runtime.now() - query.seconds if query.seconds else 0) if timeline else []
+        since = self.runtime.now() - query.seconds if query.seconds else 0
+        return await self.history.timeline(self.partition(query.partition).name, since)
+
+    async def usage_totals(self, query: params.UsageParams) -> UsageReport:
+        """GPU-hours, CPU-hours, memory, waits and the hours lost to preemption in a period, by user, queue or job."""
+        since, until = self._period(query)
+        wanted = UsageQuery(since=since, until=until, user=query.user, queue=query.queue, by=query.by)
+        return await self.history.usage(replace(wanted, offset=query.offset, limit=query.limit))
+
+    async def usage_trace(self, query: params.TraceParams) -> TracePart:
+        """A part of the period's jobs as a workload. For the next, give its `next` as `after_time` and `after_job`."""
+        since, until = self._period(query)
+        after = None if query.after_time is None else TraceCursor(query.after_time, query.after_job)
+        wanted = TraceQuery(since=since, until=until, user=query.user, queue=query.queue, nodes=query.nodes)
+        return await self.history.trace(replace(wanted, after=after))
 
     async def jobs(self, query: params.JobParams) -> Page[JobReport]:
-        """Live jobs from the newest, then those that have ended."""
-        partitions = self._partitions(query.partition)
-        found = [job for each in partitions for job in reversed([*each.past_jobs(), *each.live_jobs()])]
-        for matches in _job_filters(query, self.runtime.outcomes):
-            found = await self._filter(found, matches)
-        return await self._page(found, query, self.report)
+        """Active jobs from the newest, then those that have ended from the latest."""
+        return await self.job_lists.page(query, self.all_or_one(query.partition))
 
     async def job(self, job: str) -> JobReport:
-        """One job, live or lately ended."""
-        return self.report(self._job(job))
+        """One job, active or ended."""
+        if report := await self.job_lists.find(job):
+            return report
+        is_bare = self.driver.kind == "kubernetes" and "/" not in job
+        hint = "ids begin with NAMESPACE/" if is_bare else "one that ended before the history began is not known"
+        raise HttpError(404, f"There is no job {quoted(job)}; {hint}")
 
     async def tasks_of_job(self, job: str, query: params.TaskParams) -> Page[TaskView]:
         """A job's tasks that have not ended."""
-        return await self._tasks(self._job(job).tasks(), query)
+        if not (reader := find_job(self.engine, job)):
+            await self.job(job)
+        return await self._tasks(reader.tasks() if reader else [], query)
+
+    async def attempts(self, job: str, query: params.Paging) -> Page[Attempt]:
+        """Each run of a job's tasks: the failed ones first, then from the latest."""
+        page = await self.history.read(partial(lookup.attempts, job_id=job, offset=query.offset, limit=query.limit))
+        if not page.total and not find_job(self.engine, job):
+            await self.job(job)
+        return page
 
     async def explanation(self, job: str) -> Explanation:
         """Why a job waits and when it should start, or what became of it. Amounts in causes are thousandths."""
-        record = self._job(job)
-        if explanation := await self._explainer.explain(job):
-            if self.runtime.outcomes.of(job):
-                ended = self.report(record)
-                return replace(explanation, state=ended.state, message=ended.message)
+        explanation = await self.explainer.explain(job)
+        if explanation and (explanation.running or explanation.waiting):
             return explanation
-        raise HttpError(404, f"Job {quoted(job)} has just been forgotten")
+        report = await self.job(job)
+        explanation = explanation or Explanation(job, self.runtime.now(), report.state, report.queue)
+        return replace(explanation, state=report.state, message=report.message)
 
     async def nodes(self, query: params.NodeParams) -> Page[NodeView]:
-        """Nodes by name, with who holds their devices and CPUs."""
-        partitions = self._partitions(query.partition)
-        found = [(partition, node) for partition in partitions for node in partition.nodes()]
-        label, is_label, value = query.search.strip().partition("=")
-        if is_label:
-            found = [each for each in found if each[1].labels.get(label) == value]
-        elif part := label.casefold():
-            found = [each for each in found if part in each[1].id.casefold()]
-        return await self._page(found, query, lambda each: each[0].node_view(each[1]))
+        """Nodes, with who holds their devices and CPUs."""
+        found = await select_nodes(await list_nodes(self.all_or_one(query.partition), self.pacer), query, self.pacer)
+        return await self.pacer.page(found, query.offset, query.limit, ListedNode.view)
+
+    async def gpus(self, query: params.PartitionParams) -> list[GpuModelView]:
+        """Free GPUs by model, and the nodes counted by how many whole GPUs each has free."""
+        return gpu_models(await list_nodes(self.all_or_one(query.partition), self.pacer))
 
     async def node(self, node: str) -> NodeView:
         """One node."""
-        partition, record = self._node(node)
-        return partition.node_view(record)
+        partition, reader = self._node(node)
+        return partition.node_view(reader)
 
     async def tasks_on_node(self, node: str, query: params.TaskParams) -> Page[TaskView]:
         """The tasks that hold resources on a node."""
@@ -120,10 +149,9 @@ class QueryService:
 
     async def evictions(self, query: params.EvictionParams) -> Page[Preempt]:
         """Evictions with their causes, from the latest."""
-        found = [*reversed(self.observer.evictions)]
-        if query.job:
-            found = [eviction for eviction in found if query.job in (eviction.job, eviction.for_job)]
-        return await self._page(found, query, lambda eviction: eviction)
+        return await self.history.read(
+            partial(lookup.evictions, job_id=query.job, offset=query.offset, limit=query.limit)
+        )
 
     async def preview_config(self, body: str, query: params.PreviewParams) -> ConfigPreview:
         """What loading the queues.yaml in the body would start, delay and evict."""
@@ -133,17 +161,11 @@ class QueryService:
         """Where and when the job in the body, a line of a workload, would start if it were submitted now."""
         return await whatif.dry_run(self.runtime, body, query.horizon)
 
-    def report(self, job: JobReader) -> JobReport:
-        return report(job.view(), self.runtime.outcomes)
-
-    def state_of(self, job: JobReader) -> JobState:
-        return self.runtime.outcomes.true_state(job.id, job.state)
-
     def count_states(self, partition: PartitionReader) -> Counter[JobState]:
         # Scheduling waits for this, and the clusters with the most jobs have no outcomes to look up.
         if self.runtime.outcomes.is_empty():
             return partition.job_states() + partition.job_states(past=True)
-        return Counter(map(self.state_of, partition.live_jobs() + partition.past_jobs()))
+        return Counter(map(self.job_lists.state_of, partition.live_jobs() + partition.past_jobs()))
 
     def partition(self, name: str | None) -> PartitionReader:
         name = name or self.engine.policy.main_partition.name
@@ -151,6 +173,9 @@ class QueryService:
             if partition.name.lower() == name.lower():
                 return partition
         raise HttpError(404, "Partition not found")
+
+    def all_or_one(self, partition: str | None) -> list[PartitionReader]:
+        return [self.partition(partition)] if partition else read_partitions(self.engine)
 
     def queue(self, partition: PartitionReader, path: str) -> QueueReader:
         if error := path_error(path):
@@ -166,15 +191,9 @@ class QueryService:
     async def send_json(self, request: web.Request, value: object) -> web.StreamResponse:
         return await send(request, self.pacer.over(json_chunks(value)), JSON)
 
-    def _partitions(self, name: str | None) -> list[PartitionReader]:
-        return [self.partition(name)] if name else read_partitions(self.engine)
-
-    def _job(self, job_id: str) -> JobReader:
-        if job := find_job(self.engine, job_id):
-            return job
-        named = self.driver.kind == "kubernetes" and "/" not in job_id
-        hint = "ids have the form NAMESPACE/APP-ID" if named else "one that ended long ago is forgotten"
-        raise HttpError(404, f"There is no job {quoted(job_id)}; {hint}")
+    def _period(self, query: params.PeriodParams) -> tuple[float, float]:
+        period = query.period or ("all" if self.driver.kind == "simulation" else None)
+        return read_period(period, query.since, query.until, self.runtime.now())
 
     def _node(self, node_id: str) -> tuple[PartitionReader, NodeReader]:
         for partition in read_partitions(self.engine):
@@ -182,42 +201,10 @@ class QueryService:
                 return partition, node
         raise HttpError(404, f"There is no node {quoted(node_id)}")
 
-    async def _tasks(self, found: list[TaskReader], query: params.TaskParams) -> Page[TaskView]:
+    async def _tasks(self, tasks: list[TaskReader], query: params.TaskParams) -> Page[TaskView]:
         if query.state:
-            found = await self._filter(found, lambda task: task.state == query.state)
-        return await self._page(found, query, TaskReader.view)
-
-    async def _filter(self, items: list[T], matches: Callable[[T], bool]) -> list[T]:
-        kept: list[T] = []
-        async for start in self.pacer.over(range(0, len(items), _FILTER_BATCH)):
-            kept += filter(matches, items[start : start + _FILTER_BATCH])
-        return kept
-
-    async def _page(self, found: Sequence[T], paging: params.Paging, view: Callable[[T], V]) -> Page[V]:
-        shown = found[paging.offset : paging.offset + paging.limit]
-        return Page([view(item) async for item in self.pacer.over(shown)], len(found), paging.offset)
+            tasks = await self.pacer.filter(tasks, lambda task: task.state == query.state)
+        return await self.pacer.page(tasks, query.offset, query.limit, TaskReader.view)
 
 
 QUERY_SERVICE = web.AppKey("query_service", QueryService)
-
-
-def _job_filters(query: params.JobParams, outcomes: Outcomes) -> Iterable[JobFilter]:
-    if query.user:
-        yield lambda job: job.user == query.user
-    if query.state == "waiting":
-        yield lambda job: job.is_waiting
-    elif query.state in ("active", "finished"):
-        yield lambda job: (job.state in ENDED) == (query.state == "finished")
-    elif query.state:
-        yield lambda job: outcomes.true_state(job.id, job.state) == query.state
-    if query.outcome:
-        yield lambda job: (result := outcomes.of(job.id)) is not None and result.outcome == query.outcome
-    if query.queue:
-        prefix = f"{query.queue.lower()}."
-        yield lambda job: f"{job.queue}.".startswith(prefix)
-    for word in query.search.casefold().split()[:_MAX_SEARCH_WORDS]:
-        yield partial(_mentions, word)
-
-
-def _mentions(word: str, job: JobReader) -> bool:
-    return word in f"{job.id} {job.user} {job.queue or ''} {job.tags.get('name', '')}".casefold()

@@ -13,7 +13,8 @@ from moorage.model.codec import decoder
 from moorage.model.resources import Amounts
 from moorage.model.views import Page
 from moorage.server.api.queries import QUERY_SERVICE, QueryService
-from moorage.server.http.responses import HttpError, Problem, read_body, read_query
+from moorage.server.http.parameters import read_query
+from moorage.server.http.responses import HttpError, Problem, read_body
 
 PREFIX = "/api/v1"
 
@@ -30,13 +31,18 @@ OPERATIONS = (
     Operation("GET", "/partitions", QueryService.partitions),
     Operation("GET", "/queues", QueryService.queues),
     Operation("GET", "/usage", QueryService.usage),
+    Operation("GET", "/usage/totals", QueryService.usage_totals),
+    Operation("GET", "/usage/trace", QueryService.usage_trace),
     Operation("GET", "/jobs", QueryService.jobs),
     Operation("GET", "/jobs/{job}", QueryService.job),
     Operation("GET", "/jobs/{job}/tasks", QueryService.tasks_of_job),
+    Operation("GET", "/jobs/{job}/attempts", QueryService.attempts),
     Operation("GET", "/jobs/{job}/explanation", QueryService.explanation),
     Operation("GET", "/nodes", QueryService.nodes),
     Operation("GET", "/nodes/{node}", QueryService.node),
     Operation("GET", "/nodes/{node}/tasks", QueryService.tasks_on_node),
+    Operation("GET", "/gpus", QueryService.gpus),
+    Operation("GET", "/warnings", QueryService.warnings),
     Operation("GET", "/evictions", QueryService.evictions),
     Operation("POST", "/previews/config", QueryService.preview_config),
     Operation("POST", "/previews/job", QueryService.preview_job),
@@ -63,7 +69,7 @@ async def _serve(operation: Operation, request: web.Request) -> web.StreamRespon
         arguments["body"] = _decode(await read_body(request), types["body"])
     result = await operation.handler(service, **arguments)
     if isinstance(result, Page):
-        result = {"total": result.total, "offset": result.offset, "items": iter(result.items)}
+        result = {"total": result.total, "offset": result.offset, "exact": result.exact, "items": iter(result.items)}
     return await service.send_json(request, iter(result) if isinstance(result, list) else result)
 
 

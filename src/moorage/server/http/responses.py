@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from moorage.model.codec import encoder
+from moorage.model.views import Page
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 JSON = "application/json; charset=UTF-8"
 CHUNK_SECONDS = 0.005
@@ -18,6 +20,7 @@ CHUNK_BYTES = 1 << 16
 STALL_SECONDS = 30
 MAX_BODY_BYTES = 8 << 20
 _MIN_GZIP_BYTES = 1400
+_FILTER_BATCH = 2000
 
 
 class HttpError(Exception):
@@ -55,6 +58,15 @@ class Pacer:
             if clock() > deadline:
                 await self.take_turn()
                 deadline = clock() + CHUNK_SECONDS
+
+    async def filter(self, items: list[T], matches: Callable[[T], bool]) -> list[T]:
+        kept: list[T] = []
+        async for start in self.over(range(0, len(items), _FILTER_BATCH)):
+            kept += filter(matches, items[start : start + _FILTER_BATCH])
+        return kept
+
+    async def page(self, found: Sequence[T], offset: int, limit: int, view: Callable[[T], V]) -> Page[V]:
+        return Page([view(item) async for item in self.over(found[offset : offset + limit])], len(found), offset)
 
     async def run(self, steps: Iterable[None]) -> None:
         async for _ in self.over(steps):
@@ -124,11 +136,3 @@ async def read_body(request: web.Request) -> bytes:
         raise HttpError(408, f"The body did not arrive within {STALL_SECONDS} s") from None
     except web.RequestPayloadError:
         raise HttpError(400, "The body is damaged") from None
-
-
-def read_query(request: web.Request, kind: type[T]) -> T:
-    """A parameter without a value, as an empty form field sends it, counts as absent."""
-    try:
-        return msgspec.convert({name: value for name, value in request.query.items() if value}, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise HttpError(400, f"Bad parameter: {error}") from None

@@ -3,16 +3,17 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 
 from moorage.config.names import parent_path
-from moorage.model.quantity import MEMORY, UNIT, VCORE, is_bytes
+from moorage.model.quantity import MEMORY, UNIT, VCORE, is_bytes, round_quantity
 from moorage.model.resources import Resources
-from moorage.model.text.wording import gpus_first
+from moorage.model.text.wording import gpus_first, natural_key
 from moorage.model.topology import is_gpu
-from moorage.model.views import DeviceView, NodeView, NumaView, QueueView
-from moorage.server.telemetry.timeline import Sample
+from moorage.model.views import DeviceView, NodeView, NumaView, QueueView, Sample
+from moorage.server.api.node_lists import ListedNode
 
 COLOURS = 10
 _MOST_BANDS = 9
@@ -46,14 +47,19 @@ class Gauge(Struct, frozen=True):
     guarantee: float | None
     scale: int
     over: bool
+    limited_by: str | None
+    """The queue above whose maximum makes `scale` less than the queue's own."""
 
 
 def gauge(queue: QueueView, resource: str, capacity: Resources) -> Gauge:
     used, guaranteed = queue.used.get(resource, 0), queue.guaranteed.get(resource)
     scale = queue.max.get(resource, capacity.get(resource, 0))
+    if parent := queue.limited_by.get(resource):
+        scale = min(scale, used + parent.left)
     full = max(scale, used, guaranteed or 0, 1) / 100
     within = used if guaranteed is None else min(used, guaranteed)
-    return Gauge(within / full, (used - within) / full, guaranteed / full if guaranteed else None, scale, used > scale)
+    mark = guaranteed / full if guaranteed else None
+    return Gauge(within / full, (used - within) / full, mark, scale, used > scale, parent.queue if parent else None)
 
 
 class Band(Struct, frozen=True):
@@ -75,8 +81,18 @@ def use_over_time(samples: Sequence[Sample], under: str, resource: str, start: f
     """Stacked use of the queues below `under`, or None if they used none."""
     times = [start + (end - start) * column / _COLUMNS for column in range(_COLUMNS + 1)]
     starts = [sample.at for sample in samples]
-    numbers = [bisect_right(starts, time) - 1 for time in (*times[1:-1], end)]
-    steps = [(100 * x / _COLUMNS, samples[n]) for x, n in enumerate(numbers) if n > (numbers[x - 1] if x else -1)]
+
+    def amount(sample: Sample) -> int:
+        return sample.used[under].get(resource, 0) if under in sample.used else 0
+
+    # Each column shows its fullest sample, so that a short run is seen however long the period is.
+    steps: list[tuple[float, Sample]] = []
+    for column, (left, right) in enumerate(pairwise(times)):
+        within = samples[max(0, bisect_right(starts, left) - 1) : bisect_right(starts, right)]
+        if within and (fullest := max(reversed(within), key=amount)) is not (steps[-1][1] if steps else None):
+            steps.append((100 * column / _COLUMNS, fullest))
+    if steps and steps[-1][1] is not samples[-1]:
+        steps.append((100, samples[-1]))
 
     def use(queue: str) -> list[int]:
         return [sample.used[queue].get(resource, 0) if queue in sample.used else 0 for _, sample in steps]
@@ -99,7 +115,7 @@ def use_over_time(samples: Sequence[Sample], under: str, resource: str, start: f
     uses = {queue: use(queue) for queue in _queues_to_stack(under, {q for _, sample in steps for q in sample.used})}
     largest = sorted(uses, key=lambda queue: -sum(uses[queue]))[:_MOST_BANDS]
     bands, stacked = [], [0] * len(steps)
-    for queue in sorted(queue for queue in largest if any(uses[queue])):
+    for queue in sorted((queue for queue in largest if any(uses[queue])), key=natural_key):
         stacked = [below + own for below, own in zip(stacked, uses[queue], strict=True)]
         bands.append(band(queue, stacked, uses[queue][-1]))
     if stacked != total:
@@ -125,6 +141,26 @@ def _round_up(amount: int, resource: str) -> float:
     return next(n for n in (1, 2, 3, 4, 5, 6, 8, 10) if n * power >= step) * power * _GRID_LINES * UNIT
 
 
+class Cell(Struct, frozen=True, gc=False):
+    """A node's square in the overview of the cluster."""
+
+    node: str
+    shade: str
+    title: str
+
+
+def node_cell(listed: ListedNode) -> Cell:
+    """It is shaded by its free GPUs or, if it has none, by its free CPUs."""
+    node, free, total = listed.node, listed.free_gpus, listed.total_gpus
+    if total:
+        title = f"{free} of {total} {', '.join(count.model for count in listed.gpus)} free"
+    else:
+        free, total = max(0, node.free.get(VCORE, 0)), node.capacity.get(VCORE, 0)
+        title = f"{round_quantity(free)} of {round_quantity(total)} CPUs free"
+    shade = "f4" if free == total else f"f{math.ceil(3 * free / total)}"
+    return Cell(node.id, shade if node.schedulable and not listed.failed_gpus else "down", f"{node.id}: {title}")
+
+
 class Zone(Struct, frozen=True):
     numa: NumaView | None
     devices: list[DeviceView]
@@ -134,7 +170,9 @@ def sockets_of(node: NodeView) -> dict[int | None, list[Zone]]:
     """The node's NUMA nodes with their devices, by socket. Devices without a known place come last, under None."""
     zones = {numa.id: Zone(numa, []) for numa in node.numa}
     elsewhere = Zone(None, [])
-    for device in node.devices:
+    for device in sorted(
+        node.devices, key=lambda device: (not is_gpu(device.resource), device.resource, device.number)
+    ):
         (zones.get(device.numa[0], elsewhere) if device.numa else elsewhere).devices.append(device)
     sockets: dict[int | None, list[Zone]] = {}
     for numa in node.numa:

@@ -1,60 +1,56 @@
-"""What each page shows. The pages use the same queries as `/api/v1`."""
+"""Serves the pages, their static files and their downloads."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import cache, partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
 from aiohttp import web
-from msgspec import Meta
 from msgspec.structs import replace
 
 from moorage.config.names import DEFAULT_PARTITION, ROOT
+from moorage.model.history import MAX_USAGE_ROWS
 from moorage.model.quantity import round_quantity
-from moorage.model.reasons import AwaitingTurn, Wait
+from moorage.model.reasons import AwaitingTurn
 from moorage.model.text import sentences
-from moorage.model.text.wording import counted
+from moorage.model.text.durations import describe_duration
+from moorage.model.text.usage import format_hours, usage_csv
+from moorage.model.text.wording import counted, natural_key, number_ranges
 from moorage.model.views import NodeView, QueueView
 from moorage.server.api import params
 from moorage.server.api.queries import QUERY_SERVICE, QueryService
-from moorage.server.http.responses import read_query, send
-from moorage.server.pages import drawing, wording
+from moorage.server.http.parameters import read_query
+from moorage.server.http.responses import send
+from moorage.server.pages import contents, drawing, wording
 
 if TYPE_CHECKING:
     from jinja2 import Environment, Template
 
-Context = dict[str, Any]
-ContextBuilder = Callable[[QueryService, web.Request], Awaitable[Context]]
+ContextBuilder = Callable[[QueryService, web.Request], Awaitable[contents.Context]]
 
 _HERE = Path(__file__).parent
 _HTML = "text/html; charset=utf-8"
-_PERIODS = ((900, "15 min"), (3600, "1 h"), (86_400, "24 h"), (604_800, "7 d"), (None, "All"))
 _REFRESH_SECONDS = 10
 
 
-class OverviewParams(params.QueueParams, frozen=True, kw_only=True):
-    resource: params.Text | None = None
-    seconds: params.Duration | None = None
-
-
-class NodePageParams(params.NodeParams, frozen=True, kw_only=True):
-    limit: Annotated[int, Meta(ge=1, le=50)] = 24
-
-
 def routes() -> Iterator[web.RouteDef]:
-    for path, template, content in (
-        ("/", "queues.html", _queues),
-        ("/queues/{queue}", "queues.html", _queues),
-        ("/jobs", "jobs.html", _jobs),
-        ("/jobs/{job}", "job.html", _job),
-        ("/nodes", "nodes.html", _nodes),
-        ("/nodes/{node}", "node.html", _node),
-        ("/evictions", "evictions.html", _evictions),
+    for path, content in (
+        ("/", contents.queues),
+        ("/queues/{queue}", contents.queues),
+        ("/jobs", contents.jobs),
+        ("/jobs/{job}", contents.job),
+        ("/nodes", contents.nodes),
+        ("/nodes/{node}", contents.node),
+        ("/usage", contents.usage),
+        ("/evictions", contents.evictions),
     ):
-        yield web.get(path, partial(_page, template, content))
+        yield web.get(path, partial(_page, f"{content.__name__}.html", content))
+    yield web.get("/usage.csv", _usage_csv)
+    yield web.get("/usage.jsonl", _trace)
     for file in (_HERE / "static").iterdir():
         yield web.get(f"/static/{file.name}", partial(_static, file))
 
@@ -70,14 +66,15 @@ async def _static(file: Path, request: web.Request) -> web.StreamResponse:
 
 async def _page(template: str, content: ContextBuilder, request: web.Request) -> web.StreamResponse:
     service = request.app[QUERY_SERVICE]
-    now = service.runtime.now()
-    version = f'"{service.observer.version}-{now // _REFRESH_SECONDS:.0f}"'
+    now, warnings = service.runtime.now(), await service.warnings()
+    version = f'"{service.instance}-{service.observer.version}-{now // _REFRESH_SECONDS:.0f}-{hash(tuple(warnings))}"'
     if request.headers.get("If-None-Match") == version:
         return web.Response(status=304)
     shown = await content(service, request)
     chunks = (await _template(template)).generate(
         shown,
         driver=service.driver,
+        warnings=warnings,
         clock=wording.Clock(now),
         colour=drawing.Palette(service.first_leaves(drawing.COLOURS)),
         here=partial(_current_url, request),
@@ -86,68 +83,34 @@ async def _page(template: str, content: ContextBuilder, request: web.Request) ->
     return await send(request, (chunk.encode() async for chunk in service.pacer.over(chunks)), _HTML, {"ETag": version})
 
 
-async def _queues(service: QueryService, request: web.Request) -> Context:
-    query = read_query(request, OverviewParams)
-    partition = service.partition(query.partition)
-    name, under = partition.name, request.match_info.get("queue", ROOT)
-    page = await service.queues(replace(query, partition=name, under=under))
-    top = (await service.queues(params.QueueParams(partition=name, under=under)) if page.offset else page).items[0]
-    resources = drawing.main_resources(top.used, top.pending, offered=partition.capacity)[:6]
-    resource = query.resource or next((each for each in resources if each in top.used), next(iter(resources), ""))
-    samples = await service.usage(params.TimelineParams(partition=name, seconds=query.seconds))
-    now = service.runtime.now()
-    start = now - query.seconds if query.seconds else min(samples[0].at if samples else now, now - 1)
-    return {
-        "query": query,
-        "partition": {"name": name, "capacity": partition.capacity, "nodes": partition.node_count},
-        "partitions": [(each.name, each.name) for each in service.engine.policy.partitions],
-        "top": top,
-        "page": page,
-        "resources": resources,
-        "resource": resource,
-        "resource_choices": [(each, wording.label(each)) for each in resources],
-        "periods": _PERIODS,
-        "chart": drawing.use_over_time(samples, top.path, resource, start, now),
-    }
+async def _usage_csv(request: web.Request) -> web.StreamResponse:
+    service, query = request.app[QUERY_SERVICE], read_query(request, params.UsageParams)
+
+    async def parts() -> AsyncIterator[bytes]:
+        offset, more = 0, True
+        while more:
+            report = await service.usage_totals(replace(query, offset=offset, limit=MAX_USAGE_ROWS))
+            yield (await asyncio.to_thread(usage_csv, report, headings=not offset)).encode()
+            offset, more = offset + len(report.rows), report.more
+
+    return await send(request, parts(), "text/csv; charset=utf-8", _download(f"usage-by-{query.by}.csv"))
 
 
-async def _jobs(service: QueryService, request: web.Request) -> Context:
-    query = read_query(request, params.JobParams)
-    return {"query": query, "page": await service.jobs(query)}
+async def _trace(request: web.Request) -> web.StreamResponse:
+    service, query = request.app[QUERY_SERVICE], read_query(request, params.TraceParams)
+
+    async def parts() -> AsyncIterator[bytes]:
+        part = await service.usage_trace(query)
+        yield part.lines.encode()
+        while part.next:
+            part = await service.usage_trace(replace(query, after_time=part.next.submitted, after_job=part.next.job))
+            yield part.lines.encode()
+
+    return await send(request, parts(), "application/jsonl", _download("trace.jsonl"))
 
 
-async def _job(service: QueryService, request: web.Request) -> Context:
-    query, job = read_query(request, params.TaskParams), request.match_info["job"]
-    view, explanation = await service.job(job), await service.explanation(job)
-    return {
-        "query": query,
-        "job": view,
-        "explanation": explanation,
-        "details": [_details(wait, wording.Clock(explanation.at)) for wait in explanation.waits[:1]],
-        "page": await service.tasks_of_job(job, query),
-        "evictions": await service.evictions(params.EvictionParams(job=job, limit=5)),
-    }
-
-
-def _details(wait: Wait, clock: wording.Clock) -> str:
-    """All that is said of a wait but its cause and its start, which the page sets apart."""
-    cause = sentences.describe(wait.cause, clock.at)
-    return sentences.describe_wait(replace(wait, expected_start=None), clock.at).removeprefix(cause)
-
-
-async def _nodes(service: QueryService, request: web.Request) -> Context:
-    query = read_query(request, NodePageParams)
-    return {"query": query, "page": await service.nodes(query)}
-
-
-async def _node(service: QueryService, request: web.Request) -> Context:
-    query, node = read_query(request, params.TaskParams), request.match_info["node"]
-    return {"query": query, "node": await service.node(node), "page": await service.tasks_on_node(node, query)}
-
-
-async def _evictions(service: QueryService, request: web.Request) -> Context:
-    query = read_query(request, params.EvictionParams)
-    return {"query": query, "page": await service.evictions(query)}
+def _download(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{name}"'}
 
 
 def _segment(text: str) -> str:
@@ -159,8 +122,8 @@ def _url(path: str, /, **query: object) -> str:
     return f"{path}?{words}" if words else path
 
 
-def _current_url(request: web.Request, **changes: object) -> str:
-    return _url(request.rel_url.raw_path, **{**request.query, **changes})
+def _current_url(request: web.Request, path: str | None = None, /, **changes: object) -> str:
+    return _url(path or request.rel_url.raw_path, **{**request.query, **changes})
 
 
 def _queue_url(path: str, partition: str) -> str:
@@ -182,7 +145,7 @@ def _queues_on(nodes: Iterable[NodeView]) -> list[str]:
         *(holder for node in nodes for numa in node.numa for holder in numa.holders),
         *(holder for node in nodes for device in node.devices for holder in device.holders),
     ]
-    return sorted({holder.queue for holder in holders if holder.queue})
+    return sorted({holder.queue for holder in holders if holder.queue}, key=natural_key)
 
 
 async def _template(name: str) -> "Template":
@@ -206,14 +169,21 @@ def _templates() -> "Environment":
         segment=_segment,
         quantity=round_quantity,
         label=wording.label,
+        device_kind=wording.device_kind,
         amounts=wording.amounts,
         counted=counted,
         plain_state=wording.plain_state,
+        state_name=wording.state_name,
+        task_counts=wording.task_counts,
+        duration=describe_duration,
+        hours=format_hours,
+        ranges=number_ranges,
     )
     templates.globals.update(
         describe=sentences.describe,
         describe_wait=sentences.describe_wait,
         describe_eviction=sentences.describe_eviction,
+        is_date=lambda text: not text or re.fullmatch(r"\d{4}-\d\d-\d\d", text),
         its_turn=AwaitingTurn(),
         gauge=drawing.gauge,
         main_resources=drawing.main_resources,

@@ -7,10 +7,13 @@ from msgspec import Struct
 from moorage.model.quantity import GPU, MEMORY, VCORE, round_quantity
 from moorage.model.resources import Resources
 from moorage.model.text.durations import describe_duration
+from moorage.model.text.periods import format_moment
 from moorage.model.text.wording import gpus_first
-from moorage.server.api.job_view import JobReport
+from moorage.model.topology import is_gpu
+from moorage.model.views import JobReport
 
 _LABELS = {VCORE: "CPU", MEMORY: "Memory", GPU: "GPU"}
+_STATE_NAMES = {"promised": "Nominated", "held": "Placeholder", "leaving": "Stopping", "unknown": "End not seen"}
 _LONGEST_SIMULATION = 1e9
 """A later time is a date, as in a live server or its recording."""
 
@@ -24,6 +27,12 @@ class Clock(Struct, frozen=True):
         day = "%Y-%m-%d " if abs(moment - self.now) > 6 * 3600 else ""
         return time.strftime(f"{day}%H:%M:%S %Z", time.localtime(min(moment, 2**37)))
 
+    def date(self, moment: float) -> str:
+        return self.at(moment) if self.now < _LONGEST_SIMULATION else format_moment(moment)
+
+    def since(self, start: float, end: float | None) -> str:
+        return describe_duration(max(0, (self.now if end is None else end) - start))
+
     def relative(self, moment: float) -> str:
         gap = abs(moment - self.now)
         if gap < 0.5:
@@ -34,6 +43,10 @@ class Clock(Struct, frozen=True):
 
 def label(resource: str) -> str:
     return _LABELS.get(resource, resource)
+
+
+def device_kind(resource: str) -> str:
+    return "GPU" if is_gpu(resource) else resource.rpartition("/")[2]
 
 
 def amounts(resources: Resources) -> str:
@@ -50,3 +63,12 @@ def plain_state(job: JobReport) -> str:
     if job.waiting and not job.running:
         return "waiting"
     return "finished" if job.state in ("completing", "completed") else job.state
+
+
+def state_name(state: str) -> str:
+    return _STATE_NAMES.get(state) or state.replace("-", " ").capitalize()
+
+
+def task_counts(job: JobReport) -> str:
+    counts = {"running": job.running, "waiting": job.waiting, "completed": job.completed, "failed": job.failed}
+    return ", ".join(f"{count:,}\N{NO-BREAK SPACE}{state}" for state, count in counts.items() if count)

@@ -12,6 +12,7 @@ from moorage.engine.views.partitions import PartitionReader
 from moorage.engine.views.queues import QueueReader
 from moorage.engine.views.tasks import TaskReader
 from moorage.model.events import SetForeign
+from moorage.model.reasons import TaskState
 from moorage.model.text.sentences import describe
 from moorage.model.views import TaskView
 from moorage.server.api.queries import QueryService
@@ -111,7 +112,7 @@ class Objects:
         )
 
     def application(self, job: JobReader) -> Fields:
-        view, tasks, log, priority = self._service.report(job), job.tasks(), job.state_log, job.priority
+        view, tasks, log, priority = self._service.job_lists.report(job), job.tasks(), job.state_log, job.priority
         if view.outcome:
             log[-1] = log[-1][0], view.state
         return {
@@ -159,19 +160,19 @@ class Objects:
                 yield self._task(task, task.view()) | present(
                     requiredNodeId=task.spec.required_node,
                     schedulingAttempted=True,
-                    allocationLog=task.state == "waiting" and log,
-                    triggeredPreemption=task.state == "promised",
+                    allocationLog=task.state is TaskState.WAITING and log,
+                    triggeredPreemption=task.state is TaskState.NOMINATED,
                 )
 
     def _allocations(self, tasks: Iterable[TaskReader]) -> Iterator[Fields]:
         for task in tasks:
-            if (view := task.view()).node and view.state != "promised":
+            if (view := task.view()).node and view.state is not TaskState.NOMINATED:
                 fields = self._task(task, view)
                 fields["nodeId"] = view.node
                 fields["allocationTime"] = nanoseconds(view.asked if view.started is None else view.started)
                 if (delay := fields["allocationTime"] - fields["requestTime"]) > 0:
                     fields["allocationDelay"] = delay
-                if view.state == "leaving":
+                if view.state is TaskState.TERMINATING:
                     fields["preempted"] = True
                 yield fields
 

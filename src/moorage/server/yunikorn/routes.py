@@ -114,7 +114,7 @@ async def _applications(service: QueryService, request: web.Request) -> object:
         if status and status not in _ACTIVE:
             raise HttpError(400, f"Only following active statuses are allowed: {','.join(_ACTIVE)}")
         live = queue.jobs() if queue else partition.live_jobs()
-        jobs = [job for job in live if not status or service.state_of(job) == status]
+        jobs = [job for job in live if not status or service.job_lists.state_of(job) == status]
     else:
         jobs = [job for job in partition.past_jobs() if (job.state == "rejected") == (state == "rejected")]
     return map(Objects(service, partition).application, jobs)
@@ -156,7 +156,6 @@ async def _usage(kind: str, service: QueryService, request: web.Request) -> obje
 
 
 async def _history(field: str, counted: str, service: QueryService, request: web.Request) -> object:
-    service.observer.sample()
     counts = {sample.minute: getattr(sample, counted) for sample in service.observer.minute_counts}
     this_minute = int(service.runtime.now() // 60)
     first = max(int(service.started // 60), this_minute - MINUTES_KEPT)
