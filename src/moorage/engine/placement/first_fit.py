@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from heapq import nsmallest
 from itertools import accumulate
-from operator import add, gt, sub
+from math import inf
+from operator import add, gt, itemgetter, mul, sub
 
 from moorage.engine.placement.member_room import Allows, Counts, MemberRoom, Patterns, Room, room_after
 from moorage.engine.placement.member_room import allocatable as allocatable
 from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Demand, at_least_zero
+from moorage.engine.vectors import Demand, Vector, at_least_zero, split
 
 MAX_STEPS = 40_000
 """For listing the combinations that fit on nodes, and again for choosing among them. About 0.1 s each."""
@@ -67,7 +69,9 @@ def _by_patterns(gang: MemberRoom, nodes: Sequence[Node], room_of: Callable[[Nod
             alike[patterns] += 1
             options.append((node, patterns))
     choices = [patterns.maximal for _, patterns in options]
-    trail = _choose(gang.counts, choices, 1) or _choose(gang.counts, choices, MAX_STEPS // sum(map(len, choices), 1))
+    needs = [shape.need for shape in gang.shapes]
+    widths = 1, MAX_STEPS // sum(map(len, choices), 1)
+    trail = next(filter(None, (_choose(gang.counts, needs, choices, width) for width in widths)), None)
     packing: Packing = []
     while trail:
         trail, position, counts = trail
@@ -90,21 +94,27 @@ def _may_hold(gang: MemberRoom, rooms: dict[Node, Room]) -> bool:
     )
 
 
-def _choose(counts: Counts, choices: list[list[Counts]], width: int) -> _Trail:
+def _choose(counts: Counts, needs: list[Vector], choices: list[list[Counts]], width: int) -> _Trail:
     """One combination for each node, so that they add up to `counts`.
 
     This is dynamic programming over the members that are left after each node. Of those states it keeps the `width`
     that ask the least of the nodes still to come.
     """
-    ahead = [(0,) * len(counts)]
-    for combinations in reversed(choices):
-        ahead.append(tuple(map(add, ahead[-1], map(max, zip(*combinations, strict=True)))))
-    ahead.pop()
+    lanes = max(len(list(split(need))) for need in needs)
+    by_type = list(zip(*[[*split(need), *[0] * lanes][:lanes] for need in needs], strict=True))
+
+    @cache
+    def load(members: Counts) -> Counts:
+        """The number of each kind, then the total of each resource type."""
+        return *members, *[sum(map(mul, members, amounts)) for amounts in by_type]
+
+    ahead = [load((0,) * len(counts))]
+    for combinations in reversed(choices[1:]):
+        ahead.append(tuple(map(add, ahead[-1], map(max, zip(*map(load, combinations), strict=True)))))
     # Among states that differ only in the most numerous kind, only the one with the fewest of it left matters.
     main = counts.index(max(counts))
     states: list[tuple[Counts, _Trail]] = [(counts, None)]
     for position, combinations in enumerate(choices):
-        capacity = ahead.pop()
         reached: dict[Counts, tuple[Counts, _Trail]] = {}
         for before, trail in states:
             for combination in combinations:
@@ -113,13 +123,15 @@ def _choose(counts: Counts, choices: list[list[Counts]], width: int) -> _Trail:
                 if not any(left):
                     return trail, position, taken
                 others = left[:main] + left[main + 1 :]
-                if not any(map(gt, left, capacity)) and (others not in reached or left < reached[others][0]):
+                if others not in reached or left < reached[others][0]:
                     reached[others] = left, (trail, position, taken)
-        states = list(reached.values())
-        if len(states) > width:
-            states = nsmallest(width, states, key=lambda state: _strain(state[0], capacity))
+        capacity = ahead.pop()
+        strains = [(_strain(load(state[0]), capacity), state) for state in reached.values()]
+        states = [state for strain, state in nsmallest(width, strains, key=itemgetter(0)) if strain < inf]
     return None
 
 
-def _strain(left: Counts, capacity: Counts) -> float:
-    return sum([(count / most) ** 2 for count, most in zip(left, capacity, strict=True) if count])
+def _strain(load: Counts, capacity: Counts) -> float:
+    if any(map(gt, load, capacity)):
+        return inf
+    return sum([(amount / most) ** 2 for amount, most in zip(load, capacity, strict=True) if amount])

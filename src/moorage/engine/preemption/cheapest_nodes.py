@@ -13,7 +13,7 @@ from moorage.engine.preemption.node_victims import victims_on
 from moorage.engine.preemption.selection import Eviction, Selection, is_in_the_way, short_on
 from moorage.engine.preemption.victims import Cost, Holding, Victim, cost_of
 from moorage.engine.state.jobs import Gang, Task
-from moorage.engine.state.node import Node
+from moorage.engine.state.node import Node, Size
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Types, Vector, at_least_zero
@@ -96,6 +96,23 @@ def could_afford(rights: Rights, nodes: list[Node], most_freed: Vector) -> bool:
     return shape.fits(most_freed) or shape.fits(most_freed + sum(map(at_least_zero, map(rights.base.free, nodes))))
 
 
+def offers_for_task(rights: Rights, most_freed: Vector) -> Iterator[Offer]:
+    """The cheapest first, without the nodes that guarantees rule out whatever their victims are."""
+    shape, base = rights.unit.shape, rights.base
+    covered: dict[tuple[Size, Types], bool] = {}
+
+    def is_wanted(node: Node) -> bool:
+        free = base.free(node)
+        key = node.size, shape.short(free)
+        if key not in covered:
+            covered[key] = rights.covers({node: key[1]})
+        if not (covered[key] or (node.machine and rights.covers({node: short_on(node, [shape], base)}))):
+            return False
+        return shape.fits(free + most_freed)
+
+    return rights.prices.ascending(shape, rights.exposed, base, is_wanted)
+
+
 class _Placer:
     """Places a unit's members on some nodes, or on any, and takes victims as it goes."""
 
@@ -142,7 +159,9 @@ class _Placer:
     def _evict_for(self, shape: Shape, waiting: list[Task]) -> None:
         """A node is listed at its remembered price, and listed again if it turns out dearer for this plan."""
         rights, selection, plan = self._rights, self._selection, self._plan
-        if self._nodes is None:
+        if self._nodes is None and isinstance(rights.unit, Task):
+            offers = offers_for_task(rights, self._most_freed)
+        elif self._nodes is None:
             offers = rights.prices.ascending(shape, rights.exposed, rights.base)
         else:
             offers = iter(sorted(rights.prices.among(self._nodes, shape, rights.exposed, rights.base).values()))

@@ -5,13 +5,13 @@ from functools import cache
 
 from msgspec import Struct
 
-from moorage.engine.preemption.victims import Victim
+from moorage.engine.preemption.victims import Victim, VictimGroup
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.preemption_rights import guarantee_queue_of
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import GUARD, LANE, WIDTH, Demand, Lanes, Types, Vector, at_least_zero, lanes_of
+from moorage.engine.vectors import GUARD, LANE, WIDTH, Demand, Lanes, Types, Vector, at_least_zero, each_type, lanes_of
 from moorage.model.quantity import MEMORY, VCORE
 from moorage.model.topology import is_gpu
 
@@ -93,18 +93,29 @@ class Guards:
             self._affordable[shared] = ~excess
         return self._affordable[shared]
 
-    def most_freed(self, leaves: Iterable[Queue]) -> Vector:
-        """No allowed set of victims in these leaves frees more of a type that is short."""
+    def most_freed(self, groups: Iterable[VictimGroup], wanted: Demand) -> Vector:
+        """For each type that is short, the most that an allowed set of these victims frees, as far as it is wanted."""
+        by_leaf: dict[Queue, list[VictimGroup]] = {}
+        for group in groups:
+            by_leaf.setdefault(group.queue, []).append(group)
         total = 0
-        for leaf in leaves:
+        for leaf, own in by_leaf.items():
             most = leaf.used
-            for guard in self.of(leaf):
-                capped = (
-                    guard.guarantee_mask & ~self.straddling_types(guard) if self.may_straddle else guard.guarantee_mask
-                )
-                most -= at_least_zero(most - at_least_zero(self._base.used(guard) - guard.guarantee)) & lanes_of(capped)
+            for types in each_type(wanted.short(total)) if self.of(leaf) else ():
+                if (surplus := self._surplus(leaf, types)) is not None:
+                    lane = lanes_of(types)
+                    most += _freed_within(own, lane, surplus, wanted.need & lane) - (most & lane)
             total += most
         return total
+
+    def _surplus(self, leaf: Queue, types: Types) -> Vector | None:
+        """How much of one type the leaf may lose, or None if no guarantee limits that."""
+        surpluses = [
+            at_least_zero(self._base.used(guard) - guard.guarantee) & lanes_of(types)
+            for guard in self.of(leaf)
+            if guard.guarantee_mask & types and not (self.may_straddle and self.straddling_types(guard) & types)
+        ]
+        return min(surpluses, default=None)
 
     def refusal(self, victim: Victim, used: dict[Queue, Vector], short: Types, may_be_short: Types) -> Queue | None:
         """The queue whose guarantee protects the victim, given the usage of each of its guards."""
@@ -152,6 +163,16 @@ class Guards:
 class NoGuards(Guards):
     def of(self, leaf: Queue) -> list[Queue]:
         return []
+
+
+def _freed_within(groups: list[VictimGroup], lane: Vector, surplus: Vector, enough: Vector) -> Vector:
+    """A victim that is larger than its queue's surplus frees nothing, as it may not go."""
+    freed, enough = 0, min(surplus, enough)
+    for group in groups:
+        for need, count in group.sizes.items():
+            if need & lane <= surplus and (freed := freed + (need & lane) * count) >= enough:
+                return enough
+    return freed
 
 
 def _guaranteed_below(queue: Queue) -> Vector:

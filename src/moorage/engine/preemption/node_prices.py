@@ -86,7 +86,9 @@ class NodePrices:
         offers = memo.offers
         return offers if nodes is index.nodes else {node: offers[node] for node in nodes if node in offers}
 
-    def ascending(self, shape: Shape, exposed: Exposed, base: Plan) -> Iterator[Offer]:
+    def ascending(
+        self, shape: Shape, exposed: Exposed, base: Plan, wanted: Callable[[Node], bool] | None = None
+    ) -> Iterator[Offer]:
         """The nodes on which evictions can make room, the cheapest first.
 
         Most nodes need never be priced, as two lower bounds come first. No node is cheaper than one of its lowest
@@ -96,7 +98,10 @@ class NodePrices:
         coarse = self._memo((shape.filter, shift, amount), exposed)
         bound = partial(self._bound, shape, shift, amount, exposed, base)
         bounds = self._refine(self._lowest_victims(exposed, coarse.known), coarse, bound)
-        return self._refine(bounds, self._memo(shape, exposed), partial(self._price, shape, exposed, base))
+        if wanted:
+            bounds = (offer for offer in bounds if wanted(offer[2]))
+        offers = self._refine(bounds, self._memo(shape, exposed), partial(self._price, shape, exposed, base))
+        return (offer for offer in offers if wanted(offer[2])) if wanted else offers
 
     def _refine(self, bounds: Iterator[Offer], memo: _Memo, cost_on: Callable[[Node], Cost | None]) -> Iterator[Offer]:
         """Given a lower bound for each node in order, yields the costs in order, and works out as few as it can."""

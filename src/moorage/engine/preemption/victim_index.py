@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 
+from moorage.engine.constraints.overlay_counter import adjust
 from moorage.engine.preemption.victims import (
     Holding,
     Victim,
@@ -146,6 +147,7 @@ class VictimIndex:
             group.victims[priority], group.nodes[priority] = {}, 0
             insort(group.priorities, priority)
         group.victims[priority][victim] = None
+        adjust(group.sizes, demand.need, 1)
         if group.ordered is not None:
             insort(group.ordered, victim, key=by_order)
         for task in tasks:
@@ -163,6 +165,7 @@ class VictimIndex:
     def _remove(self, victim: Victim) -> None:
         group, priority = victim.group, victim.priority
         del self._victims[victim.gang or victim.tasks[0]], group.victims[priority][victim]
+        adjust(group.sizes, victim.demand.need, -1)
         if group.ordered is not None:
             del group.ordered[bisect_left(group.ordered, victim.order, key=by_order)]
         for node in victim.holdings:

@@ -6,7 +6,7 @@ from itertools import islice
 from moorage.engine.planning.gang_search import depends_on_order, needs_search
 from moorage.engine.planning.planner import plan_unit, required_domains
 from moorage.engine.planning.topology import nodes_with_room
-from moorage.engine.preemption.cheapest_nodes import by_cheapest_nodes, could_afford
+from moorage.engine.preemption.cheapest_nodes import by_cheapest_nodes, could_afford, offers_for_task
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest
 from moorage.engine.preemption.guarantees import Guards
@@ -75,7 +75,7 @@ def _could_straddle(rights: Rights) -> bool:
 
 def _search(rights: Rights) -> Eviction | None:
     unit, node_set = rights.unit, rights.partition.node_set
-    most_freed = rights.guards.most_freed({group.queue for group in rights.exposed})
+    most_freed = rights.guards.most_freed(rights.exposed, unit.shape)
     if isinstance(unit, Gang):
         if not (rights.exposed and could_afford(rights, node_set.by_name(), most_freed)):
             return None
@@ -151,7 +151,7 @@ class _SetSearch:
             yield from required_domains(rights.unit, rights.partition.node_set)
             return
         shape = rights.unit.shape
-        nodes = [node for _, _, node in rights.prices.ascending(shape, rights.exposed, rights.base)]
+        nodes = [node for _, _, node in offers_for_task(rights, self._most_freed)]
         if rights.quota_short:
             nodes += sorted(set(nodes_with_room([shape], rights.base)).difference(nodes))
         yield from ([node] for node in nodes)

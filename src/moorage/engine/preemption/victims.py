@@ -35,6 +35,8 @@ class VictimGroup(Struct, eq=False):
     """Ascending."""
     nodes: dict[int, int] = {}
     """For each priority, a bitmap of the nodes that its victims are on."""
+    sizes: dict[Vector, int] = {}
+    """How many victims there are of each size."""
     ordered: list[Victim] | None = None
     """Kept up to date only once it has been asked for, which most preemptions never do."""
 
