@@ -151,3 +151,10 @@ def test_the_proxy_is_the_clusters_or_else_the_environments(tmp_path, monkeypatc
     assert (
         kubeconfig(tmp_path / "config", {}, **{"proxy-url": "http://127.0.0.1:3"}).load().proxy == "http://127.0.0.1:3"
     )
+
+
+def test_a_syntax_error_names_its_line_without_showing_it(tmp_path):
+    (tmp_path / "config").write_text("users:\n\ttoken: secret\n")
+    with pytest.raises(MoorageError, match="line 2") as raised:
+        CredentialSource(str(tmp_path / "config")).load()
+    assert "secret" not in str(raised.value)

@@ -87,7 +87,7 @@ class Context(Struct):
 def read_context(paths: str, name: str | None) -> Context:
     """`paths` is like `$KUBECONFIG`, and the first file to set something wins. Raises ValueError or OSError."""
     existing = filter(Path.exists, (Path(path).expanduser().absolute() for path in paths.split(os.pathsep) if path))
-    files = {path: msgspec.convert(yaml.safe_load(path.read_bytes()) or {}, _File) for path in existing}
+    files = {path: msgspec.convert(_read(path) or {}, _File) for path in existing}
     if not files:
         raise ValueError("there is no such file")
 
@@ -110,10 +110,16 @@ def read_context(paths: str, name: str | None) -> Context:
 def save_provider_config(context: Context, changes: dict[str, str]) -> None:
     """Write new values into the `auth-provider` of the context's user. Raises OSError."""
     path = context.user_file.resolve()
-    content = yaml.safe_load(path.read_bytes())
+    content = _read(path)
     user = next(entry for entry in content["users"] if entry.get("name") == context.user_name)
     user["user"]["auth-provider"]["config"] |= changes
     new = path.with_name(f"{path.name}.{os.getpid()}")
     new.touch(0o600)
     new.write_text(yaml.safe_dump(content))
     new.replace(path)
+
+
+def _read(path: Path) -> Any:
+    """From a stream, so that an error names the file and does not quote a line, which may hold a secret."""
+    with path.open("rb") as file:
+        return yaml.safe_load(file)
