@@ -13,7 +13,20 @@ from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, round_quantity
 from moorage.model.resources import Amounts
 from moorage.model.text.durations import describe_duration
 
-HEADINGS = [">JOB", "NAME", "USER", "QUEUE", "STATE", ">TIME", ">LIMIT", ">LEFT", "GPUS", "ASKS FOR"]
+HEADINGS = [
+    ">JOB",
+    "NAME",
+    "USER",
+    "QUEUE",
+    "STATE",
+    ">TIME",
+    ">LIMIT",
+    ">LEFT",
+    "GPUS",
+    ">PEAK MEMORY",
+    ">CPU TIME",
+    "ASKS FOR",
+]
 
 
 def job_row(job: Job) -> list[object]:
@@ -22,7 +35,8 @@ def job_row(job: Job) -> list[object]:
     since = job.submitted if job.state == "waiting" else job.started
     times = (since and (job.ended or now) - since, job.request.time, job.time_left(now))
     gpus = "" if job.state == "waiting" else _list(job.gpus)
-    return [job.id, job.name[:40], job.user, job.queue, _state(job), *map(_stopwatch, times), gpus, _asks(job)]
+    identity = [job.id, job.name[:40], job.user, job.queue]
+    return [*identity, _state(job), *map(_stopwatch, times), gpus, *_usage(job), _asks(job)]
 
 
 def job_json(job: Job) -> dict[str, object]:
@@ -37,8 +51,7 @@ def describe_use(job: Job) -> dict[str, str | None]:
     return {
         "Time limit": f"{describe_duration(limit)}{remainder}" if limit else None,
         "GPUs": None if job.state == "waiting" else _list(job.gpus),
-        "Peak memory": _bytes(job.peak_memory),
-        "CPU time": _cpu_time(job.cpu_seconds) if job.peak_memory else None,
+        **dict(zip(("Peak memory", "CPU time"), _usage(job), strict=True)),
     }
 
 
@@ -93,8 +106,7 @@ def clock(moment: float) -> str:
 def _task_row(task: Task) -> list[object]:
     state = "held" if task.held_by and task.state == "waiting" else task.state
     status = "" if task.exit_status is None else task.exit_status
-    usage = (_bytes(task.peak_memory), _cpu_time(task.cpu_seconds)) if task.peak_memory else ("", "")
-    return [task.index, state, status, task.starts, _list(task.cpus), _list(task.gpus or task.devices), *usage]
+    return [task.index, state, status, task.starts, _list(task.cpus), _list(task.gpus or task.devices), *_usage(task)]
 
 
 def _state(job: Job) -> str:
@@ -126,12 +138,12 @@ def _stopwatch(duration: float | None) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _cpu_time(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else describe_duration(seconds)
-
-
-def _bytes(count: int) -> str:
-    return round_quantity(count * UNIT, MEMORY) if count else ""
+def _usage(of: Job | Task) -> tuple[str, str]:
+    """Peak memory and CPU time, once they have been measured."""
+    if not of.peak_memory:
+        return "", ""
+    cpu_time = f"{of.cpu_seconds:.1f} s" if of.cpu_seconds < 60 else describe_duration(of.cpu_seconds)
+    return round_quantity(of.peak_memory * UNIT, MEMORY), cpu_time
 
 
 def _list(values: tuple[object, ...]) -> str:

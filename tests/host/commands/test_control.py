@@ -25,6 +25,7 @@ def test_each_kind_of_dependency_knows_of_a_failure_from_before_a_crash_and_the_
     assert [server.client.wait(job).state for job in followers] == ["cancelled", "completed", "completed"]
     late = server.job(server.submit("true", after_failure=[followers[1]]))
     assert late.reason == f"it was to follow a failure of job {followers[1]}, which ended as completed"
+    assert "would be cancelled at once" in server.cli("submit", "--dry-run", "--after", first, "true").stderr
     server.stop()
     assert moorage("simulate", recording, "--decisions", server.folder / "replayed").returncode == 0
     assert (server.folder / "replayed").read_text() == (server.folder / "recording.jsonl.decisions").read_text()
@@ -85,7 +86,7 @@ def test_a_drained_machine_queues_jobs_and_says_why_even_after_a_crash(server):
     server.restart()
     assert "(new driver), which is drained" in server.cli("why", job).stdout
     assert (server.job(running).state, server.job(job).state) == ("running", "waiting")
-    assert server.client.dry_run().start is None
+    assert (server.client.dry_run().start, server.client.queues()[0].waiting_tasks) == (None, 1)
     assert server.cli("resume").returncode == 0
     assert server.client.wait(job).state == "completed"
 
@@ -110,7 +111,7 @@ def test_jobs_and_why_show_what_a_job_got_and_used(box):
     job = box.client.submit([sys.executable, "-Sc", work], gpus=4, time="1h").id
     eventually(lambda: box.job(job).peak_memory > 80 << 20 and box.job(job).cpu_seconds >= 0.25)
     [row] = [line.split() for line in box.cli("jobs", "--state", "running").stdout.splitlines()[1:]]
-    assert (row[6], row[7][:4], row[8]) == ("1:00:00", "0:59", "0,1,2,3")
+    assert (row[6], row[7][:4], row[8], row[9][-2:], row[11]) == ("1:00:00", "0:59", "0,1,2,3", "Mi", "s")
     box.client.cancel(job)
     assert 80 << 20 < box.client.wait(job).peak_memory < 120 << 20
     assert all(words in box.cli("why", job).stdout for words in ("GPUs: 0,1,2,3.", "Peak memory: ", "CPU time: 0."))

@@ -8,7 +8,15 @@ from itertools import groupby
 from math import inf
 
 from moorage.engine.partition.partition import Partition
-from moorage.engine.partition.transitions import dequeue, end, enqueue, enqueue_eligible, notify, review_gate_at
+from moorage.engine.partition.transitions import (
+    dequeue,
+    end,
+    enqueue,
+    enqueue_eligible,
+    notify,
+    remove_gate,
+    review_gate_at,
+)
 from moorage.engine.state.gates import Gate
 from moorage.engine.state.jobs import NOMINATED, WAITING, Job, Task
 from moorage.model.decisions import Drop
@@ -18,7 +26,7 @@ from moorage.model.events import Dependency, Submit
 def gate_of(partition: Partition, job: Job) -> Gate[Task]:
     """The job's gate, which is made if it has none. It is reviewed before anything more starts."""
     if job.gate is None:
-        job.gate = Gate()
+        job.gate = partition.gates[job] = Gate()
         gate_waiting_tasks(partition, job)
     review_gate_at(partition, job, partition.now)
     return job.gate
@@ -56,7 +64,7 @@ def review(partition: Partition, job: Job) -> None:
         gate_waiting_tasks(partition, job)
     gate.arrivals.clear()
     if gate.is_open and not (gate.tasks or gate.held_tasks or gate.max_running or closes_at < inf):
-        job.gate = None
+        remove_gate(partition, job)
     return None
 
 
@@ -96,4 +104,4 @@ def _drop(partition: Partition, job: Job, failed: Dependency) -> None:
     for task in [task for task in job.tasks.values() if task.node is None or task.state is NOMINATED]:
         partition.decisions.append(Drop(partition.now, job.id, task.name, "dependency"))
         end(partition, task)
-    job.gate = None
+    remove_gate(partition, job)

@@ -12,6 +12,7 @@ from moorage.engine.pending.pending_queue import PendingQueue, pending_units
 from moorage.engine.placement.node_order import node_choice
 from moorage.engine.preemption.node_prices import NodePrices
 from moorage.engine.preemption.victim_index import VictimIndex
+from moorage.engine.state.gates import Gate
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Gang, Job, PastJob, Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_set import NodeSet
@@ -84,6 +85,8 @@ class Partition:
         """Tasks that have alternative shapes. Those that no longer do are dropped as a round begins."""
         self.over_quota: dict[Queue, float] = {}
         """Queues above their own maximum, and since when."""
+        self.gates: dict[Job, Gate[Task]] = {}
+        """Of the jobs that have one."""
         self.dependents: dict[str, dict[Job, None]] = {}
         """By the id of an unfinished job, the jobs that follow it."""
         self.drains: dict[tuple[str, str | None], Drain] = {}

@@ -90,6 +90,11 @@ def review_gate_at(partition: Partition, job: Job, at: float) -> None:
         partition.timers.add(at, GateReview(job, at))
 
 
+def remove_gate(partition: Partition, job: Job) -> None:
+    job.gate = None
+    partition.gates.pop(job, None)
+
+
 def enqueue_eligible(partition: Partition, tasks: Sequence[Task]) -> None:
     first = tasks[0]
     if gang := first.gang or first.elastic_gang:
@@ -233,7 +238,8 @@ def mark_completing(partition: Partition, job: Job) -> None:
     if job.state != "completing":
         set_state(partition, job, "completing")
         partition.completing[job] = partition.now
-    job.gate = None
+    if job.gate is not None:
+        remove_gate(partition, job)
     for follower in partition.dependents.pop(job.id, ()) if partition.dependents else ():
         if follower.gate:
             follower.gate.unchecked.append(job.id)

@@ -133,7 +133,7 @@ class QueueTotals:
 
     @cached_property
     def _waiting(self) -> tuple[Counter[Queue], Counter[Queue]]:
-        """By queue, what waiting tasks ask for, and their number."""
+        """By queue, what waiting tasks ask for, and their number. Gated tasks are counted, but ask for nothing yet."""
         needs = Counter(self._nominated_need)
         counts = Counter(queue for task in self._nominated for queue in task.job.queue.path_to_root)
         for leaf, queue_heap in self._partition.pending.heaps.items():
@@ -143,6 +143,8 @@ class QueueTotals:
                 for queue in leaf.path_to_root:
                     needs[queue] += need
                     counts[queue] += tasks
+        for job, gate in self._partition.gates.items():
+            counts.update(dict.fromkeys(job.queue.path_to_root, len(gate.tasks)))
         return needs, counts
 
     @cached_property

@@ -175,7 +175,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     peak_memory: int = 0
     """The most bytes that any one task has used."""
     cpu_seconds: float = 0
-    """Of all starts of all tasks. In a listing, these two figures leave out the starts that are still running."""
+    """Of all starts of all tasks."""
     out_of_memory: bool = False
 
     def time_left(self, now: float) -> float | None:

@@ -75,7 +75,7 @@ class Driver:
     def queue(self, live: LiveJob, again: Iterable[int] | None = None) -> None:
         """Submit a job that the engine does not know, or with `again` tasks that it has seen end."""
         job, now = live.job, self._runtime.now()
-        if not job.started and (reason := self._failed_dependency(job.request)):
+        if not job.started and (reason := self.failed_dependency(job.request)):
             return self.cancel(live, reason)
         event = submission_of(live, self._machine.name, self._machine.gpus.resource, now, again)
         for decision in self._runtime.apply(replace(event, after=() if job.started else self.awaited(job.request))):
@@ -127,7 +127,7 @@ class Driver:
         for watcher in live.watchers:
             watcher()
 
-    def _failed_dependency(self, request: Request) -> str | None:
+    def failed_dependency(self, request: Request) -> str | None:
         """A job that has expired ended long ago, and this one would have been cancelled then."""
         for job, on in request.dependencies():
             earlier = None if job in self.live_jobs else self._store.stored_job(job)

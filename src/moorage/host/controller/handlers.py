@@ -50,7 +50,8 @@ class RequestHandlers:
                 self._shutdown()
             case protocol.ListJobs():
                 self._driver.dispatcher.save()
-                return self._store.listing(call)
+                listing = self._store.listing(call)
+                return replace(listing, jobs=[self._with_current_usage(j)[0] if j.running else j for j in listing.jobs])
             case protocol.ListMine():
                 return [live.job.id for live in self._parts.jobs_of(caller.uid)]
             case protocol.Show(job):
@@ -123,6 +124,8 @@ class RequestHandlers:
     async def _dry_run(self, caller: Caller, request: Request) -> DryRun:
         owner, machine = await self._parts.identities.with_groups(caller.uid, caller.gid), self._parts.machine
         request, _ = self._admit(request, owner)
+        if reason := self._driver.failed_dependency(request):
+            raise MoorageError(f"the job would be cancelled at once: {reason}")
         await machine.refresh_with_timeout()
         event = submission(self._driver.next_id(), request, owner, machine.gpus.resource, self._runtime.now())
         event = replace(event, after=self._driver.awaited(request), held=request.hold, max_running=request.max_running)

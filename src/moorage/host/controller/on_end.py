@@ -4,7 +4,7 @@ It runs outside the queue, because a notice must not wait for a turn. So it is l
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from functools import partial
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ from moorage.host.supervisor.messages import Launch, Record
 TIME_LIMIT_SECONDS = 60
 GRACE_SECONDS = 5
 AT_ONCE_PER_USER = 4
+_METADATA = "on_end/"
 
 log = logging.getLogger(__name__)
 
@@ -32,38 +33,38 @@ class Due(Struct, frozen=True):
 
 class OnEndCommands:
     def __init__(self, store: Store, runs: Runs, dispatcher: Dispatcher, gpus: Gpus, settings: Settings) -> None:
-        self.due = store.metadata("on_end", dict[str, Due]) or {}
+        self.due = store.metadata_under(_METADATA, Due)
         """By run name. Each is stored with its job's end, and stays until it has run."""
         self._store, self._runs, self._dispatcher, self._gpus, self._settings = store, runs, dispatcher, gpus, settings
-        self._started: set[str] = set()
+        self._waiting_by_user: defaultdict[int, deque[str]] = defaultdict(deque)
         self._running_by_user: Counter[int] = Counter()
         dispatcher.after_save.append(self._start_due)
 
     def recover(self) -> None:
-        for name in list(self.due):
-            if self._runs.adopt(name, partial(self._ended, name)):
-                self._mark_started(name)
-            elif record := self._runs.record(name):
-                self._mark_started(name)
-                self._ended(name, record)
+        for name, due in list(self.due.items()):
+            is_running, record = self._runs.adopt(name, partial(self._ended, name)), self._runs.record(name)
+            if is_running or record:
+                self._running_by_user[due.uid] += 1
+                if not is_running:
+                    self._ended(name, record)
             else:
                 self._runs.forget(name)
+                self._waiting_by_user[due.uid].append(name)
 
     def add(self, stored: StoredJob) -> None:
         job = stored.job
         ending = {"MOORAGE_JOB_STATE": job.state, "MOORAGE_EXIT_STATUS": str(job.exit_status), "MOORAGE_CPUS": "1"}
-        self.due[f"{job.id}-end.{job.ended}"] = Due(job.id, stored.owner.uid, job_variables(job) | ending)
-        self._store.stage_metadata("on_end", self.due)
+        name = f"{job.id}-end.{job.ended}"
+        self.due[name] = Due(job.id, stored.owner.uid, job_variables(job) | ending)
+        self._waiting_by_user[stored.owner.uid].append(name)
+        self._store.stage_metadata(_METADATA + name, self.due[name])
 
     def _start_due(self) -> None:
-        for name, due in list(self.due.items()):
-            if name not in self._started and self._running_by_user[due.uid] < AT_ONCE_PER_USER:
-                self._mark_started(name)
-                self._start(name, due)
-
-    def _mark_started(self, name: str) -> None:
-        self._started.add(name)
-        self._running_by_user[self.due[name].uid] += 1
+        for uid, names in self._waiting_by_user.items():
+            while names and self._running_by_user[uid] < AT_ONCE_PER_USER:
+                self._running_by_user[uid] += 1
+                name = names.popleft()
+                self._start(name, self.due[name])
 
     def _start(self, name: str, due: Due) -> None:
         stored = self._store.stored_job(due.job)
@@ -83,12 +84,11 @@ class OnEndCommands:
 
     def _ended(self, name: str, record: Record | None) -> None:
         due = self.due.pop(name)
-        self._started.remove(name)
         self._running_by_user[due.uid] -= 1
         if record is None:
             log.warning("Job %s: its --on-end command could not be started", due.job)
         elif record.outcome is None:
             self._runs.kill_leftovers(name, record)
-        self._store.stage_metadata("on_end", self.due)
+        self._store.stage_metadata(_METADATA + name, None)
         self._dispatcher.forget_after_save(name)
         self._dispatcher.save_soon()

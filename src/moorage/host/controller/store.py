@@ -86,6 +86,7 @@ class Store:
             self._changed_tasks[stored.job.id, task.index] = task
 
     def stage_metadata(self, name: str, value: object) -> None:
+        """None removes it."""
         self._changed_metadata[name] = value
 
     def commit(self) -> None:
@@ -107,6 +108,8 @@ class Store:
                 "REPLACE INTO facts VALUES (?, ?)",
                 ((name, encoder.encode(value)) for name, value in self._changed_metadata.items()),
             )
+            removed = ((name,) for name, value in self._changed_metadata.items() if value is None)
+            self._db.executemany("DELETE FROM facts WHERE name = ?", removed)
         self._changed_jobs, self._changed_tasks, self._changed_metadata = {}, {}, {}
 
     def metadata(self, name: str, kind: type[T]) -> T | None:
@@ -115,6 +118,11 @@ class Store:
         if row is not None and value is None:
             log.warning("%s: the stored `%s` is damaged, and is ignored", self._path, name)
         return value
+
+    def metadata_under(self, prefix: str, kind: type[T]) -> dict[str, T]:
+        """By the rest of their names."""
+        names = (name for (name,) in self._rows("SELECT name FROM facts WHERE instr(name, ?) = 1", prefix))
+        return {name.removeprefix(prefix): value for name in names if (value := self.metadata(name, kind))}
 
     def stored_job(self, job: int) -> StoredJob | None:
         return next(self._select("id = ?", job), None)
