@@ -12,6 +12,7 @@ from moorage.kubernetes.api.retry import ApiError
 from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.context.cluster import Cluster
 from moorage.kubernetes.context.engine_link import Apply
+from moorage.kubernetes.context.labels import ALIGNED
 from moorage.kubernetes.context.plugin import Plugin
 from moorage.kubernetes.context.writer import Writer
 from moorage.kubernetes.plugins.dra.allocation import CHANGED, Assignment, allocation_of, assign
@@ -33,7 +34,6 @@ from moorage.model.errors import MoorageError
 from moorage.model.events import SetForeign, SetNode, TaskGroup
 from moorage.model.topology import Claim
 
-ALIGNED = "moorage.io/numa-aligned"
 MAX_SECONDS_AFTER_END = 60
 """How long a pod that has ended stays charged while the controller has yet to free its devices."""
 
