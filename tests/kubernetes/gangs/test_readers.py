@@ -179,6 +179,13 @@ async def test_a_leader_starts_only_with_capacity_for_the_workers_of_its_own_gro
 
 
 @in_a_loop
+async def test_a_group_of_an_earlier_revision_keeps_its_size():
+    world = put(cluster(8), operators.leader_worker_set("serve", 4, pod(""), pod(""), labels=GANG))
+    old = pod("", annotations={"leaderworkerset.sigs.k8s.io/size": "2"})
+    assert len(world.put("pods", *(operators.lws_pod("serve", old, worker) for worker in (0, 1))).schedule()) == 2
+
+
+@in_a_loop
 async def test_a_job_set_holds_nothing_for_the_jobs_that_wait_for_another_to_complete():
     def part(name, size, after=None, status=None):
         depends = {"dependsOn": [{"name": after, "status": status}]} if after else {}

@@ -17,6 +17,7 @@ from moorage.kubernetes.gangs.jobs import request_of
 from moorage.kubernetes.gangs.references import GANG, LWS, gang_request, lws_group_of, names_in, reference
 from moorage.kubernetes.gangs.topology import level_in
 from moorage.kubernetes.gangs.workload import Workload
+from moorage.model.constraints import integer_in
 from moorage.model.errors import quoted
 
 VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
@@ -180,7 +181,8 @@ def _stage_of(pod: Pod, stages: list[Workload]) -> Workload | None:
 
 def _leader_and_workers(pod: Pod, owner: Any) -> Workload:
     exclusive_level = level_in(owner.metadata.annotations, LWS + "exclusive-topology")
-    return templates.read_leader_worker_set(bytes(owner.spec), exclusive_level)
+    size = integer_in(pod.metadata.annotations.get(LWS + "size"))
+    return templates.read_leader_worker_set(bytes(owner.spec), exclusive_level, size)
 
 
 def _asking_roles(workload: Workload) -> Workload:

@@ -156,13 +156,16 @@ def read_job_set(spec: bytes, is_exclusive: bool) -> list[Workload]:
 
 
 @lru_cache(maxsize=256)
-def read_leader_worker_set(spec: bytes, exclusive_level: str | None) -> Workload:
-    """The gang of each of its groups. With an exclusive level, workers are created once the leader is bound."""
+def read_leader_worker_set(spec: bytes, exclusive_level: str | None, size: int | None) -> Workload:
+    """The gang of each of its groups. With an exclusive level, workers are created once the leader is bound.
+
+    In a rolling update, a group may have another `size` than the spec.
+    """
     owner = decode_spec(spec, _LeaderWorkerSetSpec)
     group = owner.leader_worker_template
     leader = _role(LEADER, 1, group.leader_template or group.worker_template)
     return Workload(
-        roles=_by_name([leader, _role(WORKER, max(group.size - 1, 0), group.worker_template)]),
+        roles=_by_name([leader, _role(WORKER, max((size or group.size) - 1, 0), group.worker_template)]),
         role_of=leader_or_worker,
         has_late_members=owner.startup_policy == "LeaderReady" or bool(exclusive_level),
         rules=replace(_RULES, same=exclusive_level),
