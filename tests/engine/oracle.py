@@ -35,11 +35,11 @@ class Case(Random):
         """Each option is `(one in so many, its possible values)`."""
         return {key: self.choice(values) for key, (times, values) in options.items() if self.random() * times < 1}
 
-    def config(self, asking):
+    def config(self, *owners):
         def leaf(name):
             own = (4, 8, 8, {"cpu": 8, "gpu": 4}, {"gpu": 4}, {"cpu": 2, "gpu": 3})
             other = (1, 2, 3, {"gpu": 1}, {"cpu": 2, "gpu": 1})
-            fields = self.some(guaranteed=(1.1, own) if name == asking else (2, other), max=(12, (8,)))
+            fields = self.some(guaranteed=(1.1, own) if name in owners else (2, other), max=(12, (8,)))
             return builders.queue(**fields, **properties())
 
         def properties():
