@@ -47,7 +47,8 @@ def fill(location, runs):
     sums = f"sum(gpus * {seconds}), sum(cpus * {seconds}), sum(gib * {seconds}), 0, 0, count(*), sum(wait), 0"
     rolled_up = "sum(gpu), sum(cpu), sum(memory), 0, 0, sum(starts), sum(waited), 0"
     statements = (
-        f"""WITH RECURSIVE numbers(n) AS (SELECT CAST(0 AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n < {jobs - 1})
+        f"""WITH RECURSIVE numbers(n) AS
+            (SELECT CAST(0 AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n < {jobs - 1})
         INSERT INTO jobs SELECT id, u, q, 'default', name, '[]', '{{}}', id || ' ' || u || ' ' || q || ' ' || name,
             outcome, at, at + 30, at + 90 + {remainder("n * 7919", 14_000)}, outcome, 0, NULL, FALSE, {RUNS_PER_JOB}, 0
         FROM (SELECT n, 'team/job-' || (100000000 + n) AS id, 'user' || {remainder("n", 200)} AS u,

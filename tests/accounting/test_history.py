@@ -69,21 +69,27 @@ async def test_a_run_that_a_driver_reports_again_after_its_end_is_counted_once(d
     assert await outcome(cluster, "job") == ("completed", "completed", 1, 0)
 
 
+@pytest.mark.parametrize("has_written", [True, False])
 @in_loop
-async def test_a_late_write_of_the_old_leader_is_refused(database):
+async def test_a_late_write_of_the_old_leader_is_refused(database, has_written):
     cluster = Cluster(database)
     cluster.submit("job")
-    await cluster.history.flush(patience=None)
+    if has_written:
+        await cluster.history.flush(patience=None)
     cluster.wait(60)
     cluster.submit("late")
     old = cluster.history
     cluster.boot()
-    await cluster.history.flush(patience=None)
-    old.start = old.stop  # It has lost the leader election, and exits.
-    await old.flush(patience=None)
     cluster.wait(40)
+    cluster.end("late-0")
+    await cluster.history.flush(patience=None)
+    cluster.now -= 40  # The old leader's batch is from before.
+    await old.finish()
+    cluster.now += 40
+    cluster.end("job-0")
     total = (await cluster.usage()).total
-    assert (total.starts, total.gpu_hours * 3600) == (2, pytest.approx(140))
+    assert (total.starts, total.gpu_hours * 3600, cluster.history.warning) == (2, pytest.approx(140), None)
+    assert "another scheduler" in old.warning
 
 
 @in_loop

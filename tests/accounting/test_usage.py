@@ -85,7 +85,7 @@ async def test_usage_outlives_the_runs_and_the_retention_stays_in_force(database
     cluster.wait(5400)
     cluster.end("old-0")
     await cluster.history.flush(patience=None)
-    cluster._keep_days = None
+    cluster.keep_days = None
     cluster.now += 3 * 86_400
     cluster.boot()
     assert await cluster.attempts("old") == []

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
@@ -40,11 +40,13 @@ MAX_BUFFERED = 500_000
 WRITE_SECONDS = 0.5
 SAMPLE_SECONDS = 1.0
 RETRY_SECONDS = 2.0
+RESTART_SECONDS = 30.0
 FLUSH_SECONDS = 3.0
 READ_SECONDS = STALLED_SECONDS = 10.0
 # How far a crash can move back the end of a run that then ends unseen, and the start of the gap.
 HEARTBEAT_SECONDS, IDLE_HEARTBEAT_SECONDS = 10, 600
 _SIMULATED_BATCH = 20_000
+_JOBS_PER_STEP = 250
 
 log = logging.getLogger(__name__)
 
@@ -76,17 +78,19 @@ class History:
         self._recover: Callable[[float], Recovered] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._write_began = 0.0
+        self._restart: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self._timelines: dict[str, Timeline] = {}
         self._is_sampled, self._sampled_at = True, -SAMPLE_SECONDS
 
-    def start(self, recover: Callable[[float], Recovered] | None = None) -> None:
+    def start(self, recover: Callable[[float], Recovered] | None = None, insist: bool = False) -> None:
         """Begin to record. Before it next yields to the loop, the driver must have reported all that runs.
 
         `recover` is called with the time of the database's last write, and returns what has ended since then.
         """
         self._recover = recover or self._recover
         self._next = Batch(os.urandom(8).hex(), 1, self._runtime.now(), records=list(open_runs(self._engine)))
+        self._next.insists = insist
         self._changed_jobs = {job.id: job for each in read_partitions(self._engine) for job in each.live_jobs()}
         self._buffer_limit = MAX_BUFFERED + len(self._next.records) + len(self._changed_jobs)
         self._unwritten = None
@@ -100,7 +104,9 @@ class History:
         return self.error
 
     def stop(self) -> None:
-        """Stop recording at once, as a replica must that has lost the leader election."""
+        """Stop recording, and drop what has not been written."""
+        if self._restart:
+            self._restart.cancel()
         self._next = self._unwritten = None
 
     def __call__(self, event: Event, decisions: Sequence[Decision]) -> None:
@@ -133,8 +139,10 @@ class History:
     def advance(self, now: float) -> None:
         """A simulation's clock is about to move to `now`. It has no loop, so this waits for the database."""
         self.sample_if_due(now)
-        if self._next and len(self._next.records) + len(self._changed_jobs) >= _SIMULATED_BATCH:
-            self._writer.submit(partial(write_batch, batch=self._take(self._next))).result()
+        if (batch := self._next) and len(batch.records) + len(self._changed_jobs) >= _SIMULATED_BATCH:
+            for _ in self._complete(batch):
+                pass
+            self._writer.submit(partial(write_batch, batch=batch)).result()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["History"]:
@@ -241,42 +249,53 @@ class History:
         self._writing, self._write_began = asyncio.create_task(self._write()), time.monotonic()
 
     async def _write(self) -> None:
-        if self._next is None:
-            return
-        batch = self._unwritten = self._unwritten or self._take(self._next)
-        try:
-            if self._recover and batch.number == 1:
-                found = self._recover(await self._writer.run(lookup.last_written))
-                batch = replace(
-                    batch, records=[*found.runs, *batch.records], jobs=found.jobs + batch.jobs, gaps=found.gaps
-                )
-            is_ours = await self._writer.run(partial(write_batch, batch=batch))
-        except Exception as error:  # Whatever goes wrong here, scheduling goes on.
-            if str(error) != self.error:
-                log.warning("%s", error, exc_info=not isinstance(error, HistoryError))
-            self.error = str(error)
-            if isinstance(error, HistoryError) and error.transient:
+        """Whatever goes wrong here, scheduling goes on."""
+        if (batch := self._unwritten) is None:
+            if (batch := self._next) is None:
                 return
-            is_ours = False
-        else:
-            if self.error:
-                log.info("The history is being written again")
-            self.error = None
-            if not is_ours:
-                log.warning("Another scheduler has written to the history's database, which two must not share")
-        if self._unwritten and self._unwritten.writer == batch.writer:
+            self._unwritten = batch
+            for _ in self._complete(batch):
+                await asyncio.sleep(0)
+        try:
+            is_ours = await self._writer.run(partial(write_batch, batch=await self._with_recovered(batch)))
+        except Exception as error:
+            self._set_error(str(error), is_bug=not isinstance(error, HistoryError))
+            is_transient = isinstance(error, HistoryError) and error.transient
+            if not is_transient and self._unwritten is batch:
+                self._start_again_later()
+            return
+        self._set_error(None if is_ours else "another scheduler is writing to the history's database")
+        if self._unwritten is batch:
             self._unwritten = None
             if not is_ours:
-                self.start()
+                self._start_again_later()
 
-    def _take(self, batch: Batch) -> Batch:
-        outcomes, jobs = self._runtime.outcomes, filter(None, self._changed_jobs.values())
-        batch.jobs = [job_row(job.view(count_tasks=False), job.tags, outcomes.of(job.id)) for job in jobs]
-        for row in batch.jobs:
-            if (late := self._late_ends.get(row.id)) and row.ended == late[0]:
-                row.ended = max(late[1], row.submitted)
-        self._late_ends = {}
+    async def _with_recovered(self, batch: Batch) -> Batch:
+        if self._recover is None or batch.number > 1:
+            return batch
+        found = self._recover(await self._writer.run(lookup.last_written))
+        return replace(batch, records=[*found.runs, *batch.records], jobs=found.jobs + batch.jobs, gaps=found.gaps)
+
+    def _set_error(self, error: str | None, is_bug: bool = False) -> None:
+        if error != self.error:
+            log.warning("%s", error or "the history is being written again", exc_info=is_bug)
+        self.error = error
+
+    def _start_again_later(self) -> None:
+        """A replica that has lost the leader election exits meanwhile, and so never writes over its successor."""
+        self.stop()
+        self._restart = asyncio.get_running_loop().call_later(RESTART_SECONDS, partial(self.start, insist=True))
+
+    def _complete(self, batch: Batch) -> Iterator[None]:
+        """Begin the next batch, and add the changed jobs to this one in short steps."""
+        jobs, late_ends = list(filter(None, self._changed_jobs.values())), self._late_ends
         batch.at, batch.keep_days = self._runtime.now(), self._keep_days
-        self._next, self._changed_jobs = Batch(batch.writer, batch.number + 1, batch.since), {}
+        self._next, self._changed_jobs, self._late_ends = Batch(batch.writer, batch.number + 1, batch.since), {}, {}
         self._buffer_limit = MAX_BUFFERED
-        return batch
+        for count, job in enumerate(jobs, 1):
+            row = job_row(job.view(count_tasks=False), job.tags, self._runtime.outcomes.of(job.id))
+            if (late := late_ends.get(row.id)) and row.ended == late[0]:
+                row.ended = max(late[1], row.submitted)
+            batch.jobs.append(row)
+            if count % _JOBS_PER_STEP == 0:
+                yield

@@ -42,6 +42,8 @@ class Batch(Struct):
     gaps: list[GapRow] = []
     keep_days: float | None = None
     is_last: bool = False
+    insists: bool = False
+    """Take over even from a writer that seems to be more recent."""
 
 
 class _Id(Struct):
@@ -53,7 +55,8 @@ def write_batch(database: Database, batch: Batch) -> bool:
     state = database.state()
     if state.writer == batch.writer and state.batch >= batch.number:
         return True
-    if state.writer != batch.writer and batch.number > 1:
+    is_outdated = not (state.closed or batch.insists) and (state.written or 0) > round(batch.at, 3)
+    if state.writer != batch.writer and (batch.number > 1 or is_outdated):
         return False
     runs, gaps = RunWriter(database, batch.records), list(batch.gaps)
     last_known = state.written if batch.number == 1 else None

@@ -104,7 +104,7 @@ def queues(as_json: bool, server: str | None) -> None:
                 for view in views
             ),
         )
-    for line in [] if server else "\n".join(client().server_info().remarks).splitlines():
+    for line in "\n".join(_remote(server).warnings() if server else client().server_info().remarks).splitlines():
         print_notice(line)
 
 

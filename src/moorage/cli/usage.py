@@ -1,5 +1,6 @@
 """`moorage usage`."""
 
+import os
 import time
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, get_args
@@ -12,6 +13,7 @@ from moorage.cli.listen import server_option
 from moorage.cli.output import json_option, print_json, print_table
 from moorage.host.client.history import LocalHistory
 from moorage.host.client.options import queue_path
+from moorage.model.errors import MoorageError
 from moorage.model.history import MAX_USAGE_ROWS, Grouping, TraceQuery, Usage, UsageQuery, UsageReport
 from moorage.model.text.durations import describe_duration
 from moorage.model.text.periods import format_moment, read_period
@@ -67,7 +69,10 @@ def usage(
     source, queue = _source(server), queue and queue_path(queue)
     if trace:
         wanted = TraceQuery(since=start, until=end, user=user, queue=queue, nodes=not no_nodes)
-        trace.writelines(_trace_parts(source, wanted))
+        for lines in _trace_parts(
+            source, wanted
+        ):  # The file is opened at the first write, so an error leaves it whole.
+            trace.write(lines)
         return
     query = UsageQuery(since=start, until=end, user=user, queue=queue, by=by)
     report = _report(source, query, limit or (2**31 if as_json or as_csv else ROWS))
@@ -82,6 +87,8 @@ def usage(
 
 
 def _source(server: str | None) -> "LocalHistory | Remote":
+    if not server and os.environ.get("MOORAGE_CONTEXT"):
+        raise MoorageError("a cluster's history is kept by its scheduler; give that one's address with --server")
     if not server:
         return LocalHistory()
     from moorage.server.api.client import Remote

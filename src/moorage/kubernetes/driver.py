@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from moorage.engine.views.jobs import find_job
 from moorage.kubernetes.actions.admission_order import AdmissionOrder
 from moorage.kubernetes.actions.autoscaler_pods import AutoscalerPods, is_placeholder
 from moorage.kubernetes.actions.binder import Binder
@@ -177,7 +178,7 @@ class Driver:
         """A standby never saw placeholders being placed or expiring, so it would treat their gangs as timed out."""
         async with self._reconciling:
             for job_id, job in self._jobs.by_id.items():
-                if job.declaration and (view := self._runtime.engine.job(job_id)) and view.placeholders:
+                if job.declaration and (known := find_job(self._runtime.engine, job_id)) and known.has_placeholders:
                     self._jobs.resubmit(job)
 
     async def _rebuild(self, checkpoint: Checkpoint | None) -> None:

@@ -39,7 +39,7 @@ class Explainer:
 
         def find() -> dict[str, Cause]:
             deadline = time.thread_time() + _SECONDS_FOR_CAUSES
-            explanations = (engine.explain(job) for job in jobs if time.thread_time() < deadline)
+            explanations = (engine.explain(job, look_ahead=False) for job in jobs if time.thread_time() < deadline)
             return {each.job: each.waits[0].cause for each in explanations if each and each.waits}
 
         if sum(cost_of_explaining(engine, job) for job in jobs) <= _MAX_RECORDS_WITHOUT_FORK:

@@ -65,13 +65,13 @@ class Cluster:
     def __init__(self, database, keep_days=None):
         self.now, self.tasks = EPOCH, {}
         self.held, self.starts, self.evictions = [], [], []
-        self._database, self._keep_days = database, keep_days
+        self._database, self.keep_days = database, keep_days
         self.boot()
 
     def boot(self):
         """Start a scheduler, and tell it what runs and waits. An earlier one is left as it is, as by a crash."""
         self.runtime = Runtime(Engine(), lambda: self.now)
-        self.history = History(self.runtime, self._database, self._keep_days)
+        self.history = History(self.runtime, self._database, self.keep_days)
         self.runtime.listeners.append(self.history)
         self.apply(type="config", yaml=TEAMS)
         for name in "n1", "n2":

@@ -13,7 +13,13 @@ from moorage.model.topology import is_gpu
 from moorage.model.views import JobReport
 
 _LABELS = {VCORE: "CPU", MEMORY: "Memory", GPU: "GPU"}
-_STATE_NAMES = {"promised": "Nominated", "held": "Placeholder", "leaving": "Stopping", "unknown": "End not seen"}
+_STATE_NAMES = {
+    "gated": "Held back",
+    "promised": "Nominated",
+    "held": "Placeholder",
+    "leaving": "Stopping",
+    "unknown": "End not seen",
+}
 _LONGEST_SIMULATION = 1e9
 """A later time is a date, as in a live server or its recording."""
 
