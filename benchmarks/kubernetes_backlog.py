@@ -65,7 +65,7 @@ def cpu_seconds(process):
 
 def wait_until_quiet(api, process):
     """Until no pod has been written for some seconds and no explanation is being computed."""
-    query = {"watch": "true", "timeoutSeconds": 35}
+    query = {"watch": "true", "timeoutSeconds": 15}
     for _ in range(MAX_SETTLE_SECONDS // 5):
         version = api.call("GET", api.path("pods"), limit=1)["metadata"]["resourceVersion"]
         with api.open("GET", "/api/v1/pods", resourceVersion=version, **query) as lines:

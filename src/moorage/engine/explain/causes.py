@@ -3,6 +3,7 @@
 from collections import Counter
 
 from moorage.devices.usage import Usage
+from moorage.engine.explain.node_summary import NodeSummaries
 from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.planner import (
     first_without_room,
@@ -22,7 +23,6 @@ from moorage.model.reasons import (
     Misalignment,
     NoRoom,
     OverQuota,
-    Shortage,
     TooManyJobs,
 )
 
@@ -47,11 +47,11 @@ def job_limit_cause(unit: Unit, ahead: Counter[Quota]) -> TooManyJobs | None:
     return None
 
 
-def capacity_cause(partition: Partition, unit: Unit) -> NoRoom | GangIncomplete | None:
+def capacity_cause(partition: Partition, unit: Unit, present: NodeSummaries) -> NoRoom | GangIncomplete | None:
     """None if it would fit, reservations aside."""
     node_set, shape = partition.node_set, unit.shape
     if not isinstance(unit, Gang):
-        return None if partition.choice.best(shape) else _no_room(partition, shape, Plan(node_set))
+        return None if partition.choice.best(shape) else _no_room(partition, shape, present)
     if plan_unit(partition, unit, Plan(node_set)):
         return None
     members = members_by_shape(node_set, unit)
@@ -65,7 +65,7 @@ def capacity_cause(partition: Partition, unit: Unit) -> NoRoom | GangIncomplete 
             furthest = plan, stuck.shape
     assert furthest
     plan, member = furthest
-    blocker = _no_room(partition, member, plan)
+    blocker = _no_room(partition, member, NodeSummaries(plan))
     return GangIncomplete(
         sum(shape.members.values()), len(plan.placements), blocker, shape.same, _never(partition, shape)
     )
@@ -87,37 +87,23 @@ def _never(partition: Partition, shape: Shape) -> bool:
     ) or not shape.fits(node_set.capacity)
 
 
-def _no_room(partition: Partition, shape: Shape, plan: Plan) -> NoRoom:
-    nodes = partition.node_set.by_name() if plan.candidate_nodes is None else plan.candidate_nodes
+def _no_room(partition: Partition, shape: Shape, summaries: NodeSummaries) -> NoRoom:
     # What is in use now is beside the point for a task that no empty node could take.
     never = _never(partition, shape)
-    excludes = None if never else plan.filter_for(shape)
-    ruled_out: Counter[str] = Counter()
-    rooms: Counter[int] = Counter()
-    misalignment = None
+    summary = summaries.of(shape, as_if_empty=never)
+    shortages = [each for name, asked in shape.resources.items() if (each := summary.shortage(name, asked))]
+    shortages.sort(key=lambda shortage: -shortage.nodes)
+    ruled_out, misalignment = summary.ruled_out.copy(), None
     by_devices = "GPU memory that is too little or unknown" if shape.request.gpu_memory else "its devices"
     if shape.request.claim:
         by_devices = "other uses of the devices that it claims"
-    for node in nodes:
-        why = node.exclusion(shape) if node.penalty(shape) is None else excludes and excludes(node)
-        if not why:
-            free = node.size.vector if never else plan.free(node)
-            rooms[free] += 1
-            if shape.fits(free):
-                misalignment = _closest(misalignment, node, shape, 0 if never else plan.device_usage(node))
-                why = "an earlier refusal" if shape in node.refused else by_devices
-        if why:
-            ruled_out[why] += 1
+    if not shortages or shortages[0].nodes < len(summary.free):
+        for node in [node for node, free in summary.free.items() if shape.fits(free)]:
+            misalignment = _closest(misalignment, node, shape, 0 if never else summaries.plan.device_usage(node))
+            ruled_out["an earlier refusal" if shape in node.refused else by_devices] += 1
     if misalignment:
         del ruled_out[by_devices]
-    shortages = []
-    for name, asked in shape.resources.items():
-        shift = partition.lanes.shift(name)
-        amounts = [(max(0, amount_in(free, shift)), count) for free, count in rooms.items()]
-        if lacking := sum(count for amount, count in amounts if amount < asked):
-            shortages.append(Shortage(name, asked, lacking, sum(a * count for a, count in amounts), max(amounts)[0]))
-    shortages.sort(key=lambda shortage: -shortage.nodes)
-    return NoRoom(len(nodes), tuple(shortages), dict(ruled_out.most_common()), misalignment, never)
+    return NoRoom(summary.total, tuple(shortages), dict(ruled_out.most_common()), misalignment, never)
 
 
 def _closest(known: Misalignment | None, node: Node, shape: Shape, device_usage: Usage) -> Misalignment | None:

@@ -15,6 +15,7 @@ from moorage.engine.backfill.starvation import units_ahead_of_all
 from moorage.engine.explain.causes import capacity_cause, job_limit_cause, quota_cause
 from moorage.engine.explain.gated import gated_waits, with_drains
 from moorage.engine.explain.no_preemption import preemption_cause
+from moorage.engine.explain.node_summary import NodeSummaries
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.classes import JobEntries, PendingClass
 from moorage.engine.pending.quota_refusals import QuotaRefusals
@@ -95,6 +96,7 @@ class _Explainer:
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
         self._present = Plan(partition.node_set)
+        self._summaries = NodeSummaries(self._present)
         self._capacity_causes: dict[Shape, Cause | None] = {}
         self._reservation_causes: dict[PendingClass, Cause] = {}
         partition.pending.rank_queues()
@@ -111,7 +113,7 @@ class _Explainer:
 
     def lack_of_room(self, unit: Unit) -> Cause:
         if unit.shape not in self._capacity_causes:
-            self._capacity_causes[unit.shape] = capacity_cause(self._partition, unit)
+            self._capacity_causes[unit.shape] = capacity_cause(self._partition, unit, self._summaries)
         if cause := self._capacity_causes[unit.shape]:
             return cause
         if unit.job_entries is None:

@@ -10,7 +10,7 @@ from moorage.kubernetes.actions.autoscaler_pods import AutoscalerPods
 from moorage.kubernetes.context.background import Spawn
 from moorage.kubernetes.sync.job_grouper import JobGrouper
 from moorage.kubernetes.sync.records import OVER_QUOTA, SKIPPED, UNSCHEDULABLE, Explanation
-from moorage.model.reasons import AwaitingTurn, OverQuota, TooManyJobs, Wait
+from moorage.model.reasons import AwaitingTurn, OverQuota, QuotaReserved, TooManyJobs, Wait
 from moorage.model.text.sentences import describe_wait
 from moorage.runtime.forked import Busy, run_forked
 
@@ -81,5 +81,5 @@ class WaitSurvey:
 
 
 def _explanation_of(wait: Wait) -> Explanation:
-    reason = OVER_QUOTA if isinstance(wait.cause, OverQuota | TooManyJobs) else SKIPPED
+    reason = OVER_QUOTA if isinstance(wait.cause, OverQuota | QuotaReserved | TooManyJobs) else SKIPPED
     return Explanation(UNSCHEDULABLE if wait.needs_nodes else reason, type(wait.cause).__name__, describe_wait(wait))
