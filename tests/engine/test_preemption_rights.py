@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from moorage.model.constraints import Constraints, Identity, Peers, Requirement, Spread
 from moorage.model.decisions import Preempt
 from moorage.model.events import Configure
 from tests.engine.support.builders import config, finish, gang, job, machine, node, nodes, queue, tasks
@@ -127,6 +128,15 @@ def test_the_right_to_evict_lower_priorities_does_not_let_small_jobs_starve_a_la
 
 
 OWNER = {"a": queue(), "b": queue(guaranteed=4)}
+
+
+def test_a_nominated_gang_starts_in_the_order_that_its_spread_needs():
+    web = Identity(labels={"app": "web"})
+    spread = Constraints(web, spread=(Spread(Peers((Requirement("app", values=frozenset({"web"})),), "rack")),))
+    racks = node("n1", cpu=3, labels={"rack": "r"}), node("n2", cpu=0, labels={"rack": "s"})
+    members = tasks(cpu=1, constraints=Constraints(web)), tasks(cpu=2, constraints=spread)
+    world = World(config(**OWNER), *racks, job("old", cpu=3), gang("new", *members, queue="b"), shutdown=5).until(100)
+    assert (world.victims(), world.running()) == (["old-0"], {"new": 2})
 
 
 @pytest.mark.parametrize(("grace", "second_eviction"), [(30, 700), (3600, 4240)])

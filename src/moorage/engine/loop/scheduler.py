@@ -15,8 +15,8 @@ from moorage.engine.loop.round import Round
 from moorage.engine.loop.timers import fire, set_some_timers
 from moorage.engine.loop.wakeups import Wakeups
 from moorage.engine.partition.partition import Partition
-from moorage.engine.planning import commit
 from moorage.engine.planning.claim_alternatives import choose_alternatives
+from moorage.engine.planning.nominations import start_nominated
 from moorage.engine.preemption.over_quota import deadline_of, enforce_quotas, review_quotas
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.timers import Timer
@@ -108,7 +108,7 @@ class Scheduler:
         partition.dirty = self._is_dropping = False
         regroup_changed(partition)
         if partition.nominations:
-            commit.start_nominated(partition)
+            start_nominated(partition)
         if partition.replacements:
             match_replacements(partition)
         if partition.with_alternatives:

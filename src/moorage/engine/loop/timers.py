@@ -8,7 +8,7 @@ from moorage.engine.gates.drains import begin_drain
 from moorage.engine.gates.review import review
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end
-from moorage.engine.planning.commit import retry_nomination, stop_counting_on
+from moorage.engine.planning.nominations import retry_nomination, stop_counting_on
 from moorage.engine.state import timers
 from moorage.model.decisions import Drop
 

@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import evict
-from moorage.engine.planning.commit import after_terminations, nominate
+from moorage.engine.planning.commit import after_terminations
+from moorage.engine.planning.nominations import nominate
 from moorage.engine.planning.planner import plan_unit
 from moorage.engine.preemption.eligibility import Rights, has_priority_rights, is_limited, rights_of
 from moorage.engine.preemption.guarantees import Claim, claim_of, devices_among

@@ -1,7 +1,7 @@
 """The one way to plan: a sparse overlay on nodes, devices, inter-task rules and quotas.
 
 A gang, a preemption, a reservation and an estimate are each worked out on a plan. It is then committed whole
-(`nominations.commit`) or dropped, so nothing is ever undone.
+(`planning/commit.py`) or dropped, so nothing is ever undone.
 """
 
 from __future__ import annotations
