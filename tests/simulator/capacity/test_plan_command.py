@@ -10,6 +10,8 @@ from moorage.model.codec import encoder
 from moorage.model.decisions import Place
 from moorage.model.events import Cancel, End, Submit
 from moorage.simulator import simulate
+from moorage.simulator.capacity import early_stop, planner
+from moorage.simulator.capacity.planner import Planner, Target
 from moorage.simulator.scenario import Scenario
 from tests.simulator.support.workloads import job, node
 from tests.support import MOORAGE, PROJECT, moorage
@@ -69,6 +71,20 @@ def test_the_plan_agrees_with_a_replay_of_every_size_and_so_does_the_effect_of_i
 )
 def test_the_fewest_nodes(saved, words, nodes):
     assert plan(saved(FOUR_AT_ONCE), "--node", "gpus=8", *words)["nodes"] == nodes
+
+
+def test_stopping_hopeless_replays_early_changes_no_answer(monkeypatch):
+    def planned():
+        return Planner(Scenario(str(TRACE)), "gpus=8", [], None, Target(3600, 95)).plan(False, lambda *_: None)
+
+    in_full = planned()
+    monkeypatch.setattr(planner, "STOP_EARLY_FROM_TASKS", 0)
+    monkeypatch.setattr(early_stop, "_EVENTS_BETWEEN_CHECKS", 5)
+    quick, truth = planned(), {point.nodes: point.percent for point in in_full.curve}
+    assert (quick.nodes, quick.summary) == (in_full.nodes, in_full.summary)
+    assert quick.curve[0].stopped_early
+    for point in quick.curve:
+        assert truth[point.nodes] < point.percent == 90 if point.stopped_early else truth[point.nodes] == point.percent
 
 
 def test_a_workload_is_planned_without_its_own_nodes(saved):

@@ -1,6 +1,7 @@
 """Finds the fewest nodes that meet a target for waits, and the effect of guarantees on them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from math import floor, inf
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from moorage.model.events import SetNode, Submit, TaskGroup
 from moorage.model.quantity import MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.text.wording import gpus_first
+from moorage.simulator.capacity.early_stop import run_unless_late
 from moorage.simulator.capacity.guarantees import divide, with_guarantees
 from moorage.simulator.capacity.pool import Progress, parallel
 from moorage.simulator.capacity.search import Search
@@ -28,6 +30,8 @@ from moorage.simulator.simulation import Simulation
 
 EXHAUSTIVE_UP_TO_STARTS = 1_000_000
 """Every size below the answer is replayed if that takes no more starts than this."""
+STOP_EARLY_FROM_TASKS = 30_000
+"""On a trace this large, a replay stops once it has twice the late jobs that the target allows, and 2% of all."""
 WITHOUT_PROPOSAL, WITH_PROPOSAL = "as it is", "proposed guarantees"
 
 
@@ -72,29 +76,38 @@ class Planner:
         self._jobs = [event for event in self._on_one_node.events if type(event) is Submit and event.tasks]
         if not self._jobs:
             raise MoorageError(f"{self._on_one_node.source} has no jobs to plan for")
-        self._allowed_late = floor(round(len({job.id for job in self._jobs}) * (100 - target.percent) / 100, 6))
+        self._job_count = len({job.id for job in self._jobs})
+        self._allowed_late = floor(round(self._job_count * (100 - target.percent) / 100, 6))
         self._period = self._jobs[0].at, max(job.at + (_run_time(group) or 0) for job, group in self._groups()) + 1
 
     def simulation(self, size: int, config: str | None = None) -> Simulation:
         return Simulation(self._workload(size), load_policy(config) if config else self._policy)
 
     def plan(self, exhaustive: bool, progress: Progress) -> Plan:
-        replays: dict[int, _Replayed] = {}
-        with parallel(self._replay, progress) as replay_all:
+        tasks = sum(group.count for _, group in self._groups())
+        is_large = tasks >= STOP_EARLY_FROM_TASKS and not exhaustive
+        most_late = max(2 * self._allowed_late, self._job_count // 50) if is_large else self._job_count
+        replays: dict[int, _Replayed | None] = {}
+        with parallel(partial(self._replay_or_stop, most_late), progress) as replay_all:
 
             def late_jobs(sizes: Collection[int]) -> dict[int, int]:
                 replays.update(replay_all(sizes))
-                return {size: replays[size].late for size in sizes}
+                return {size: replayed.late if (replayed := replays[size]) else most_late + 1 for size in sizes}
 
-            search = self._search(late_jobs, exhaustive)
+            search = self._search(late_jobs, tasks, exhaustive)
         fewest = search.fewest
-        summary = replays[max(replays) if fewest is None else fewest].summary
-        curve = [self._point(size, replays[size]) for size in sorted(replays)]
-        plan = Plan(fewest, self._node, self._target.wait, self._target.percent, search.is_exhaustive, curve, summary)
-        return plan if fewest is None else self._with_proposal(plan, fewest, replays[fewest].queue_of)
+        shown = max(replays) if fewest is None else fewest
+        replays[shown] = result = replays[shown] or self._replay(shown)
+        bound = 100 * (1 - most_late / self._job_count)
+        curve = [
+            self._point(size, replayed) if replayed else CurvePoint(size, bound, None, {}, stopped_early=True)
+            for size, replayed in sorted(replays.items())
+        ]
+        target = self._target
+        plan = Plan(fewest, self._node, target.wait, target.percent, search.is_exhaustive, curve, result.summary)
+        return plan if fewest is None else self._with_proposal(plan, fewest, result.queue_of)
 
-    def _search(self, late_jobs: Callable[[Collection[int]], dict[int, int]], exhaustive: bool) -> Search:
-        tasks = sum(group.count for _, group in self._groups())
+    def _search(self, late_jobs: Callable[[Collection[int]], dict[int, int]], tasks: int, exhaustive: bool) -> Search:
         existing = self._existing_nodes
         largest = max(1, min(tasks, MAX_NODES - len(existing)))
         search = Search(late_jobs, self._allowed_late, 0 if existing else 1, largest)
@@ -123,6 +136,13 @@ class Planner:
     def _replay(self, size: int, config: str | None = None) -> _Replayed:
         simulation = self.simulation(size, config)
         simulation.run()
+        return self._result(simulation)
+
+    def _replay_or_stop(self, most_late: int, size: int) -> _Replayed | None:
+        simulation = self.simulation(size)
+        return self._result(simulation) if run_unless_late(simulation, self._target.wait, most_late) else None
+
+    def _result(self, simulation: Simulation) -> _Replayed:
         summary, by_queue = summarise_with_waits(simulation)
         waits = [wait for queue in by_queue.values() for wait in queue.values()]
         late = sum(wait > self._target.wait for wait in waits)

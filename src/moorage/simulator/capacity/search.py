@@ -6,7 +6,8 @@ from math import ceil
 _GRID = 7
 _BATCH = 4
 """Sizes replayed at once. It does not depend on the number of cores, so neither does the answer."""
-_CLEAR_MISS = 1.2
+_CLEAR_MISSES_IN_A_ROW = 3
+_CLEAR_MISS = 1.1
 """So many times the late jobs that the target allows."""
 
 Replay = Callable[[Collection[int]], Mapping[int, int]]
@@ -40,9 +41,8 @@ class Search:
             return
         self._narrow()
         if self.fewest <= exhaustive_up_to:
-            self._try(range(self._smallest, self.fewest))
+            self._try(range(self._smallest, self.fewest + 3))
         self._look_below()
-        self._try(range(self.fewest + 1, self.fewest + 3))
 
     def _try(self, sizes: Iterable[int]) -> None:
         self.late |= self._replay(sorted({min(size, self._largest) for size in sizes} - self.late.keys()))
@@ -66,8 +66,8 @@ class Search:
     def _look_below(self) -> None:
         """Go down from the answer until several sizes in a row clearly miss."""
         size, clear_misses = self.fewest or 0, 0
-        while size > self._smallest and clear_misses < _BATCH:
+        while size > self._smallest and clear_misses < _CLEAR_MISSES_IN_A_ROW:
             size -= 1
             if size not in self.late:
-                self._try(range(max(self._smallest, size - _BATCH + 1), size + 1))
+                self._try(range(max(self._smallest, size - 1), size + 1))
             clear_misses = clear_misses + 1 if self.late[size] > _CLEAR_MISS * self._allowed else 0

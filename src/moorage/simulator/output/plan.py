@@ -27,6 +27,8 @@ class CurvePoint(Struct, frozen=True):
     job_waits: JobWaits | None
     use: dict[str, float]
     """By resource type, the fraction of the cluster that did useful work."""
+    stopped_early: bool = False
+    """The replay was stopped when it had clearly missed, so `percent` is an upper bound."""
 
 
 class Proposal(Struct, frozen=True):
@@ -64,16 +66,16 @@ def format_percent(percent: float) -> str:
 def curve_table(plan: Plan) -> tuple[list[str], list[list[str]]]:
     resources, rows = main_resources([plan.summary]), []
     for point in plan.curve:
-        waits = point.job_waits
+        waits, bar = point.job_waits, "#" * floor(point.percent * _BAR_WIDTH / 100)
         mark = "<- fewest" if point.nodes == plan.nodes else "ok" if plan.meets_target(point.percent) else ""
         rows.append(
             [
                 f"{point.nodes:,}",
-                format_percent(point.percent),
-                f"{waits.not_started if waits else 0:,}",
+                "< " * point.stopped_early + format_percent(point.percent),
+                f"{waits.not_started:,}" if waits else "-",
                 *(format_wait(getattr(waits, name), plan.summary) if waits else "-" for name in ("mean", "p95")),
-                *(f"{point.use.get(resource, 0):.1%}" for resource in resources[:1]),
-                f"{'#' * floor(point.percent * _BAR_WIDTH / 100):.<{_BAR_WIDTH}} {mark}",
+                *(f"{point.use[resource]:.1%}" if resource in point.use else "-" for resource in resources[:1]),
+                "stopped early" if point.stopped_early else f"{bar:.<{_BAR_WIDTH}} {mark}",
             ]
         )
     use = [f"{resource_title(resource, resources)} use" for resource in resources[:1]]
@@ -83,7 +85,7 @@ def curve_table(plan: Plan) -> tuple[list[str], list[list[str]]]:
 def conclusions(plan: Plan, adds_to_cluster: bool) -> list[str]:
     target = f"{plan.percent:g}% of the jobs start within {format_duration(plan.wait)}"
     if plan.nodes is None:
-        best = max(plan.curve, key=lambda point: point.percent)
+        best = max((point for point in plan.curve if not point.stopped_early), key=lambda point: point.percent)
         return [
             f"On no number of nodes of {plan.node} do {target}. The best is {format_percent(best.percent)}, on "
             f"{counted(best.nodes, 'node')}; more do not help."

@@ -97,14 +97,19 @@ class Plotter:
     def curve(self, plan: Plan) -> Plot:
         with rc_context(_STYLE):  # type: ignore[arg-type]
             axes = _new_axes("jobs in time")
-            axes.plot(*np.transpose([(point.nodes, point.percent) for point in plan.curve]), ".-", color=PALETTE[0])
+            for stopped, style in (False, ".-"), (True, "v"):
+                points = [point for point in plan.curve if point.stopped_early == stopped]
+                axes.plot([each.nodes for each in points], [each.percent for each in points], style, color=PALETTE[0])
             axes.axhline(plan.percent, color=INK, ls="--")
             if plan.nodes is not None:
                 axes.axvline(plan.nodes, color=PALETTE[2])
             axes.set_xlabel("nodes")
             axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
             axes.yaxis.set_major_formatter(PercentFormatter())
-            return Plot("Jobs that start in time", "Each dot is a replay. The dashed line is the target.", [_svg(axes)])
+            caption = "Each dot is a replay. The dashed line is the target."
+            if any(point.stopped_early for point in plan.curve):
+                caption += " A triangle is a replay that was stopped early: its true value is lower."
+            return Plot("Jobs that start in time", caption, [_svg(axes)])
 
     def _use(self, resource: str) -> Plot:
         def draw(axes: Axes, run: Side) -> None:
