@@ -25,7 +25,8 @@ Location = Path | str
 
 _NUL = re.compile(r"\\\\|(\\u0000)")
 # A container may have no writable directory for temporary files.
-_PRAGMAS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY"
+_PRAGMAS = f"""PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = {64 << 20}; PRAGMA synchronous = NORMAL;
+    PRAGMA temp_store = MEMORY"""
 _WRITE_LOCK = 0x6D6F6F72
 
 
