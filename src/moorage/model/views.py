@@ -95,6 +95,9 @@ class JobReport(JobView, frozen=True):
     completed: int = 0
     failed: int = 0
     """These two count tasks. In a list they are 0 until the job has ended."""
+    peak_memory: int = 0
+    cpu_seconds: float = 0
+    """A host measures these two for attempts that have ended, and keeps them as long as the logs. Not in lists."""
 
 
 class TaskView(View, frozen=True):

@@ -36,6 +36,8 @@ class Runtime:
         self.engine = engine
         self.listeners: list[Listener] = []
         self.outcomes = Outcomes()
+        self.measured: Callable[[str], tuple[int, float]] = lambda job: (0, 0)
+        """A job's peak memory in bytes and its CPU seconds, if the driver measures them."""
         self.warnings: list[Callable[[], Iterable[str]]] = []
         """Each gives what an operator should see on every page, such as why a configuration was refused."""
         self._clock = clock or SteadyClock()

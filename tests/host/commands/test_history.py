@@ -76,6 +76,7 @@ def test_the_pages_remember_across_a_restart(server, page):
     page.goto(f"{server.url}/jobs/{array}")
     expect(page.locator("tbody tr").first).to_contain_text(f"{array}-13")
     expect(page.locator("tbody td[data-label='Exit status']").first).to_have_text("7")
+    expect(page.locator(".facts")).to_contain_text("Peak memory")
     page.goto(f"{server.url}/jobs/{follower}")
     expect(page.locator(".cause")).to_contain_text(f"job {long}")
     shown = page.request.get(f"{server.url}/api/v1/jobs/{long}").json()

@@ -57,11 +57,12 @@ class JobReader(Struct, frozen=True, gc=False):
 
     @property
     def is_waiting(self) -> bool:
-        """Whether it has anything in the pending queue, or is about to start in the place of its victims."""
+        """Whether a task of it waits. Outside the pending queue, only its first and last tasks are looked at."""
         job = self.record
         if not isinstance(job, Job) or not job.tasks:
             return False
-        return bool(job.entries_by_class) or next(iter(job.tasks.values())).state in UNSTARTED
+        first, last = next(iter(job.tasks.values())), next(reversed(job.tasks.values()))
+        return bool(job.entries_by_class) or first.state in UNSTARTED or last.state in UNSTARTED
 
     @property
     def is_running(self) -> bool:

@@ -118,6 +118,7 @@ async def serve(
 
         runtime.warnings.append(lambda: server_info().remarks)
         parts = Parts(settings, runtime, history, store, runs, machine, driver, drains, Identities(runtime.engine))
+        runtime.measured = parts.measured
         handlers = RequestHandlers(parts, server_info, stop.set if private else None)
         loops = [
             runtime.run(),

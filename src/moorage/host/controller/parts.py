@@ -40,6 +40,10 @@ class Parts:
                 raise MoorageError(f"job {job} has no task {index}; its last is {max(stored.job.request.indices())}")
         return stored
 
+    def measured(self, job: str) -> tuple[int, float]:
+        stored = self.store.stored_job(int(job))
+        return (stored.job.peak_memory, stored.job.cpu_seconds) if stored else (0, 0)
+
     def jobs_of(self, uid: int) -> list[LiveJob]:
         return [live for live in self.driver.live_jobs.values() if live.stored.owner.uid == uid]
 

@@ -102,7 +102,8 @@ class QueryService:
     async def job(self, job: str) -> JobReport:
         """One job, active or ended."""
         if report := await self.job_lists.find(job):
-            return report
+            peak_memory, cpu_seconds = self.runtime.measured(job)
+            return replace(report, peak_memory=peak_memory, cpu_seconds=cpu_seconds)
         is_bare = self.driver.kind == "kubernetes" and "/" not in job
         hint = "ids begin with NAMESPACE/" if is_bare else "one that ended before the history began is not known"
         raise HttpError(404, f"There is no job {quoted(job)}; {hint}")

@@ -101,7 +101,8 @@ async def queues(service: QueryService, request: web.Request) -> Context:
 async def jobs(service: QueryService, request: web.Request) -> Context:
     query = read_query(request, JobsPageParams)
     # The API's state `failed` takes in every outcome but `completed`. Here each outcome can be chosen by itself.
-    by_outcome: Context = {"state": None, "outcome": query.state} if query.state in get_args(Outcome) else {}
+    is_outcome = query.state in get_args(Outcome) and query.state != "completed"
+    by_outcome: Context = {"state": None, "outcome": query.state} if is_outcome else {}
     page = await service.jobs(params.JobParams(**asdict(query) | by_outcome))
     causes: dict[str, Cause] = {}
     with suppress(Busy):
