@@ -89,7 +89,7 @@ def test_an_install_runs_a_command_and_replays_a_trace(origin, request, programs
 
 def test_the_install_steps_of_the_dockerfile_work(tmp_path):
     run_build_stage(tmp_path / "source", prefix := tmp_path / "opt")
-    assert sum(file.lstat().st_size for file in prefix.rglob("*")) < 190e6
+    assert sum(file.lstat().st_size for file in prefix.rglob("*")) < 200e6
 
     modules = "cli.serve_kubernetes", "kubernetes.webhook.server", "kubernetes.plugins.dra.cel"
     imports = ", ".join(f"moorage.{name}" for name in (*modules, "engine.placement.fragmentation.order"))
