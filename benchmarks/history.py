@@ -126,7 +126,9 @@ def main():
         location = location if "://" in location else Path(location)
         fill(location, options.runs)
         asyncio.run(time_pages(location))
-        plain, recorded = (asyncio.run(cpu_for_pods(location, options.pods, on)) for on in (False, True))
+        _warm_up, plain, recorded = (
+            asyncio.run(cpu_for_pods(location, options.pods, on)) for on in (False, False, True)
+        )
         start, end = (1e6 * (more - less) / options.pods for more, less in zip(recorded, plain, strict=True))
         print(f"Recording costs {start:.0f} µs of CPU for a pod's submission and start, and {end:.0f} µs for its end.")
 

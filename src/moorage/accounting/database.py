@@ -186,7 +186,9 @@ class _Postgres(Database):
         else:
             self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             self.execute("SET LOCAL statement_timeout = '60s'")
-        self.execute("SET LOCAL jit = off")  # Compiling one of these queries takes longer than running it.
+        # Every query is written for an index. Misled by estimates, the planner would read all runs for a few jobs'.
+        for setting in "enable_seqscan", "enable_hashjoin", "enable_mergejoin", "jit":
+            self.execute(f"SET LOCAL {setting} = off")
 
     def _has_tables(self) -> bool:
         return bool(self.value("SELECT to_regclass('history') IS NOT NULL"))

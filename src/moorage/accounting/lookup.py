@@ -11,9 +11,8 @@ from moorage.accounting.schema import EvictionRow, JobRow, RunRow, SampleRow
 from moorage.accounting.writer import FAILURES
 from moorage.model.codec import decoder
 from moorage.model.decisions import Preempt
-from moorage.model.history import Attempt
 from moorage.model.resources import NOTHING, Resources
-from moorage.model.views import JobReport, Page, Sample
+from moorage.model.views import Attempt, JobReport, Page, Sample
 
 R = TypeVar("R", bound=Struct)
 

@@ -4,9 +4,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from moorage.model.resources import Resources
-from moorage.model.runs import EndCause
-
 MAX_USAGE_ROWS = 100_000
 KEEP_DAYS = 400
 
@@ -86,19 +83,3 @@ class UsageReport(Struct, frozen=True):
     gaps: list[Gap]
     expired_before: float | None
     """Given if the period begins before the oldest runs that are kept. Jobs that ended earlier are not listed."""
-
-
-class Attempt(Struct, frozen=True, gc=False):
-    """A run as the history has it. After a resize, several have one `attempt`."""
-
-    task: str
-    attempt: int
-    node: str
-    resources: Resources
-    devices: tuple[str, ...]
-    wait: float
-    start: float
-    end: float | None
-    cause: EndCause | Literal["unknown"] | None
-    """`unknown` if it ended in a gap. Its `end` is then the last time that it was known to run."""
-    exit_status: int | None

@@ -1,6 +1,6 @@
 """Read-only views of the engine, and the replies of `/api/v1`. They import no engine, so clients start quickly."""
 
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ from moorage.model.decisions import Preempt
 from moorage.model.events import Outcome
 from moorage.model.reasons import Explanation, JobState, TaskState
 from moorage.model.resources import Limit, Resources
+from moorage.model.runs import EndCause
 from moorage.model.topology import TopologyPolicy
 
 MAX_PAGE = 1000
@@ -113,6 +114,22 @@ class TaskView(View, frozen=True):
     cpus: tuple[int, ...]
     numa: tuple[int, ...]
     time_limit: float | None
+
+
+class Attempt(View, frozen=True):
+    """A run as the history has it. After a resize, several have one `attempt`."""
+
+    task: str
+    attempt: int
+    node: str
+    resources: Resources
+    devices: tuple[str, ...]
+    wait: float
+    start: float
+    end: float | None
+    cause: EndCause | Literal["unknown"] | None
+    """`unknown` if it ended in a gap. Its `end` is then the last time that it was known to run."""
+    exit_status: int | None
 
 
 class Holder(View, frozen=True):

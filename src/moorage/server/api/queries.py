@@ -19,10 +19,11 @@ from moorage.engine.views.tasks import TaskReader
 from moorage.model.decisions import Preempt
 from moorage.model.errors import quoted
 from moorage.model.events import Submit
-from moorage.model.history import Attempt, TraceCursor, TracePart, TraceQuery, UsageQuery, UsageReport
+from moorage.model.history import TraceCursor, TracePart, TraceQuery, UsageQuery, UsageReport
 from moorage.model.reasons import Explanation, JobState
 from moorage.model.text.periods import read_period
 from moorage.model.views import (
+    Attempt,
     ConfigPreview,
     DryRun,
     GpuModelView,
