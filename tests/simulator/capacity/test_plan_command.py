@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from moorage.config.load import load_policy
 from moorage.model.codec import encoder
 from moorage.model.decisions import Place
 from moorage.model.events import Cancel, End, Submit
@@ -85,6 +86,15 @@ def test_stopping_hopeless_replays_early_changes_no_answer(monkeypatch):
     assert quick.curve[0].stopped_early
     for point in quick.curve:
         assert truth[point.nodes] < point.percent == 90 if point.stopped_early else truth[point.nodes] == point.percent
+
+
+def test_a_proposal_evicts_nobody_if_evictions_would_miss_the_target(saved):
+    rows = "a1,0,1200,8,a\na2,0,1200,8,a\nb1,1150,1400,8,b\n"
+    found = plan(saved("id,submit,duration,gpus,queue\n" + rows), "--node", "gpus=8", "--wait", "60", "--percent", 100)
+    proposal = found["guarantees"]
+    assert (found["nodes"], proposal["amounts"]["root.b"]) == (2, 8)
+    assert (proposal["percent"], proposal["percent_with_preemption"]) == (100, pytest.approx(200 / 3))
+    assert not load_policy(proposal["yaml"]).main_partition.preemption
 
 
 def test_a_workload_is_planned_without_its_own_nodes(saved):

@@ -12,7 +12,18 @@ from moorage.model.quantity import format_quantity, parse_quantity, resource_nam
 from moorage.simulator.input.demand import Demand
 
 Queue = dict[str, Any]
-_KEYS = ("checksum", "partitions", "name", "queues", "resources", "max", "guaranteed", "childtemplate")
+_KEYS = (
+    "checksum",
+    "partitions",
+    "name",
+    "queues",
+    "resources",
+    "max",
+    "guaranteed",
+    "childtemplate",
+    "preemption",
+    "enabled",
+)
 
 
 def divide(capacity: int, step: int, demands: Mapping[str, Demand]) -> dict[str, int]:
@@ -37,12 +48,7 @@ def divide(capacity: int, step: int, demands: Mapping[str, Demand]) -> dict[str,
 
 def with_guarantees(text: str, resource: str, step: int, amounts: Mapping[str, int]) -> tuple[str, dict[str, int]]:
     """The configuration with these as its only guarantees of `resource`, and the amounts as its maximums allow them."""
-    document = _normalised(yaml.load(text, yaml.CBaseLoader))
-    document.pop("checksum", None)
-    partitions = document["partitions"]
-    partition = next(
-        (each for each in partitions if each.get("name", DEFAULT_PARTITION).lower() == DEFAULT_PARTITION), partitions[0]
-    )
+    document, partition = _parse(text)
     queues = partition.setdefault("queues", [])
     if len(queues) != 1 or queues[0]["name"].lower() != ROOT:
         queues[:] = [{"name": ROOT, "queues": list(queues)}]
@@ -60,7 +66,26 @@ def with_guarantees(text: str, resource: str, step: int, amounts: Mapping[str, i
             queue.setdefault("resources", {}).setdefault("guaranteed", {})[resource] = format_quantity(total, resource)
         else:
             queue.get("resources", {}).get("guaranteed", {}).pop(resource, None)
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True), allowed
+    return _dump(document), allowed
+
+
+def without_preemption(text: str) -> str:
+    document, partition = _parse(text)
+    partition["preemption"] = partition.get("preemption", {}) | {"enabled": "false"}
+    return _dump(document)
+
+
+def _parse(text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The document, and its main partition."""
+    document = _normalised(yaml.load(text, yaml.CBaseLoader))
+    document.pop("checksum", None)
+    partitions = document["partitions"]
+    defaults = (each for each in partitions if each.get("name", DEFAULT_PARTITION).lower() == DEFAULT_PARTITION)
+    return document, next(defaults, partitions[0])
+
+
+def _dump(document: dict[str, Any]) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):

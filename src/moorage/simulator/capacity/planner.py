@@ -15,7 +15,7 @@ from moorage.model.quantity import MEMORY, UNIT, VCORE, is_bytes
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.text.wording import gpus_first
 from moorage.simulator.capacity.early_stop import run_unless_late
-from moorage.simulator.capacity.guarantees import divide, with_guarantees
+from moorage.simulator.capacity.guarantees import divide, with_guarantees, without_preemption
 from moorage.simulator.capacity.pool import Progress, parallel
 from moorage.simulator.capacity.search import Search
 from moorage.simulator.input.demand import Demand
@@ -105,7 +105,7 @@ class Planner:
         ]
         target = self._target
         plan = Plan(fewest, self._node, target.wait, target.percent, search.is_exhaustive, curve, result.summary)
-        return plan if fewest is None else self._with_proposal(plan, fewest, result.queue_of)
+        return plan if fewest is None else self._with_proposal(plan, fewest, result.queue_of, progress)
 
     def _search(self, late_jobs: Callable[[Collection[int]], dict[int, int]], tasks: int, exhaustive: bool) -> Search:
         existing = self._existing_nodes
@@ -157,7 +157,7 @@ class Planner:
         }
         return CurvePoint(size, 100 * (replayed.jobs - replayed.late) / (replayed.jobs or 1), total.job_waits, use)
 
-    def _with_proposal(self, plan: Plan, size: int, queue_of: dict[str, str]) -> Plan:
+    def _with_proposal(self, plan: Plan, size: int, queue_of: dict[str, str], progress: Progress) -> Plan:
         demanded = {name for _, group in self._groups() for name in group.resources} & plan.summary.capacity.keys()
         if sum(queue.jobs > 0 for queue in plan.summary.queues.values()) < 2 or not demanded:
             return plan
@@ -167,17 +167,24 @@ class Planner:
         policy = configure(self._on_one_node, self._policy)[0] or default_policy()
         text, amounts = with_guarantees(policy.text, resource, step, amounts)
         try:
-            replayed = self._replay(size, text)
+            load_policy(text)
         except ConfigError as error:
             note = f"No guarantees are proposed, because they do not fit the configuration: {error.problems[0].message}"
             return replace(plan, summary=replace(plan.summary, notes=(*plan.summary.notes, note)))
+        # An evicted task starts from the beginning, which can cost the cluster more than the guarantees gain.
+        lenient = without_preemption(text)
+        with parallel(partial(self._replay, size), progress) as replay_all:
+            replays = replay_all([text, lenient])
+        is_harmful = replays[text].late > max(self._allowed_late, replays[lenient].late)
+        replayed = replays[lenient if is_harmful else text]
         proposal = Proposal(
-            text,
+            lenient if is_harmful else text,
             resource,
             {path: amount / UNIT for path, amount in amounts.items()},
             self._point(size, replayed).percent,
             changes(plan.summary, replayed.summary),
             replace(replayed.summary, name=WITH_PROPOSAL),
+            self._point(size, replays[text]).percent if is_harmful else None,
         )
         return replace(plan, summary=replace(plan.summary, name=WITHOUT_PROPOSAL), guarantees=proposal)
 

@@ -39,6 +39,8 @@ class Proposal(Struct, frozen=True):
     percent: float
     changes: dict[str, Change]
     summary: Summary
+    percent_with_preemption: float | None
+    """Given if the proposal turns preemption off, because evictions would make the cluster miss the target."""
 
 
 class Plan(Struct, frozen=True):
@@ -107,7 +109,10 @@ def conclusions(plan: Plan, adds_to_cluster: bool) -> list[str]:
 
 def proposal_sentence(plan: Plan, proposal: Proposal) -> str:
     verdict = "meets" if plan.meets_target(proposal.percent) else "misses"
+    sentence = f"With the proposed guarantees, {format_percent(proposal.percent)} of the jobs start in time"
+    if proposal.percent_with_preemption is None:
+        return f"{sentence}, which {verdict} the target."
     return (
-        f"With the proposed guarantees, {format_percent(proposal.percent)} of the jobs start in time, which {verdict} "
-        "the target."
+        f"{sentence}, which {verdict} the target. They decide who starts next and evict nobody: with preemption on, "
+        f"only {format_percent(proposal.percent_with_preemption)} would start in time."
     )
