@@ -14,6 +14,7 @@ import sys
 from benchmarks.support.audit import Violation, audit
 from benchmarks.support.command import Failed, machine_slowness, simulate
 from benchmarks.support.events import GPU, config, job, write_events
+from benchmarks.support.mixes import MIXES, mix
 
 MAX_GROWTH = 15
 
@@ -147,21 +148,26 @@ KINDS = {k.__name__: k for k in (unlike, quota, backfill, users, priorities, rep
 FLOORS = dict.fromkeys(KINDS, 4000) | {"training": 1500}
 
 
+def workload(name):
+    return KINDS.get(name) or mix(name)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kinds", nargs="*", default=list(KINDS), help=", ".join(KINDS))
+    parser.add_argument("kinds", nargs="*", default=list(KINDS), help=f"{', '.join(KINDS)}; mixes; or TRAIT+TRAIT...")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=30, help="seconds for one run")
     parser.add_argument("--write", type=int, metavar="SCALE", help="print the workload at this size, and time nothing")
     parser.add_argument("--peer", type=shlex.split, help="a command to time too, at the smaller size")
     args = parser.parse_args()
     if args.write:
-        return write_events(KINDS[args.kinds[0]](random.Random(args.seed), args.write), sys.stdout)
+        return write_events(workload(args.kinds[0])(random.Random(args.seed), args.write), sys.stdout)
     slowness = machine_slowness()
     short = []
-    for name in args.kinds:
-        kind, floor = KINDS[name], FLOORS[name]
-        print(f"{name:11}", end="", flush=True)
+    names = MIXES if args.kinds == ["mixes"] else args.kinds
+    for name in names:
+        kind, floor = workload(name), FLOORS.get(name, 0)
+        print(f"{name:10} ", end="", flush=True)
         try:
             times = []
             for scale in (1, 10):
@@ -180,7 +186,7 @@ def main():
         print(f"growth {growth:.0f}x (at most {MAX_GROWTH}), {rate:.0f} a second (floor {floor})")
         if growth > MAX_GROWTH or rate < floor:
             short.append(name)
-    print(f"{len(args.kinds) - len(short)} of {len(args.kinds)} hold; short: {', '.join(short) or 'none'}")
+    print(f"{len(names) - len(short)} of {len(names)} hold; short: {', '.join(short) or 'none'}")
     return bool(short)
 
 

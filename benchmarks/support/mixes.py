@@ -1,0 +1,98 @@
+"""Full clusters whose backlogs combine traits. Each mix is a set of trait names, as in `responsive+limits+pools`."""
+
+from benchmarks.support.events import config, job
+
+TRAITS = {
+    "queues": "200 queues in two levels, not five",
+    "user-fair": "the order `user-fair`",
+    "responsive": "the order `responsive`",
+    "fair": "the order `fair`",
+    "few-users": "20 users, not one for every three jobs",
+    "limits": "every job has its own time limit",
+    "priorities": "every job has its own priority",
+    "maxima": "the queues' maxima add up to about the cluster",
+    "user-limits": "a limit on every user",
+    "guarantees": "the queues have guarantees, and half of them come late",
+    "pools": "four jobs in five select one of ten pools",
+    "apart": "a third of the jobs keep their tasks on separate nodes",
+    "ports": "a fifth of the jobs need one of three host ports",
+    "volumes": "a third of the jobs need one of 200 exclusive volumes",
+    "gangs": "a fifth of the jobs are gangs",
+    "stream": "jobs arrive at twice the rate at which they end, not all at once",
+}
+MIXES = (
+    "user-fair+limits+user-limits",
+    "user-fair+few-users+priorities+limits",
+    "responsive+few-users+limits",
+    "queues+maxima+limits+priorities",
+    "pools+limits+maxima",
+    "apart+ports+volumes+limits",
+    "guarantees+priorities+limits",
+    "fair+gangs+pools+stream+user-limits",
+)
+NODES = 100
+
+
+def mix(name):
+    traits = set(name.split("+"))
+    if unknown := traits - TRAITS.keys():
+        raise SystemExit(f"unknown traits {sorted(unknown)}; choose from {', '.join(TRAITS)}")
+
+    def events(rng, scale):
+        queues, leaves = _queues(traits)
+        yield config(queues)
+        for i in range(NODES):
+            labels = {"host": f"n{i}", "pool": f"p{i % 10}"}
+            yield {
+                "at": 0,
+                "type": "node",
+                "id": f"n{i}",
+                "labels": labels,
+                "capacity": {"vcore": 64, "memory": "512Gi"},
+            }
+        jobs = [_job(traits, rng, i, leaves, scale) for i in range(2000 * scale)]
+        yield from sorted(jobs, key=lambda each: each["at"])
+
+    return events
+
+
+def _queues(traits):
+    count = 200 if "queues" in traits else 5
+    leaf = {"properties": {"application.sort.policy": order} for order in traits & {"user-fair", "responsive", "fair"}}
+    leaf["resources"] = {"max": {"vcore": NODES * 64 // count + 16}} if "maxima" in traits else {}
+    if "guarantees" in traits:
+        leaf["resources"] |= {"guaranteed": {"vcore": NODES * 64 // count}}
+    if "user-limits" in traits:
+        limit = min(400 if "few-users" in traits else 64, leaf["resources"].get("max", {"vcore": 400})["vcore"])
+        leaf["limits"] = [{"limit": "each", "users": ["*"], "maxresources": {"vcore": limit}}]
+    if count == 5:
+        return [{"name": f"q{q}", **leaf} for q in range(5)], [f"root.q{q}" for q in range(5)]
+    teams = [{"name": f"q{q}", **leaf} for q in range(20)]
+    paths = [f"root.o{o}.q{q}" for o in range(10) for q in range(20)]
+    return [{"name": f"o{o}", "queues": teams} for o in range(10)], paths
+
+
+def _job(traits, rng, i, leaves, scale):
+    size = {"vcore": rng.randint(1, 32), "memory": f"{rng.randint(1000, 250_000)}Mi"}
+    group, constraints = {"resources": size, "duration": rng.randint(100, 1000)}, {}
+    if "limits" in traits:
+        group["time_limit"] = group["duration"] + rng.randrange(3000)
+    if "priorities" in traits:
+        group["priority"] = rng.randrange(10**6)
+    if "pools" in traits and rng.random() < 0.8:
+        group["selector"] = {"pool": [f"p{rng.randrange(10)}"]}
+    if "apart" in traits and rng.random() < 1 / 3:
+        term = {"topology_key": "host", "selector": [{"key": "app", "values": [f"j{i}"]}]}
+        group["count"], constraints = 2, {"identity": {"labels": {"app": f"j{i}"}}, "anti_affinity": [term]}
+    if "ports" in traits and rng.random() < 0.2:
+        constraints["ports"] = [{"port": 8000 + rng.randrange(3)}]
+    if "volumes" in traits and rng.random() < 1 / 3:
+        constraints["volumes"] = [{"id": f"v{rng.randrange(200)}", "exclusive": "cluster"}]
+    if constraints:
+        group["constraints"] = constraints
+    if is_gang := "gangs" in traits and "volumes" not in constraints and rng.random() < 0.2:
+        group["count"], size["vcore"] = rng.randint(2, 4), rng.randint(1, 12)
+    leaf = rng.randrange(len(leaves))
+    at = i * 0.8 if "stream" in traits else 100 * (leaf % 2) if "guarantees" in traits else 0
+    user = f"u{rng.randrange(20 if 'few-users' in traits else 700 * scale)}"
+    return job(i, leaves[leaf], [group], at, user=user, gang=is_gang)
