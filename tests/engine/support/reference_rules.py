@@ -242,7 +242,7 @@ class Round:
             return 0, unit.record.since
         limit, runs = min(unit.time_limit, YEAR), queue.last_runs.get(job.user, [])[-2:]
         expected = min(sum(runs) / len(runs), limit) if runs else limit
-        return 1, limit * expected * share(self.state, "root", unit.need)
+        return 1, expected * (limit * share(self.state, "root", unit.need))
 
     # Quotas
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from moorage.engine.constraints.conflicts import CLUSTER, NODE, Domain, conflict_scopes, domain_of
-from moorage.engine.constraints.filters import CountCheck
+from moorage.engine.constraints.filters import CountCheck, Filter
 from moorage.engine.state.jobs import Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_cache import Availability, NodeShare
@@ -58,33 +58,38 @@ class Blockers:
         self._node_set = node_set
         self._shape = shape
         self._in_domain: dict[Domain, list[Task]] = {}
+        self._without: dict[tuple[Task, ...], Filter | None] = {}
+        self._excludes = node_set.inter_task.filter_for(shape.constraints)
 
-    def of(self, node: Node) -> list[Task] | None:
+    def of(self, node: Node) -> tuple[Task, ...] | None:
         """None if the node would stay closed without all of them that are expected to end."""
-        tasks = self.around(node)
-        later = Plan(self._node_set)
-        later.evict(tasks)
-        excludes = later.filter_for(self._shape)
-        return tasks if tasks and not (excludes and excludes(node)) else None
+        if not (tasks := self.around(node)):
+            return None
+        if tasks not in self._without:
+            later = Plan(self._node_set)
+            later.evict(tasks)
+            self._without[tasks] = later.filter_for(self._shape)
+        excludes = self._without[tasks]
+        return None if excludes and excludes(node) else tasks
 
-    def around(self, node: Node) -> list[Task]:
-        excludes = self._node_set.inter_task.filter_for(self._shape.constraints)
-        scopes: list[str] = []
-        for check in excludes.checks if excludes else ():
-            if check.exclusion(node):
-                scopes += [check.key] if isinstance(check, CountCheck) else self._volume_scopes()
-        return list(dict.fromkeys(task for scope in scopes for task in self._tasks_in(node, scope)))
+    def around(self, node: Node) -> tuple[Task, ...]:
+        tasks: list[Task] = []
+        for check in self._excludes.checks if self._excludes else ():
+            if isinstance(check, CountCheck):
+                tasks += self._tasks_in(node, check.key) if check.exclusion(node) else ()
+            else:
+                tasks += self._tasks_in(node, NODE) + self._tasks_in(node, CLUSTER)
+        return tuple(dict.fromkeys(tasks))
 
-    def _volume_scopes(self) -> list[str]:
-        volumes = (self._shape.constraints or UNCONSTRAINED).volumes
-        return [NODE, CLUSTER] if any(volume.exclusive == "cluster" for volume in volumes) else [NODE]
+    def _nodes_in(self, node: Node, scope: str) -> Iterable[Node]:
+        node_set, volumes = self._node_set, (self._shape.constraints or UNCONSTRAINED).volumes
+        if scope == CLUSTER:
+            return [node_set.nodes[id] for volume in volumes for id in node_set.inter_task.nodes_using(volume.id)]
+        return [node] if scope == NODE else node_set.domains(scope).get(node.labels.get(scope, ""), [])
 
     def _tasks_in(self, node: Node, scope: str) -> list[Task]:
-        _, value = domain = domain_of(node, scope)
-        if domain not in self._in_domain:
-            nodes: Iterable[Node] = [node]
-            if scope != NODE:
-                nodes = self._node_set.domains(None if scope == CLUSTER else scope).get(value or "", [])
+        if (domain := domain_of(node, scope)) not in self._in_domain:
+            nodes = self._nodes_in(node, scope)
             own = self._shape.constraints or UNCONSTRAINED
             self._in_domain[domain] = [
                 task

@@ -143,6 +143,9 @@ class GroupOrder(Generic[G]):
         if self._index and group in self.groups:
             self._unindexed[group] = None
 
+    def reorder_all(self) -> None:
+        self._index, self._keys, self._unindexed = None, {}, {}
+
     def is_indexed_at(self, group: G, key_of: Callable[[G], Any]) -> bool:
         """Whether `lowest` has used the group's present key."""
         return self._index is None or self._keys[group] == key_of(group)

@@ -144,6 +144,9 @@ class InterTaskState:
             affinity.append(WeightedCounts(peers.topology_key, sums, REQUIRED_AFFINITY_WEIGHT))
         return SoftRules(affinity, spread)
 
+    def nodes_using(self, volume_id: str) -> list[str]:
+        return list(self._ports_and_volumes.nodes_by_volume.get(volume_id, ()))
+
     def is_barred_by_others(self, constraints: Constraints | None) -> bool:
         """Whether a placed task's anti-affinity applies to this one, by a term that this one does not have itself."""
         task = constraints or UNCONSTRAINED

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from msgspec import Struct
 
 from moorage.engine.constraints.node_rules import NodeInfo
-from moorage.engine.constraints.overlay_counter import OverlayCounter
+from moorage.engine.constraints.overlay_counter import OverlayCounter, adjust
 from moorage.model.constraints import ATTACH_LIMIT, EVERY_ADDRESS, Constraints, HostPort, Volume, integer_in
 
 
@@ -19,11 +19,17 @@ class PortsAndVolumes:
         self._attached: OverlayCounter[Hashable] = OverlayCounter(base._attached if base else None)
         """By node, driver and volume; the volume None counts the distinct ones."""
 
+        self.nodes_by_volume: dict[str, dict[str, int]] = {}
+        """How many tasks use each volume on each node. In an overlay, only the differences."""
+
     def change(self, constraints: Constraints, node: str, by: int) -> None:
         for port in constraints.ports:
             for address in (port.address, None):
                 self._ports.change((node, port.protocol, port.port, address), by)
         for volume in constraints.volumes:
+            adjust(nodes := self.nodes_by_volume.setdefault(volume.id, {}), node, by)
+            if not nodes:
+                del self.nodes_by_volume[volume.id]
             for place in (node, None):
                 self._users.change((place, volume.id), by)
             if volume.exclusive:

@@ -1,6 +1,7 @@
 """Which indexed classes are worth a visit. A class is ruled out by what has stopped it, until that changes."""
 
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from math import inf
 
 from moorage.engine.backfill.feasibility import Feasibility
@@ -9,7 +10,6 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_index import smallest_member
 from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.node import Node
-from moorage.engine.state.node_cache import BoundedCache
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import Quota
 from moorage.engine.state.reservation import NOTHING_RESERVED, ReservedNodes
@@ -18,7 +18,11 @@ from moorage.engine.vectors import ALL, Types, Vector, join, split
 MAX_OPEN_NODES = 24
 """Past so many, trying classes again costs less than asking each node after each start."""
 MAX_NODES_ASKED = 200
-MAX_CACHED_BITMAPS = 2048
+
+
+@lru_cache(maxsize=4096)
+def _divided(free: Vector, parts: int) -> Vector:
+    return join([amount // parts for amount in split(free)])
 
 
 class Candidates:
@@ -47,8 +51,7 @@ class Candidates:
         self._held: dict[Quota, tuple[Bitmap, float]] = {}
         """Behind a reservation on a quota, with its expiry."""
         self.all_held: Bitmap = 0
-        self._fitting: BoundedCache[tuple[Vector, int], Bitmap] = BoundedCache()
-        self._ending: BoundedCache[float, Bitmap] = BoundedCache()
+        self._members = index.column(smallest_member)
 
         self.startable: Bitmap = 0
         """Those of the latest candidates that may start without preempting."""
@@ -75,10 +78,7 @@ class Candidates:
     def catch_up(self) -> None:
         """With the classes that have been added to the index."""
         index = self._index
-        if index.has_grown:
-            index.has_grown = False
-            self._fitting.clear()
-            self._ending.clear()
+        index.has_grown = False
         if index.recycled:
             self.forget(index.recycled)
             index.recycled = 0
@@ -126,20 +126,14 @@ class Candidates:
 
     def fitting(self, free: Vector, parts: int = 1) -> Bitmap:
         """The classes of which so many members may fit in so much."""
-        if (fitting := self._fitting.get((free, parts))) is None:
-            part = free if parts == 1 else join([amount // parts for amount in split(free)])
-            fitting = self._fitting.put(
-                (free, parts), self._index.column(smallest_member).fitting(part), MAX_CACHED_BITMAPS
-            )
-        return fitting
+        return self._members.fitting(free if parts == 1 else _divided(free, parts))
 
     def fitting_on(self, node: Node, reserved: ReservedNodes, parts: int = 1) -> Bitmap:
         """The same for a node, leaving out what is withheld there, if they would not have ended in time."""
         fitting = self.fitting(node.free, parts)
         if fitting and node in reserved:
             reservation = reserved[node]
-            if (ending := self._ending.get(seconds := reservation.start - self._partition.now)) is None:
-                ending = self._ending.put(seconds, self._index.maybe_ending_within(seconds))
+            ending = self._index.maybe_ending_within(reservation.start - self._partition.now)
             fitting &= ending | self.fitting(node.free - reservation.withheld(node, inf)[0], parts)
         return fitting
 

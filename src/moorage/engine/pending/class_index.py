@@ -92,11 +92,8 @@ class ClassIndex:
         for grouping in self._groupings.values():
             grouping.add(slot, pending_class)
         for column in self._columns.values():
-            column.added.append(slot)
-            if len(column.added) >= SEGMENT_SLOTS:
-                column.catch_up()
-        if slot == SEGMENT_SLOTS:  # From here on, making these at their first use would be a long step.
-            self.column(smallest_member)
+            column.add(slot)
+        if slot == SEGMENT_SLOTS:  # From here on, making it at its first use would be a long step.
             self.column(total_need)
 
     def set_flags(self, pending_class: PendingClass) -> None:
@@ -154,7 +151,8 @@ class ClassIndex:
         self._reordered.clear()
 
     def reorder_user(self, leaf: QueueHeap, user: str) -> None:
-        if self.order.reorder_user(leaf, user):
+        self.order.reorder_user(leaf, user)
+        if self.watched and not leaf.queue.order.ranks_users:
             self.watched = dict.fromkeys(self.watched, True)
 
     def column(self, column: Column) -> VectorIndex[PendingClass]:

@@ -139,7 +139,7 @@ class PendingQueue:
 
     def rerank_all(self) -> None:
         """The measure of every share has changed."""
-        self.index.order.reorder_users()
+        self.index.order.reorder_all()
         for queue, queue_heap in self.heaps.items():
             self._moved[queue_heap] = None
             if queue.order.follows_usage:

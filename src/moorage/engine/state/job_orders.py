@@ -40,6 +40,7 @@ class JobOrder:
         return 0.0
 
     def class_key(self, user: str, need: Vector, time_limit: float, may_reserve: bool, now: float) -> float:
+        """With the user "", the highest that it can be for any user."""
         return self.user_key(user, now)
 
     def charge(self, user: str, amount: Vector, now: float) -> None:
@@ -143,10 +144,15 @@ class Responsive(JobOrder):
     def class_key(self, user: str, need: Vector, time_limit: float, may_reserve: bool, now: float) -> float:
         if may_reserve:
             return 0.0
-        limit = self.assumed_limit if time_limit == inf else time_limit
+        return min(self.user_key(user, now), time_limit, self.assumed_limit) * self.area(need, time_limit)
+
+    def user_key(self, user: str, now: float) -> float:
+        """How long the user's next run is expected to be."""
         runs = self._last_runs.get(user)
-        expected = min(sum(runs) / len(runs), limit) if runs else limit
-        return limit * expected * self._root.share(need)
+        return sum(runs) / len(runs) if runs else inf
+
+    def area(self, need: Vector, time_limit: float) -> float:
+        return min(time_limit, self.assumed_limit) * self._root.share(need)
 
     def finished(self, user: str, seconds: float) -> None:
         earlier = self._last_runs.pop(user, ())

@@ -25,8 +25,8 @@ Availability = tuple[float, int, "Grant | None"]
 class BoundedCache(dict[K, V], Generic[K, V]):
     """It is emptied when it is full."""
 
-    def put(self, key: K, value: V, most: int | None = None) -> V:
-        if len(self) >= (most or MAX_CACHED):
+    def put(self, key: K, value: V) -> V:
+        if len(self) >= MAX_CACHED:
             self.clear()
         self[key] = value
         return value
