@@ -284,7 +284,7 @@ class Reference:
         if task.node:
             self._decide(decisions.Finished, job.id, task.name, task.node.id)
             if task.leaving_since is None:
-                self.queues[job.path].last_runs.setdefault(job.user, []).append(self.now - task.started)
+                self.queues[job.path].last_runs.setdefault(job.user, []).append(max(self.now - task.started, 0.001))
             self._release(task)
         del job.tasks[task.name]
         if not job.tasks:

@@ -131,6 +131,8 @@ class Responsive(JobOrder):
     tracks_usage = True
     assumed_limit = 365 * 24 * 3600.0
     """Stands in for a missing time limit, so that size and history still order such tasks."""
+    shortest_run = 0.001
+    """A run counts as at least this long, so that time limit and size still order its user's tasks."""
     overdue = -2e12
     """Further below zero than any time is above it."""
 
@@ -158,7 +160,7 @@ class Responsive(JobOrder):
         earlier = self._last_runs.pop(user, ())
         if len(self._last_runs) >= MAX_REMEMBERED_USERS:
             del self._last_runs[next(iter(self._last_runs))]
-        self._last_runs[user] = (*earlier[-1:], seconds)
+        self._last_runs[user] = (*earlier[-1:], max(seconds, self.shortest_run))
 
 
 JOB_ORDERS: dict[str, type[JobOrder]] = {"fifo": Fifo, "fair": Fair, "user-fair": UserFair, "responsive": Responsive}
