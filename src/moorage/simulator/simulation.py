@@ -9,7 +9,7 @@ from math import inf
 
 from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
-from moorage.engine.views.partitions import read_partitions
+from moorage.engine.views.capacity import total_capacity
 from moorage.engine.views.runs import open_runs
 from moorage.model.decisions import Decision
 from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit
@@ -113,7 +113,7 @@ class Simulation:
         return next_event
 
     def _capacity(self) -> Resources:
-        return sum((partition.capacity for partition in read_partitions(self.engine)), NOTHING)
+        return total_capacity(self.engine)
 
     def _apply_ends(self, ends: list[End | Finish]) -> None:
         """An end starts nothing, so the decisions of all of them can be handled at once."""

@@ -68,7 +68,7 @@ def _returned(partition: Partition, reservation: QuotaReservation) -> Vector:
                 break
             returned += task.shape.need
     # Any of the tasks may end first, so only those that the holder cannot start beside are counted on.
-    elif quota.short(shape, quota.used_by_services + partition.largest_task):
+    elif quota.short(shape, quota.used_by_services + partition.shapes.largest.need):
         for task in _charged_to(partition, quota):
             if is_expected_to_end(task) and quota.short(shape, quota.used_by_services + task.shape.need):
                 returned += task.shape.need

@@ -105,7 +105,7 @@ class Reservations:
             self.settled |= index.pools[shape]
         elif any(not pool.keys().isdisjoint(other.keys()) for other in pools):
             self.settled |= index.order.in_leaf(leaf) & index.pools[shape]
-        elif held := self.holding_back(pending_class.first(), rank):
+        elif pending_class.quotas and (held := self.holding_back(pending_class.first(), rank)):
             # It waits for a quota, and would only keep a node idle.
             self.settled |= self.also_held_back(held, pending_class, eligible)
         elif self._feasibility(pending_class):
@@ -113,6 +113,8 @@ class Reservations:
             self.settled |= index.order.in_leaf(leaf) & (-1 if covers_all else index.pools[shape])
             if pending_class.first() not in self.nodes.by_unit:
                 self._reserve_nodes(pending_class.first())
+            if self.nodes.is_exhausted(shape):
+                self.settled |= index.pools[shape]
 
     def _reserve_nodes(self, unit: Unit) -> None:
         if reservation := self.nodes.reserve(unit):
@@ -132,7 +134,7 @@ class Reservations:
     def _reserve(self, quota: Quota, ahead_of: Rank) -> QuotaReservation | None:
         """For the first class that this quota refuses. A class must get past a user's limit before a queue's."""
         index, refusals, now = self._index, self._refusals, self._partition.now
-        if not index.may_reserve & index.by_quota[quota]:
+        if not (quota.short(self._partition.shapes.largest, quota.used) and index.may_reserve & index.by_quota[quota]):
             return None
         refused = refusals.update(quota) & index.may_reserve
         while eligible := refused & ~(refusals.before(quota.stage) | self._feasibility.infeasible):

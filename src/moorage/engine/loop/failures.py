@@ -1,17 +1,20 @@
 """What one failure says about other classes, so that thousands of unlike ones are ruled out by a few visits."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_index import member_count, smallest_member, total_need
 from moorage.engine.pending.classes import PendingClass
-from moorage.engine.preemption.preempt import NoVictims
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import Constraints
 from moorage.model.events import TaskGroup
 from moorage.model.resources import NOTHING
+
+if TYPE_CHECKING:
+    from moorage.engine.preemption.preempt import NoVictims
 
 
 def _by_shape(pending_class: PendingClass) -> Iterable[Hashable]:
@@ -72,7 +75,7 @@ def _single_rules(rules: Constraints) -> Iterator[tuple[Hashable, Constraints]]:
             yield volume, Constraints(nodes=rules.nodes, volumes=(volume,))
 
 
-def without_victims(partition: Partition, pending_class: PendingClass, failure: NoVictims) -> Bitmap:
+def without_victims(partition: Partition, pending_class: PendingClass, failure: "NoVictims") -> Bitmap:
     index, failing = partition.pending.index, 0
     for need in failure.total_at_least:
         failing |= index.column(total_need).at_least(need) if need else index.all

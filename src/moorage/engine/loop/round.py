@@ -20,7 +20,6 @@ from moorage.engine.pending.classes import PendingClass
 from moorage.engine.planning import commit
 from moorage.engine.planning.claim_alternatives import choose_alternatives
 from moorage.engine.planning.planner import plan_unit
-from moorage.engine.preemption.preempt import try_preempt
 from moorage.engine.state.jobs import Task, Unit
 from moorage.engine.state.node import Fit
 from moorage.engine.state.plan import Plan
@@ -67,7 +66,18 @@ class Round:
                     first = blocked
             if first is None:
                 return budget, True
-            budget -= self._visit(first)
+            # Most starts of a burst go this way, which is a fifth quicker than a visit that finds nothing reserved.
+            if (
+                first.slot is None
+                and not (index.may_reserve or self._reservations)
+                and type(unit := first.first()) is Task
+                and not (first.quotas and first_refusing(first.quotas, first.shape, first.needs_slot))
+                and (fit := partition.choice.best(first.shape))
+            ):
+                self._start_task(unit, fit)
+                budget -= 1
+            else:
+                budget -= self._visit(first)
 
     def finish(self) -> tuple[bool, bool, float]:
         """Returns whether reservations hold anything back, whether another round is needed, and their next expiry."""
@@ -136,7 +146,7 @@ class Round:
         if type(unit) is Task:
             placement = partition.choice.best(unit.shape, self._reserving().plan_for(unit) if self._reserved else None)
         else:
-            placement = plan_unit(partition, unit, self._reserving().plan_for(unit))
+            placement = plan_unit(partition, unit, Plan.behind(partition.node_set, self._reserved, unit, partition.now))
         if placement is None:
             return False
         if self._index.may_reserve or self._reservations:
@@ -157,21 +167,27 @@ class Round:
         if isinstance(placement, Plan):
             commit.start(partition, unit, placement)
             regroup_changed(partition)
+            self._found = None
         elif type(unit) is Task:
-            partition.pending.withdraw(unit)
-            partition.allocate(unit, *placement)
-            begin(partition, unit, partition.now)
-            partition.pending.rerank(unit.job)
+            self._start_task(unit, placement)
+        if watched := self._index.watched:
+            watched.update({quota: True for quota in unit.job.quotas if quota in watched})
+        return True
+
+    def _start_task(self, task: Task, fit: Fit) -> None:
+        partition = self._partition
+        partition.pending.withdraw(task)
+        partition.allocate(task, fit[0], fit[1])
+        begin(partition, task, partition.now)
+        partition.pending.rerank(task.job, True)
         if self._found:
             self._found = None
-        if self._index.watched:
-            self._index.watched.update({quota: True for quota in unit.job.quotas if quota in self._index.watched})
-        return True
 
     def _found_no_room(self, pending_class: PendingClass, generalise: bool) -> None:
         partition, candidates, index, shape = self._partition, self._candidates, self._index, pending_class.shape
         assert pending_class.slot is not None
-        failed, plan = 1 << pending_class.slot, self._reserving().plan_for(pending_class.first())
+        failed = 1 << pending_class.slot
+        plan = self._reserving().plan_for(pending_class.first()) if self._reserved else Plan(partition.node_set)
         has_room = True
         if generalise and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED:
             if len(shape.members) == 1:
@@ -187,16 +203,17 @@ class Round:
                 candidates.no_node |= everywhere
                 candidates.no_room |= where_free
                 self._failed |= where_free
-            if any(reservation.start < inf for reservation in self._reserving().nodes.by_unit.values()):
+            if any(reservation.start < inf for reservation in self._reserved.values()):
                 alike &= index.lasting_at_least(pending_class.time_limit)
             failed |= alike
         members = shape.members or (shape,)
-        if has_room and any(map(plan.reserved_domains, members)):
+        if has_room and self._reserved.with_constraints and any(map(plan.reserved_domains, members)):
             self._held |= failed
             return
         self._failed |= failed
         candidates.no_room |= failed
-        if has_room and any(partition.node_set.inter_task.is_barred_by_others(each.constraints) for each in members):
+        inter_task = partition.node_set.inter_task
+        if has_room and inter_task.barred and any(inter_task.is_barred_by_others(each.constraints) for each in members):
             candidates.barred |= failed
 
     def _hold_back(self, pending_class: PendingClass, reservation: QuotaReservation) -> None:
@@ -213,6 +230,8 @@ class Round:
             self._candidates.hold(held, quota, reservation.expiry)
 
     def _preempt(self, pending_class: PendingClass) -> bool:
+        from moorage.engine.preemption.preempt import try_preempt  # Most runs never preempt, and start sooner so.
+
         partition, candidates, unit = self._partition, self._candidates, pending_class.first()
         assert pending_class.slot is not None
         bit = 1 << pending_class.slot

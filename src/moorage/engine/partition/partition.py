@@ -22,7 +22,7 @@ from moorage.engine.state.runs import RunLog, current_run
 from moorage.engine.state.shapes import Shapes
 from moorage.engine.state.terminations import Terminations
 from moorage.engine.state.timers import Timers
-from moorage.engine.vectors import ALL, Lanes, Types, Vector, larger_of
+from moorage.engine.vectors import ALL, Lanes, Types, Vector
 from moorage.model.decisions import Decision
 from moorage.model.events import Drain
 from moorage.model.resources import Resources
@@ -63,8 +63,6 @@ class Partition:
         self.deadline_count = 0
         """How many allocated tasks have a deadline."""
         self._deadlines: list[tuple[float, int, int, Task]] | None = None
-        self.largest_task: Vector = 0
-        """No task that has been allocated needs more of any type."""
 
         self.terminating: dict[Task, None] = {}
         self.overdue: dict[Task, None] = {}
@@ -127,8 +125,6 @@ class Partition:
         if task.spec.service:
             self._count_service(task, need)
         self.changed_types |= task.shape.types or ALL
-        if not task.shape.fits(self.largest_task):
-            self.largest_task = larger_of(self.largest_task, need)
         if job.queue.tracks_usage:
             job.queue.order.charge(job.user, need, self.now)
         if not job.counts_as_running:

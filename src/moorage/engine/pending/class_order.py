@@ -1,14 +1,13 @@
 """The first class in scheduling order among any bitmap of indexed classes."""
 
-from functools import partial
 from typing import Any
 
 from moorage.engine.bitmaps.order_index import GroupOrder
-from moorage.engine.bitmaps.slots import Bitmap, slots_in
+from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.pending.leaf_order import LeafOrder
 
-MAX_COMPARED = 6
+MAX_COMPARED = 5
 """So few candidates are compared one by one."""
 MAX_UNPLACED_SLOT = 256
 """A class in a low slot gets its place only when a query needs that. In a large index that would be a long step."""
@@ -93,5 +92,8 @@ class ClassOrder:
             parent = classes[candidates.bit_length() - 1].leaf.path[len(parent.path)]
         first: PendingClass = classes[candidates.bit_length() - 1]
         if count > 1:
-            first = min([classes[slot] for slot in slots_in(candidates)], key=partial(PendingClass.rank, now=now))
+            lowest = first.rank(now)
+            while candidates := candidates ^ 1 << candidates.bit_length() - 1:
+                if (rank := (other := classes[candidates.bit_length() - 1]).rank(now)) < lowest:
+                    first, lowest = other, rank
         return first

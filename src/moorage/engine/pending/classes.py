@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable
 from heapq import heapify, heappop, heappush, heapreplace
+from operator import attrgetter
 from typing import Any
 
 from moorage.engine.state.jobs import Job, Unit
@@ -24,6 +25,7 @@ In a heap it is stale, and skipped, once that has another `entry`.
 """
 ClassKey = tuple[Shape, tuple[Quota, ...], bool, int, float, str, Hashable, bool, int, bool, bool]
 
+_key = attrgetter("key")
 _INT32 = 2**31
 _STALE_ENTRIES = 32
 
@@ -156,11 +158,7 @@ class PendingClass:
 
     def rank(self, now: float) -> list[SortKey]:
         """Its place among all classes."""
-        rank = []
-        for queue_heap in self.leaf.path:
-            rank.append(queue_heap.key)
-        rank.append(self.leaf_key(self.key, now))
-        return rank
+        return [*map(_key, self.leaf.path), self.leaf_key(self.key, now) if self.user else self.key]
 
     def rerank(self) -> None:
         heap = self.heap

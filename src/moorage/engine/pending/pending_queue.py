@@ -38,7 +38,8 @@ class PendingQueue:
             self._moved.popitem()[0].rerank()
 
     def first_active(self) -> PendingClass | None:
-        self.rank_queues()
+        if self._moved:
+            self.rank_queues()
         return first_active(self.root) if self.root.heap else None
 
     def block(self, pending_class: PendingClass) -> None:
@@ -125,7 +126,7 @@ class PendingQueue:
                     self.withdraw(unit)
             self.enqueue(batch)
 
-    def rerank(self, job: Job) -> None:
+    def rerank(self, job: Job, at_once: bool = False) -> None:
         """The job's usage has changed."""
         queue = job.queue
         if (leaf := self.heaps.get(queue)) is None:
@@ -135,7 +136,10 @@ class PendingQueue:
                 job_entries.rerank()
         elif queue.tracks_usage:
             self.index.reorder_user(leaf, job.user)
-        self._moved[leaf] = None
+        if at_once and not self._moved:
+            leaf.rerank()
+        else:
+            self._moved[leaf] = None
 
     def rerank_all(self) -> None:
         """The measure of every share has changed."""

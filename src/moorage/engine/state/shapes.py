@@ -9,7 +9,7 @@ from moorage.devices.usage import Request, request_of
 from moorage.engine.constraints.gang_affinity import shared_label
 from moorage.engine.constraints.node_rules import fit_key, static_key
 from moorage.engine.constraints.overlay_counter import adjust
-from moorage.engine.vectors import Demand, Lanes
+from moorage.engine.vectors import Demand, Lanes, larger_of
 from moorage.model.constraints import Constraints
 from moorage.model.events import GangSpec, TaskGroup
 from moorage.model.resources import Resources
@@ -70,6 +70,8 @@ class Shapes:
         self._known: dict[Hashable, Shape] = {}
         self._tidy_at = MAX_IDLE
         self._pending: dict[Shape, int] = {}
+        self.largest = Demand(0)
+        """No shape so far needs more of any type."""
 
     def hold(self, shape: Shape, change: int) -> None:
         """Count the pending classes that have the shape. It is not forgotten while there are any."""
@@ -121,5 +123,7 @@ class Shapes:
             wanted = {each for known in self._pending for each in (known, *known.members)}
             self._known = {key: known for key, known in self._known.items() if known in wanted}
             self._tidy_at = 2 * len(self._known) + MAX_IDLE
+        if not shape.fits(self.largest.need):
+            self.largest = Demand(larger_of(self.largest.need, shape.need))
         self._known[key] = shape
         return shape
