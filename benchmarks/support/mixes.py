@@ -58,7 +58,8 @@ def mix(name):
 
 def _queues(traits):
     count = 200 if "queues" in traits else 5
-    leaf = {"properties": {"application.sort.policy": order} for order in traits & {"user-fair", "responsive", "fair"}}
+    order = min(traits & {"user-fair", "responsive", "fair"}, default="fifo")
+    leaf = {"properties": {"application.sort.policy": order}}
     leaf["resources"] = {"max": {"vcore": NODES * 64 // count + 16}} if "maxima" in traits else {}
     if "guarantees" in traits:
         leaf["resources"] |= {"guaranteed": {"vcore": NODES * 64 // count}}

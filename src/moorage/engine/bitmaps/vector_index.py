@@ -141,6 +141,7 @@ class VectorIndex(Generic[T]):
             size = segment.sorted.bit_count() + len(segment.unsorted)
             if segment.tests > _TESTS_PER_SORTED_ITEM * size or 4 * len(segment.unsorted) > SEGMENT_SLOTS:
                 items = self._items[number * SEGMENT_SLOTS : (number + 1) * SEGMENT_SLOTS]
-                segment.sort({1 << at: self._demand_of(each).need for at, each in enumerate(items) if each})
+                filled = ((offset, each) for offset, each in enumerate(items) if each is not None)
+                segment.sort({1 << offset: self._demand_of(each).need for offset, each in filled})
                 self._shifts.update(segment.columns)
                 del self._with_unsorted[number]

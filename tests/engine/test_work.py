@@ -1,0 +1,77 @@
+"""The work that scheduling takes, counted in function calls: it must not grow with the backlog."""
+
+import sys
+from itertools import islice
+from random import Random
+
+import pytest
+
+from benchmarks.support.mixes import mix
+from moorage.engine.engine import Engine
+from moorage.model.codec import event_from
+from moorage.model.decisions import Place
+from moorage.model.events import Configure, End
+from moorage.runtime.loop import SLICE_BUDGET
+
+FILLS_THE_CLUSTER = 450
+ENDS = 100
+
+
+def calls_of(work):
+    calls = 0
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event == "call"
+
+    sys.setprofile(count)
+    try:
+        result = work()
+    finally:
+        sys.setprofile(None)
+    return calls, result
+
+
+def full_cluster(traits, waiting):
+    """An engine with about so many jobs waiting, and the tasks that it runs."""
+    events = map(event_from, mix(traits)(Random(1), 1 + waiting // 2000))
+    engine = Engine()
+    for event in islice(events, 101 + FILLS_THE_CLUSTER + waiting):
+        engine.apply(event)
+    return engine, [place for place in engine.schedule(0) if type(place) is Place]
+
+
+def calls_for_each_start(traits, waiting):
+    engine, running = full_cluster(traits, waiting)
+    Random(2).shuffle(running)
+
+    def end_some(first):
+        starts = 0
+        for at in range(first, first + ENDS):
+            ended = running.pop(0)
+            engine.apply(End(at=at, job=ended.job, task=ended.task))
+            running.extend(started := [place for place in engine.schedule(at) if type(place) is Place])
+            starts += len(started)
+        return starts
+
+    end_some(100)  # Timers fire once for each job, and indexes are made at their first use.
+    calls, starts = calls_of(lambda: end_some(100 + ENDS))
+    return calls / starts
+
+
+@pytest.mark.parametrize(
+    "traits", ["limits+priorities+maxima", "user-fair+user-limits", "responsive+few-users+limits", "pools+apart+ports"]
+)
+def test_a_start_takes_about_as_much_work_with_thirty_times_the_backlog(traits):
+    assert calls_for_each_start(traits, 10_000) < 2 * calls_for_each_start(traits, 300)
+
+
+def test_no_slice_grows_with_the_backlog_when_timers_fire_or_the_configuration_changes():
+    engine, _ = full_cluster("limits", 3000)
+    user_limits = '"limits": [{"limit": "each", "users": ["*"], "maxapplications": 50}], "name": "root"'
+    reload = Configure(at=200, yaml=engine.policy.text.replace('"name": "root"', user_limits))
+    steps = [calls_of(lambda: engine.schedule(100, SLICE_BUDGET))[0], calls_of(lambda: engine.apply(reload))[0]]
+    while (due := engine.next_wakeup()) is not None and due <= 200 and len(steps) < 1000:
+        steps.append(calls_of(lambda: engine.schedule(200, SLICE_BUDGET))[0])
+    assert engine.policy.text == reload.yaml and engine.check() == []
+    assert 20 < len(steps) < 1000 and max(steps) < 150 * SLICE_BUDGET
