@@ -89,11 +89,11 @@ def test_stopping_hopeless_replays_early_changes_no_answer(monkeypatch):
 
 
 def test_a_proposal_evicts_nobody_if_evictions_would_miss_the_target(saved):
-    rows = "a1,0,1200,8,a\na2,0,1200,8,a\nb1,1150,1400,8,b\n"
+    rows = "a1,0,1200,8,a\na2,0,1200,8,a\na3,1300,10,8,a\nb1,1150,1400,8,b\n"
     found = plan(saved("id,submit,duration,gpus,queue\n" + rows), "--node", "gpus=8", "--wait", "60", "--percent", 100)
     proposal = found["guarantees"]
     assert (found["nodes"], proposal["amounts"]["root.b"]) == (2, 8)
-    assert (proposal["percent"], proposal["percent_with_preemption"]) == (100, pytest.approx(200 / 3))
+    assert (proposal["percent"], proposal["percent_with_preemption"]) == (100, 75)
     assert not load_policy(proposal["yaml"]).main_partition.preemption
 
 
