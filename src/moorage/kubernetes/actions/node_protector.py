@@ -4,6 +4,7 @@ It compares the annotations that should be there with those that are, so a new l
 """
 
 import asyncio
+import time
 from collections.abc import Iterator
 
 from moorage.engine.engine import Engine
@@ -18,6 +19,8 @@ PROTECTIONS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpente
 ADDED_BY_US = "moorage.io/added-annotations"
 """Lists the protections that we added, so that those of an administrator are never removed."""
 ROUND_SECONDS = 0.5
+# Finding the held nodes reads every job, so the pause after it grows with its cost.
+PAUSE_PER_SECOND_OF_WORK = 100
 WRITERS = 4
 
 Annotations = dict[str, str | None]
@@ -31,13 +34,14 @@ class NodeProtector:
         self._writer = writer
         self._engine = engine
         self._annotated: set[str] = set()
+        self._scan_seconds = 0.0
         cluster.nodes.handlers.append(self._node_changed)
 
     async def run(self) -> None:
         while True:
             await self.changed.wait()
             await retry(self._reconcile, log_and_retry)
-            await asyncio.sleep(ROUND_SECONDS)
+            await asyncio.sleep(max(ROUND_SECONDS, self._scan_seconds * PAUSE_PER_SECOND_OF_WORK))
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if old:
@@ -48,7 +52,9 @@ class NodeProtector:
 
     async def _reconcile(self) -> None:
         self.changed.clear()
+        started = time.thread_time()
         held = nodes_held_for_gangs(self._engine)
+        self._scan_seconds = time.thread_time() - started
         names = iter([*held, *(self._annotated - held)])
         errors = await asyncio.gather(*(self._write_all(names, held) for _ in range(WRITERS)))
         if error := next(filter(None, errors), None):
