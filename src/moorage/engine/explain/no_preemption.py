@@ -2,12 +2,12 @@
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import after_terminations
-from moorage.engine.preemption.eligibility import Rights, has_priority_rights, is_limited, rights_of
+from moorage.engine.preemption.eligibility import Rights, is_limited, rights_of
 from moorage.engine.preemption.guarantees import Claim, Guards, NoGuards, claim_of
 from moorage.engine.preemption.preempt import would_only_skip_the_line
 from moorage.engine.preemption.victim_search import find_eviction
 from moorage.engine.state.jobs import Unit
-from moorage.engine.state.preemption_rights import preemption_delay
+from moorage.engine.state.preemption_rights import has_priority_rights, preemption_delay
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import ALL
 from moorage.model.reasons import NoPreemption

@@ -6,6 +6,7 @@ from math import inf
 
 from moorage.engine.backfill.feasibility import Feasibility
 from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_index import smallest_member
 from moorage.engine.pending.quota_refusals import QuotaRefusals
@@ -48,6 +49,7 @@ class Candidates:
         """Gangs with a timeout in a leaf where another gang's is running."""
         self._no_victims: dict[Types | Queue, Bitmap] = {}
         """By what must change before they try again."""
+        self.victim_watch = VictimWatch(partition, self.fitting)
         self._held: dict[Quota, tuple[Bitmap, float]] = {}
         """Behind a reservation on a quota, with its expiry."""
         self.all_held: Bitmap = 0
@@ -70,6 +72,8 @@ class Candidates:
             ruled_out = self.refusals.beyond_preemption
             for failed in self._no_victims.values():
                 ruled_out |= failed
+            if index.may_preempt & ~ruled_out & self.victim_watch.classes:
+                ruled_out |= self.victim_watch.ruled_out()
             found |= index.may_preempt & ~ruled_out
         if index.has_gang_timeout:
             found |= index.has_gang_timeout & ~(self.no_member_fits | self.behind_timeout)
@@ -97,6 +101,7 @@ class Candidates:
         self.barred &= kept
         self.no_member_fits &= kept
         self.feasibility.forget(slots)
+        self.victim_watch.classes &= kept
         self._no_victims = {key: rest for key, failed in self._no_victims.items() if (rest := failed & kept)}
 
     def open(self, nodes: Collection[Node]) -> None:
@@ -140,19 +145,32 @@ class Candidates:
     def found_no_victims(self, classes: Bitmap, until: Types | Queue) -> None:
         self._no_victims[until] = self._no_victims.get(until, 0) | classes
 
-    def retry_preemption(self, types: Types, queues: Iterable[Queue]) -> bool:
+    def retry_preemption(self, types: Types, queues: Collection[Queue]) -> bool:
         """Tasks with these types have come or gone, and these queues use less. Says whether any class cares."""
         concerned: list[Types | Queue]
         concerned = [key for key in self._no_victims if isinstance(key, int) and (key & types or types == ALL)]
+        if types == ALL:
+            self.victim_watch.classes = 0
+        elif self.victim_watch.classes:
+            self.victim_watch.note_usage(queues)
         for key in [*concerned, *queues]:
             self._no_victims.pop(key, None)
-        return bool(concerned)
+        return bool(concerned or types)
 
     def is_without_victims(self, classes: Bitmap) -> bool:
-        return any(failed & classes for failed in self._no_victims.values())
+        if any(failed & classes for failed in self._no_victims.values()):
+            return True
+        return bool(self.victim_watch.classes & classes and self.victim_watch.ruled_out() & classes)
+
+    def roomless(self, reserved: ReservedNodes) -> Bitmap:
+        """The classes that fit on no node, even with its reserved room."""
+        roomless = self.no_room & ~self.barred
+        for node in *self.open_nodes, *reserved:
+            roomless &= ~self.fitting(node.free)
+        return roomless
 
     def lacks_victims(self) -> bool:
-        return bool(self._no_victims)
+        return bool(self._no_victims or self.victim_watch.classes)
 
     def hold(self, classes: Bitmap, quota: Quota, expiry: float) -> None:
         """They stay behind the quota's reservation until it expires, or the quota's usage or classes change."""

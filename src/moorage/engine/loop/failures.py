@@ -75,14 +75,22 @@ def _single_rules(rules: Constraints) -> Iterator[tuple[Hashable, Constraints]]:
             yield volume, Constraints(nodes=rules.nodes, volumes=(volume,))
 
 
-def without_victims(partition: Partition, pending_class: PendingClass, failure: "NoVictims") -> Bitmap:
+def without_victims(
+    partition: Partition, pending_class: PendingClass, failure: "NoVictims", roomless: Bitmap
+) -> Bitmap:
+    """`roomless` is the classes that are known to fit no node, reserved or not."""
     index, failing = partition.pending.index, 0
     for need in failure.total_at_least:
-        failing |= index.column(total_need).at_least(need) if need else index.all
-    if failure.member_at_least is not None:
+        failing |= index.column(total_need).at_least(need)
+    if failure.member_at_least is not None or failure.none_exposed:
+        alike = roomless if failure.none_exposed and not pending_class.shape.has_constraints else 0
+        if failure.member_at_least is not None:
+            alike |= index.column(smallest_member).at_least(failure.member_at_least)
+        if failure.task_at_most:
+            alike &= index.column(smallest_member).fitting(*failure.task_at_most)
+            alike &= ~index.column(member_count).at_least(2)
         (constraints,) = _by_constraints(pending_class)
-        larger = index.column(smallest_member).at_least(failure.member_at_least)
-        failing |= larger & index.grouping(_by_constraints)[constraints]
+        failing |= alike & index.grouping(_by_constraints)[constraints]
     if failing:
         (rights,) = _by_rights(pending_class)
         failing &= index.grouping(_by_rights)[rights]

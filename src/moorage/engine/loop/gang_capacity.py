@@ -33,12 +33,12 @@ def _keys(pending_class: PendingClass) -> Iterable[Hashable]:
 
 
 def gangs_without_capacity(
-    partition: Partition, candidates: Candidates, shape: Shape, reserved: ReservedNodes
+    partition: Partition, candidates: Candidates, shape: Shape, reserved: ReservedNodes, among: Bitmap
 ) -> Bitmap:
-    """Among the candidates that have the pool of this gang of equal members, and its `same` if it has one."""
+    """Among those classes that have the pool of this gang of equal members, and its `same` if it has one."""
     index, node_set = partition.pending.index, partition.node_set
     grouping, (member,) = index.grouping(_keys), shape.members
-    short = candidates.startable & index.pools[shape] & grouping["same", shape.same]
+    short = among & index.pools[shape] & grouping["same", shape.same]
     nodes = node_set.with_room(Demand(one_of_each(member.need)))
     if len(nodes) > MAX_NODES_COUNTED:
         nodes = node_set.with_room(Demand(floor := rounded_down(member.need)))

@@ -82,6 +82,8 @@ class Round:
     def finish(self) -> tuple[bool, bool, float]:
         """Returns whether reservations hold anything back, whether another round is needed, and their next expiry."""
         candidates, allocations = self._candidates, self._partition.allocations
+        if candidates.victim_watch.classes:
+            candidates.victim_watch.end_round()
         if candidates.open_nodes or self._reserved:
             candidates.close_nodes(self._reserved, self._failed)
         if not (candidates.open_nodes or self._held):
@@ -191,7 +193,7 @@ class Round:
         has_room = True
         if generalise and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED:
             if len(shape.members) == 1:
-                short = gangs_without_capacity(partition, candidates, shape, self._reserved)
+                short = gangs_without_capacity(partition, candidates, shape, self._reserved, candidates.startable)
                 candidates.no_room |= short
                 self._failed |= short
                 if short & failed:
@@ -246,6 +248,13 @@ class Round:
         if (failure := try_preempt(partition, unit)) is None:
             regroup_changed(partition)
             return True
-        failing = bit | failures.without_victims(partition, pending_class, failure)
+        roomless = candidates.roomless(self._reserved) if failure.none_exposed else 0
+        if failure.none_exposed and len(unit.shape.members) == 1:
+            roomless |= gangs_without_capacity(
+                partition, candidates, unit.shape, NOTHING_RESERVED, self._index.may_preempt
+            )
+        failing = bit | failures.without_victims(partition, pending_class, failure, roomless)
+        if failure.is_local:
+            candidates.victim_watch.add(failing, unit)
         candidates.found_no_victims(failing, failure.retry_queue or failure.retry_types)
         return False

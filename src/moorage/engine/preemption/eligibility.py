@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from copy import copy
 from heapq import merge
 from itertools import islice
 from math import inf
@@ -13,7 +14,7 @@ from moorage.engine.preemption.victims import NEVER_A_VICTIM, Exposed, Victim, V
 from moorage.engine.state.jobs import Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
-from moorage.engine.state.preemption_rights import priority_scope_of
+from moorage.engine.state.preemption_rights import has_priority_rights, priority_scope_of
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import first_refusing
 from moorage.engine.vectors import ALL, Types
@@ -55,6 +56,12 @@ class Rights:
 
     def with_guards(self, guards: Guards) -> "Rights":
         return Rights(self.partition, self.unit, self.base, self.cause, self.claim, guards)
+
+    def straddling(self) -> "Rights":
+        """The same victims are exposed."""
+        other = copy(self)
+        other.guards = Guards(self.unit.job.queue, self.base, may_straddle=True)
+        return other
 
     def victims(self, types: Types = ALL, queue: Queue | None = None) -> Iterator[Victim]:
         """The exposed victims in their order: all, or those under a queue that hold one of some types."""
@@ -168,7 +175,3 @@ def rights_of(partition: Partition, unit: Unit, base: Plan, claim: Claim | None)
         yield Rights(partition, unit, base, "guarantee", claim, Guards(leaf, base))
     if has_priority_rights(unit):
         yield Rights(partition, unit, base, "priority", None, Guards(leaf, base))
-
-
-def has_priority_rights(unit: Unit) -> bool:
-    return unit.spec.critical or unit.job.queue.policy.properties.priority_preemption

@@ -4,7 +4,7 @@ The answers are the same with and without what is remembered, so an explanation 
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from heapq import merge
 from itertools import chain, groupby, repeat, takewhile
@@ -46,10 +46,14 @@ class NodePrices:
     def __init__(self, index: VictimIndex, root: Queue) -> None:
         self.index = index
         self._root = root
+        self._changed_nodes = 0
         self._memos: dict[tuple[Hashable, frozenset[tuple[VictimGroup, float]]], _Memo] = {}
 
     def catch_up(self) -> VictimIndex:
         changed = self.index.catch_up()
+        self._changed_nodes |= -1 if changed is None else changed
+        if len(self.index.changed_leaves) > 2 * len(self.index.groups) + MAX_REMEMBERED:
+            self._changed_nodes, self.index.changed_leaves = -1, {}
         if changed is None:
             self._memos.clear()
         elif changed:
@@ -57,6 +61,13 @@ class NodePrices:
             for memo in self._memos.values():
                 memo.known &= unchanged
         return self.index
+
+    def take_changes(self) -> tuple[int, Iterable[Queue]]:
+        """The nodes and leaves that have changed since the last call. A bitmap of -1 means that anything may have."""
+        index = self.catch_up()
+        changes = self._changed_nodes, index.changed_leaves
+        self._changed_nodes, index.changed_leaves = 0, {}
+        return changes
 
     def holdings(self, node: Node, exposed: Exposed) -> list[Holding]:
         holdings = self.index.holdings.get(node)

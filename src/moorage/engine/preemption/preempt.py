@@ -1,5 +1,8 @@
 """Preemption for a waiting unit: by a guarantee, by priority, or for a task that is tied to a node."""
 
+from functools import reduce
+from operator import itemgetter
+
 from msgspec import Struct
 
 from moorage.engine.partition.partition import Partition
@@ -7,14 +10,15 @@ from moorage.engine.partition.transitions import evict
 from moorage.engine.planning.commit import after_terminations
 from moorage.engine.planning.nominations import nominate
 from moorage.engine.planning.planner import plan_unit
-from moorage.engine.preemption.eligibility import Rights, has_priority_rights, is_limited, rights_of
+from moorage.engine.preemption.eligibility import Rights, is_limited, rights_of
 from moorage.engine.preemption.guarantees import Claim, claim_of, devices_among
 from moorage.engine.preemption.selection import Eviction
 from moorage.engine.preemption.victim_search import could_hold_all, find_eviction
 from moorage.engine.state.jobs import TERMINATING, Task, Unit
 from moorage.engine.state.plan import Plan
+from moorage.engine.state.preemption_rights import has_priority_rights
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import ALL, Types, Vector, at_least_zero, each_type, lanes_of, larger_of
+from moorage.engine.vectors import ALL, Types, Vector, at_least_zero, each_type, lanes_of, larger_of, smaller_of
 
 
 class NoVictims(Struct, frozen=True):
@@ -31,6 +35,12 @@ class NoVictims(Struct, frozen=True):
     """So do those with the same inter-task constraints whose members all need at least this."""
     any_priority: bool = False
     """If false, only units of no higher priority are ruled out."""
+    task_at_most: tuple[Vector, Types] | None = None
+    """If set, `member_at_least` rules out only lone tasks, and only those with no more than this of these types."""
+    is_local: bool = False
+    """Only a change to a node that could then hold a member can help, or more borrowing by a victim's queue."""
+    none_exposed: bool = False
+    """There is no victim and nothing is terminating, so every unit that fits no node as it is fails too."""
 
 
 def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
@@ -82,15 +92,37 @@ def _guarantee_used(claim: Claim, base: Plan) -> NoVictims:
 
 
 def _diagnose(rights: Rights) -> NoVictims:
-    """If one type alone is too scarce, nothing about the others matters."""
-    shape = rights.unit.shape
-    watched = rights.watched | rights.prices.index.shielding_types
+    shape, is_task, partition = rights.unit.shape, isinstance(rights.unit, Task), rights.partition
+    watched, any_priority = rights.watched | rights.prices.index.shielding_types, not rights.spares_by_priority
     if could_hold_all(rights):
-        return NoVictims(ALL if rights.has_filter else shape.types | watched)
-    devices = each_type(devices_among(shape.types, rights.partition.lanes))
+        if rights.has_filter or rights.blocking_queues or not is_task:
+            return NoVictims(ALL if rights.has_filter else shape.types | watched)
+        is_local = not (rights.claim and rights.claim.exceeded)
+        # A kubelet may admit a larger task, and a victim keeps its devices' share only of what a small one lacks.
+        if devices_among(watched, partition.lanes) or any(node.machine for node in partition.node_set.by_name()):
+            return NoVictims(shape.types | watched, is_local=is_local)
+        return NoVictims(shape.types | watched, None, (), shape.need, any_priority, _still_uncovered(rights), is_local)
+    # If one type alone is too scarce, nothing about the others matters.
+    devices = each_type(devices_among(shape.types, partition.lanes))
     scarce = next((types for types in devices if not could_hold_all(rights, types)), shape.types)
-    too_much = shape.need & lanes_of(scarce) if isinstance(rights.unit, Task) else None
-    return NoVictims(scarce | watched, member_at_least=too_much, any_priority=not rights.spares_by_priority)
+    return NoVictims(
+        scarce | watched,
+        member_at_least=shape.need & lanes_of(scarce) if is_task else None,
+        any_priority=any_priority,
+        is_local=not rights.blocking_queues,
+        none_exposed=not (rights.exposed or rights.blocking_queues or rights.has_filter or partition.terminating),
+    )
+
+
+def _still_uncovered(rights: Rights) -> tuple[Vector, Types]:
+    """A larger task fails too, unless it is short of a guaranteed type on a node where this one is not."""
+    shape, base = rights.unit.shape, rights.base
+    uncovered = [
+        at_least_zero(base.free(node))
+        for node, room in rights.prices.freeable(rights.exposed, base).items()
+        if shape.fits(room) and not rights.covers({node: shape.short(base.free(node))})
+    ]
+    return (reduce(smaller_of, uncovered), rights.claim.named) if rights.claim and uncovered else (0, 0)
 
 
 def _combined(failures: list[NoVictims]) -> NoVictims:
@@ -98,9 +130,13 @@ def _combined(failures: list[NoVictims]) -> NoVictims:
     first, *others = failures
     for other in others:
         one, two = first.member_at_least, other.member_at_least
+        bounds = [each.task_at_most for each in (first, other) if each.task_at_most]
         first = NoVictims(
             first.retry_types | other.retry_types,
             member_at_least=None if one is None or two is None else larger_of(one, two),
             any_priority=first.any_priority and other.any_priority,
+            task_at_most=max(bounds, key=itemgetter(1), default=None),  # Only a guarantee's names any type.
+            is_local=first.is_local and other.is_local,
+            none_exposed=first.none_exposed and other.none_exposed,
         )
     return first

@@ -31,6 +31,8 @@ class VictimIndex:
         self.bits: dict[Node, int] = {}
         self.shielding_types: Types = 0
         """Those of gang members whose end could leave the rest of their gang less protected."""
+        self.changed_leaves: dict[Queue, None] = {}
+        """Those in which `catch_up` has seen a task come or go."""
         self._node_set = node_set
         self._change_seq = -1
         self._victims: dict[Task | Gang, Victim] = {}
@@ -101,7 +103,10 @@ class VictimIndex:
     def _add_arrived(self, node: Node) -> None:
         known = self._victims
         for task in node.tasks:
-            if task in known or not _is_evictable(task):
+            if task in known:
+                continue
+            self.changed_leaves[task.job.queue] = None
+            if not _is_evictable(task):
                 continue
             if gang := task.gang:
                 if not (
@@ -166,6 +171,7 @@ class VictimIndex:
         group, priority = victim.group, victim.priority
         del self._victims[victim.gang or victim.tasks[0]], group.victims[priority][victim]
         adjust(group.sizes, victim.demand.need, -1)
+        self.changed_leaves[group.queue] = None
         if group.ordered is not None:
             del group.ordered[bisect_left(group.ordered, victim.order, key=by_order)]
         for node in victim.holdings:

@@ -9,7 +9,6 @@ from moorage.engine.planning.topology import nodes_with_room
 from moorage.engine.preemption.cheapest_nodes import by_cheapest_nodes, could_afford, offers_for_task
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest
-from moorage.engine.preemption.guarantees import Guards
 from moorage.engine.preemption.selection import Eviction, Selection
 from moorage.engine.preemption.victims import Victim, by_order, without_followers
 from moorage.engine.state.jobs import Gang, Task
@@ -33,8 +32,8 @@ def find_eviction(rights: Rights) -> Eviction | None:
         if plan and (eviction := Selection(rights).finish(plan.placements)):
             return eviction
     eviction = _search(rights)
-    if eviction is None and rights.claim and _could_straddle(rights):
-        return _search(rights.with_guards(Guards(unit.job.queue, rights.base, may_straddle=True)))
+    if eviction is None and rights.claim and _could_straddle(rights) and could_hold_all(rights):
+        return _search(rights.straddling())
     return eviction
 
 

@@ -17,7 +17,7 @@ def preemption_delay(unit: Unit, policy_preemption: bool) -> float:
     if unit.spec.critical:
         return 0.0
     leaf = unit.job.queue
-    if guarantee_queue_of(leaf, unit.shape.types) or priority_scope_of(leaf):
+    if guarantee_queue_of(leaf, unit.shape.types) or has_priority_rights(unit):
         return leaf.policy.properties.preemption_delay
     return inf
 
@@ -25,6 +25,10 @@ def preemption_delay(unit: Unit, policy_preemption: bool) -> float:
 def preemption_key(unit: Unit) -> Hashable:
     """What decides a unit's right to preempt besides its leaf, shape and priority."""
     return unit.spec.critical
+
+
+def has_priority_rights(unit: Unit) -> bool:
+    return unit.spec.critical or unit.job.queue.policy.properties.priority_preemption
 
 
 def guarantee_queue_of(leaf: Queue, types: Types) -> Queue | None:

@@ -1,0 +1,152 @@
+"""Preemptors that have found no victims, and the few changes that can help them.
+
+Such a class needs a node on which more can be freed than before, or a queue that has borrowed more. So, as with classes
+that have no room, only what changes is asked, and the classes that it may help are forgotten when the round is over.
+"""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from operator import itemgetter
+
+from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.partition.partition import Partition
+from moorage.engine.planning.commit import after_terminations
+from moorage.engine.preemption.victims import NEVER_A_VICTIM
+from moorage.engine.state.jobs import Unit
+from moorage.engine.state.node import Node
+from moorage.engine.state.plan import Plan
+from moorage.engine.state.preemption_rights import has_priority_rights
+from moorage.engine.state.queues import Queue
+from moorage.engine.vectors import Vector, at_least_zero, lanes_of, larger_of, smaller_of
+
+_priority = itemgetter(0)
+LOWEST_PRIORITY = -(2**31)
+MAX_NODES_WATCHED = 24
+"""Past so many changed nodes, trying the classes again costs less than asking each node."""
+MAX_LENT_NODES = 256
+"""The same for the nodes of a queue that has borrowed more, which happens less often."""
+
+
+class VictimWatch:
+    def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap]) -> None:
+        self.classes: Bitmap = 0
+        self._partition = partition
+        self._fitting = fitting
+        self._unguarded: Bitmap = 0
+        """Those that may evict in their own queue or whatever is guaranteed, so that every victim counts."""
+        self._used: dict[Queue, Vector] = {}
+        """For each queue with a guarantee, its usage when the last round ended, or less if a class failed at less."""
+        self._queues: dict[Queue, None] = {}
+        """Those whose usage has changed since."""
+        self._nodes = 0
+        """A bitmap of the nodes that have changed since."""
+        self._has_offsets = False
+
+    def add(self, classes: Bitmap, unit: Unit) -> None:
+        """The classes have the same leaf and rights as the unit."""
+        partition, base = self._partition, after_terminations(self._partition)
+        self._catch_up()
+        if not self.classes:
+            queues = partition.tree.by_path.values()
+            self._used = {queue: base.used(queue) for queue in queues if queue.guarantee_mask}
+            self._has_offsets = any(map(_adjusts_priorities, queues))
+            self._queues, self._nodes, self._unguarded = {}, 0, 0
+        for queue in self._queues.keys() & self._used.keys():
+            self._used[queue] = smaller_of(self._used[queue], base.used(queue))
+        self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, unit.job.queue.path_to_root))
+        self.classes |= classes
+        if has_priority_rights(unit) or unit.shape.required_node:
+            self._unguarded |= classes
+
+    def note_usage(self, queues: Iterable[Queue]) -> None:
+        self._queues.update(dict.fromkeys(queues))
+
+    def ruled_out(self) -> Bitmap:
+        """The classes that nothing has helped so far."""
+        self._catch_up()
+        self.classes &= self._partition.pending.index.all
+        if not (self._nodes or self._queues):
+            return self.classes
+        if self._nodes < 0 or self._nodes.bit_count() > MAX_NODES_WATCHED:
+            self.classes = 0
+            return 0
+        base, helped, nodes = after_terminations(self._partition), 0, self._nodes
+        for queue in self._queues:
+            above = queue.guarantee_mask and queue.above_guarantee(base.used(queue))
+            if above and at_least_zero(base.used(queue) - self._used.get(queue, 0)) & lanes_of(queue.guarantee_mask):
+                lowest, lent = self._within_reach(queue)
+                if lent.bit_count() > MAX_LENT_NODES:
+                    helped |= self._of_priority_at_least(lowest)
+                else:
+                    nodes |= lent
+        for node in self._partition.victims.nodes_in(nodes):
+            helped |= self._helped_by(node, base, is_guarded=True)
+            if self._unguarded:
+                helped |= self._unguarded & self._helped_by(node, base, is_guarded=False)
+        return self.classes & ~helped
+
+    def end_round(self) -> None:
+        self.classes = self.ruled_out()
+        base = after_terminations(self._partition)
+        for queue in self._queues:
+            if queue.guarantee_mask:
+                self._used[queue] = base.used(queue)
+        self._queues, self._nodes = {}, 0
+        if len(self._used) > 2 * len(self._partition.tree.by_path):
+            self.classes = 0  # Deleted queues have piled up, so it starts afresh.
+
+    def _catch_up(self) -> None:
+        nodes, leaves = self._partition.node_prices.take_changes()
+        self._nodes |= nodes
+        for leaf in leaves:
+            self.note_usage(leaf.path_to_root)
+            self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, leaf.path_to_root))
+
+    def _helped_by(self, node: Node, base: Plan, is_guarded: bool) -> Bitmap:
+        """Those that would fit there without the victims that their priority reaches. Fences are ignored."""
+        holdings = self._partition.victims.holdings.get(node, {}).values()
+        steps: list[tuple[int, Vector, Queue | None]] = []
+        for holding in holdings:
+            victim, queue = holding.victim, holding.victim.group.queue
+            if victim.group.protection == NEVER_A_VICTIM:
+                continue
+            if not (is_guarded and victim.demand.types & queue.guarantee_mask):
+                steps.append((victim.priority, holding.need, None))
+            elif victim.demand.types & queue.above_guarantee(used := base.used(queue)):
+                is_last = not (victim.gang or queue.above_guarantee(used - holding.need))
+                steps.append((victim.priority, holding.need, queue if is_last else None))
+        room = base.free(node)
+        helped = self._fitting(room)
+        # Of the victims that would each end their queue's borrowing, only one can go.
+        last: dict[Queue, Vector] = {}
+        for priority, equals in groupby(sorted(steps, key=_priority), _priority):
+            if not (reaching := self.classes & self._of_priority_at_least(priority)):
+                break
+            for _, need, lender in equals:
+                if lender:
+                    last[lender] = larger_of(last.get(lender, 0), need)
+                else:
+                    room += need
+            helped |= reaching & self._fitting(room + sum(last.values()))
+        return helped
+
+    def _within_reach(self, queue: Queue) -> tuple[int, int]:
+        """The lowest priority under the queue, and the nodes of those of its victims that any class can reach."""
+        lowest, nodes, groups = -LOWEST_PRIORITY, 0, self._partition.victims.groups
+        for group in [group for leaf in queue.walk() for group in groups.get(leaf, {}).values()]:
+            lowest = min(lowest, group.priorities[0])
+            for priority in group.priorities:
+                if nodes.bit_count() > MAX_LENT_NODES or not self.classes & self._of_priority_at_least(priority):
+                    break
+                nodes |= group.nodes[priority]
+        return lowest, nodes
+
+    def _of_priority_at_least(self, priority: int) -> Bitmap:
+        if self._has_offsets or priority <= LOWEST_PRIORITY:
+            return -1
+        return ~self._partition.pending.index.of_priority_at_most(priority - 1)
+
+
+def _adjusts_priorities(queue: Queue) -> bool:
+    properties = queue.policy.properties
+    return properties.priority_fence or properties.priority_offset != 0

@@ -1,0 +1,55 @@
+"""A failed preemption rules out other waiting work until something changes. That must never cost it a preemption."""
+
+import random
+
+import pytest
+
+from moorage.engine.explain.no_preemption import preemption_cause
+from moorage.engine.pending.pending_queue import pending_units
+from moorage.engine.preemption import preempt
+from moorage.engine.preemption.preempt import try_preempt
+from tests.engine.support.builders import config, job, node, queue
+from tests.engine.support.harness import World
+
+
+def full_cluster(seed, jobs):
+    """Four queues near their guarantees, with a backlog of unlike jobs."""
+    chance = random.Random(seed)
+    share = chance.choice([20, 24, 30])
+    guarantee = chance.choice([share, share, {"cpu": share, "mem": 150}, {"gpu": 6}, {"cpu": share, "gpu": 6}])
+    traits = chance.choice([{}, {}, {}, {"evict_lower": "enabled"}, {"max": {"cpu": 40}}])
+    a, b, x, y = [queue(guaranteed=guarantee, delay="5s", offset=n * (seed % 7 == 0), **traits) for n in range(4)]
+    parent = queue(x=x, y=y, **chance.choice([{}, {}, {"max": {"cpu": 64}}]))
+    events = [config(a=a, b=b, p=parent), *(node(f"n{n}", cpu=16, mem=100, gpu=4) for n in range(6))]
+    priorities, has_gangs = chance.choice([1, 3, 1000]), chance.random() < 0.5
+    for number in range(jobs):
+        fields = {"cpu": chance.randint(1, 8), "mem": chance.randint(1, 50), "priority": chance.randrange(priorities)}
+        if isinstance(guarantee, dict) and "gpu" in guarantee:
+            fields["gpu"] = chance.choice([0, 1, 1, 2])
+        if has_gangs and chance.random() < 0.2:
+            fields |= {"count": chance.randint(2, 3), "gang": True}
+        leaf = chance.choice(["a", "b", "p.x", "p.y"])
+        at = 0 if leaf in ("a", "p.x") else chance.choice([20, number * 5])
+        events.append(job(f"j{number}", at=at, queue=leaf, duration=chance.randint(20, 200), **fields))
+    return sorted(events, key=lambda event: event.at)
+
+
+class Watched(World):
+    def settle(self):
+        super().settle()
+        partition = self.engine.partitions["default"]
+        for each in partition.jobs.values():
+            for unit in pending_units(each):
+                assert preemption_cause(partition, unit), f"{unit} could preempt at {self.now}"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_at_rest_nothing_that_waits_could_preempt(seed):
+    assert Watched(full_cluster(seed, 40), checked=False, shutdown=seed % 3 * 4).until().starts()
+
+
+def test_a_deep_backlog_costs_a_few_failed_preemptions_for_each_job(monkeypatch):
+    outcomes = []
+    monkeypatch.setattr(preempt, "try_preempt", lambda *args: outcomes.append(try_preempt(*args)) or outcomes[-1])
+    World(full_cluster(2, 600), checked=False).until()
+    assert 0 < len(list(filter(None, outcomes))) < 4 * 600
