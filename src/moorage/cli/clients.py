@@ -11,10 +11,10 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
-from moorage.cli.output import plain
 from moorage.client import CONTEXT_VARIABLE, Client
 from moorage.host.api.jobs import Job
 from moorage.model.errors import MoorageError
+from moorage.model.text.escaping import plain
 
 _COMPLETIONS = 50
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from moorage.cli.output import plain, print_json
+from moorage.cli.output import print_json
 from moorage.config import load
+from moorage.model.text.escaping import plain
 from moorage.model.text.wording import counted
 
 

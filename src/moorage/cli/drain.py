@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 import click
 
 from moorage.cli.clients import client
-from moorage.cli.output import plain
 from moorage.model.text.durations import read_duration
+from moorage.model.text.escaping import plain
 
 _gpu_option = click.option(
     "--gpu", "gpus", type=click.IntRange(0, 1023), multiple=True, metavar="N", help="Only this GPU. May be repeated."

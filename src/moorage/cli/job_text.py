@@ -7,11 +7,12 @@ import time
 import click
 from msgspec.structs import asdict
 
-from moorage.cli.output import plain, print_json, print_table
+from moorage.cli.output import print_json, print_table
 from moorage.host.api.jobs import Details, Job, Task
 from moorage.model.quantity import GPU, MEMORY, UNIT, VCORE, round_quantity
 from moorage.model.resources import Amounts
 from moorage.model.text.durations import describe_duration
+from moorage.model.text.escaping import plain
 
 HEADINGS = [
     ">JOB",

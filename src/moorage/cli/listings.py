@@ -8,13 +8,14 @@ from msgspec.structs import asdict, replace
 from moorage.cli.clients import TARGET, Target, client, context_option, print_notice, unless_context
 from moorage.cli.job_text import HEADINGS, clock, describe_amounts, describe_use, job_json, job_row, print_details
 from moorage.cli.listen import server_option
-from moorage.cli.output import json_option, plain, print_json, print_table
+from moorage.cli.output import json_option, print_json, print_table
 from moorage.host.api.jobs import Details, State, task_name
 from moorage.host.api.protocol import JobStatus
 from moorage.host.client.client import Client
 from moorage.host.client.options import queue_path
 from moorage.model.errors import MoorageError
 from moorage.model.reasons import AwaitingTurn, Explanation
+from moorage.model.text.escaping import plain
 
 if TYPE_CHECKING:
     from moorage.server.api.client import Remote

@@ -6,13 +6,9 @@ import click
 import msgspec
 
 from moorage.model.codec import encoder
+from moorage.model.text.escaping import plain
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def plain(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_json(value: object) -> None:

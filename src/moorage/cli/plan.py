@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from moorage.cli.output import plain, print_json, print_table
+from moorage.cli.output import print_json, print_table
 from moorage.cli.replay_common import (
     INPUT,
     OUTPUT,
@@ -22,6 +22,7 @@ from moorage.cli.replay_common import (
     time_option,
     tune_process,
 )
+from moorage.model.text.escaping import plain
 from moorage.simulator.capacity.planner import Planner, Target
 from moorage.simulator.output.plan import Plan, conclusions, curve_table, proposal_sentence
 from moorage.simulator.output.text import headline, remarks

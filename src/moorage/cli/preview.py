@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from moorage.cli.listen import server_option
-from moorage.cli.output import json_option, plain, print_json, print_table
+from moorage.cli.output import json_option, print_json, print_table
 from moorage.model.text.durations import describe_duration
+from moorage.model.text.escaping import plain
 from moorage.model.text.sentences import describe_wait
 from moorage.model.text.wording import abbreviate
 from moorage.model.views import ConfigPreview, DryRun, Start

@@ -11,13 +11,14 @@ from typing import Any
 
 import click
 
-from moorage.cli.output import json_option, plain, print_table
+from moorage.cli.output import json_option, print_table
 from moorage.config.load import load_file
 from moorage.config.policy import Policy
 from moorage.model.decisions import Decision, Place
 from moorage.model.errors import MoorageError
 from moorage.model.events import Event, Submit
 from moorage.model.text.durations import read_duration
+from moorage.model.text.escaping import plain
 from moorage.simulator.output.summary import Summary
 from moorage.simulator.output.text import TEXT_COLUMNS, comparison_sentence, headline, queue_table, side_names
 from moorage.simulator.simulation import Simulation

@@ -7,12 +7,12 @@ import click
 from click.core import ParameterSource
 
 from moorage.cli.listen import host_and_port, listen_options
-from moorage.cli.output import plain
 from moorage.host.api.protocol import ServerInfo
 from moorage.host.api.settings import GRACE_SECONDS, KEEP_DAYS, LOG_LIMIT_BYTES, MAX_GRACE_SECONDS, Settings
 from moorage.host.client.options import read_bytes
 from moorage.model.history import KEEP_DAYS as HISTORY_DAYS
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
+from moorage.model.text.escaping import plain
 from moorage.server.http.settings import Listen
 
 _FILE = click.Path(exists=True, dir_okay=False)

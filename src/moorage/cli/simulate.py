@@ -9,7 +9,7 @@ import click
 from msgspec.structs import replace
 
 from moorage.cli.listen import listen_options
-from moorage.cli.output import plain, print_json
+from moorage.cli.output import print_json
 from moorage.cli.replay_common import (
     INPUT,
     OUTPUT,
@@ -22,6 +22,7 @@ from moorage.cli.replay_common import (
     tune_process,
     until_option,
 )
+from moorage.model.text.escaping import plain
 from moorage.model.text.wording import counted
 from moorage.server.http.settings import DriverInfo, Listen
 from moorage.simulator.output.decision_log import DecisionLog

@@ -5,11 +5,11 @@ from typing import BinaryIO
 
 import click
 
-from moorage.cli.output import plain
 from moorage.kubernetes.api.client import Client
 from moorage.kubernetes.api.credentials import CredentialSource
 from moorage.kubernetes.snapshot import Snapshot
 from moorage.model.codec import encoder
+from moorage.model.text.escaping import plain
 
 MAX_NAMED = 10
 

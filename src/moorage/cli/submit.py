@@ -133,10 +133,10 @@ def run(jobs: Client, call: Enqueue) -> None:
 
     Ctrl-C cancels the job.
     """
-    _Foreground(jobs, call).run()
+    Foreground(jobs, call).run()
 
 
-class _Foreground:
+class Foreground:
     _job: Job
 
     def __init__(self, jobs: Client, call: Enqueue) -> None:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import click
 
-from moorage.cli.output import plain, print_json, print_table
+from moorage.cli.output import print_json, print_table
 from moorage.devices.hardware import Hardware
 from moorage.devices.links import nvlinks, shared_bridges
 from moorage.model.errors import MoorageError
 from moorage.model.quantity import MEMORY, UNIT, round_quantity
 from moorage.model.resources import Resources
+from moorage.model.text.escaping import plain
 from moorage.model.text.wording import counted, number_ranges
 from moorage.model.topology import Device, NumaNode, is_gpu
 

@@ -93,7 +93,7 @@ class ClusterBackend:
                     await jobs.cancel(job.id)
                 return [job.id for job in mine]
             case protocol.GetServerInfo():
-                return protocol.ServerInfo(0, None, "containers", [], node=self._context)
+                return protocol.ServerInfo(0, None, "containers", [], node=self._context, caller=await jobs.user())
         raise MoorageError(f"not possible on Kubernetes: {_REFUSALS.get(type(call), type(call).__name__)}")
 
     async def _list(self, call: protocol.ListJobs) -> Listing:

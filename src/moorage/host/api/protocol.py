@@ -227,6 +227,8 @@ class ServerInfo(Struct, frozen=True):
     max_grace: float = 0
     drained: bool = False
     """The whole machine is drained now."""
+    caller: str = ""
+    """Only on a cluster: the name under which it knows the caller."""
 
 
 class JobStatus(Struct, frozen=True):

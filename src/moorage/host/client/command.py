@@ -77,8 +77,8 @@ def _as_given(words: Sequence[Word], options: CommandOptions) -> Command:
         raise MoorageError("a command is a list of words, such as ['python', 'train.py']")
     arguments, script = [os.fspath(word) for word in words], None
     if (source := options.get("script")) is not None:
-        name, text = _read_script(source)
-        interpreter = [os.fspath(word) for word in options.get("interpreter") or _interpreter_of(text)]
+        name, text = read_script(source)
+        interpreter = [os.fspath(word) for word in options.get("interpreter") or interpreter_of(text)]
         arguments, script = [*interpreter, *arguments], Script(os.fsencode(name), text, len(interpreter))
         if not options.get("ignore_sbatch"):
             _refuse_directives(name, text)
@@ -153,7 +153,7 @@ def _read_file(source: Word) -> bytes:
     return content.removeprefix(codecs.BOM_UTF8)
 
 
-def _read_script(source: Word | bytes) -> tuple[str, bytes]:
+def read_script(source: Word | bytes) -> tuple[str, bytes]:
     name = "script" if isinstance(source, bytes) or source == STANDARD_INPUT else Path(source).name
     text = source if isinstance(source, bytes) else _read_file(source)
     if not text.strip():
@@ -162,7 +162,7 @@ def _read_script(source: Word | bytes) -> tuple[str, bytes]:
     return name, re.sub(rb"\r\n?", b"\n", text) if b"\r" in text.partition(b"\n")[0] else text
 
 
-def _interpreter_of(script: bytes) -> list[str]:
+def interpreter_of(script: bytes) -> list[str]:
     """As the kernel reads a `#!` line: a program and at most one argument. So the copy need not be executable."""
     first = script.partition(b"\n")[0]
     return (os.fsdecode(first[2:]).strip().split(maxsplit=1) if first.startswith(b"#!") else []) or ["/bin/sh"]
