@@ -7,7 +7,7 @@ from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.policy import Policy
 from moorage.engine.backfill.starvation import DAY
 from moorage.engine.gangs.lifecycle import regroup_changed
-from moorage.engine.handlers.reload import obstacle, reload
+from moorage.engine.handlers.reload import reload, reload_error
 from moorage.engine.handlers.router import Router
 from moorage.engine.loop.scheduler import Scheduler
 from moorage.engine.partition.partition import Partition
@@ -21,7 +21,7 @@ from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
 from moorage.model.reasons import Explanation, Wait
 
-# An engine that only keeps the accounting, as a standby's does, still has to clear its notes of what has changed.
+# An engine that only keeps the accounting, as a standby's does, still has to clear its change logs.
 MAX_UNSCHEDULED = 200_000
 
 
@@ -45,7 +45,7 @@ class Engine:
         return pickling.loads, (pickling.dumps(self),)
 
     def apply(self, event: events.Event) -> list[Decision]:
-        """Book an event. Unknown, late and repeated ones change nothing."""
+        """Apply an event and return its immediate decisions. Unknown, late and repeated events change nothing."""
         self.runs.clear()
         if event.at > self.now:
             self._advance(event.at)
@@ -152,7 +152,7 @@ class Engine:
             partition.dirty = True
 
     def _queues(self) -> Iterator[tuple[str, Partition, Queue]]:
-        """Each with the name that `Restore` has for it."""
+        """Every queue, with the name that `Restore` has for it and with its partition."""
         for name, partition in self.partitions.items():
             prefix = "" if partition is self._default else f"[{name}]"
             for path, queue in partition.tree.by_path.items():
@@ -169,10 +169,10 @@ class Engine:
             self._decisions.append(RejectConfig(self.now, refusal))
 
     def _load(self, policy: Policy) -> str | None:
-        """All of it or, with the reason, none."""
+        """Load the whole policy, or change nothing and return the reason."""
         wanted = {partition.name: partition for partition in policy.partitions}
         for name in {**self.partitions, **wanted}:
-            if refusal := obstacle(self.partitions.get(name), wanted.get(name)):
+            if refusal := reload_error(self.partitions.get(name), wanted.get(name)):
                 return refusal
         known, self.partitions, self.policy = self.partitions, {}, policy
         for name, partition_policy in wanted.items():

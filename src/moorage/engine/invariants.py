@@ -31,36 +31,39 @@ def _total(requests: Iterable[Resources]) -> Resources:
 
 def _differs(what: str, kept: object, counted: object) -> Iterator[str]:
     if kept != counted:
-        yield f"{what}: the books say {kept}, but the records give {counted}"
+        yield f"{what}: the running total is {kept}, but the records give {counted}"
 
 
 def _tasks(partition: Partition, tasks: list[Task]) -> Iterator[str]:
     nominated = {task for members in partition.nominations.values() for task in members}
     for task in tasks:
         allocated = task.state not in (GATED, WAITING, DONE)
-        facts = {
+        checks = {
             "is done but still listed": task.state is DONE,
-            "is booked without a node, or waits with one": allocated != (task.node is not None),
-            "is wrongly in or out of the leaving": (task.state is TERMINATING) != (task in partition.terminating),
-            "is wrongly in or out of the promises": (task.state is NOMINATED) != (task in nominated),
-            "is held although it exists, or runs although it does not": task.state
+            "is allocated without a node, or waits with one": allocated != (task.node is not None),
+            "is wrongly in or out of the terminating set": (task.state is TERMINATING)
+            != (task in partition.terminating),
+            "is wrongly in or out of the nominations": (task.state is NOMINATED) != (task in nominated),
+            "is a placeholder although it exists, or runs although it does not": task.state
             is (RUNNING if task.spec.hold else PLACEHOLDER),
-            "is in line although it is booked": allocated and task.job_entries is not None,
+            "is pending although it is allocated": allocated and task.job_entries is not None,
             "is wrongly behind or past its gate": (task.state is GATED)
             != (task.job.gate is not None and task.job.gate.tasks.get(task.number) is task),
-            "waits, but nothing will ever start it": task.state is WAITING and not _has_a_way(partition, task),
+            "waits, but nothing will ever start it": task.state is WAITING and not _can_be_scheduled(partition, task),
         }
-        yield from (f"task {task.name} {fault}" for fault, found in facts.items() if found)
-    yield from _differs("leaving tasks", len(partition.terminating), sum(task.state is TERMINATING for task in tasks))
-    yield from _differs("promised tasks", len(nominated), sum(task.state is NOMINATED for task in tasks))
+        yield from (f"task {task.name} {error}" for error, found in checks.items() if found)
+    yield from _differs(
+        "terminating tasks", len(partition.terminating), sum(task.state is TERMINATING for task in tasks)
+    )
+    yield from _differs("nominated tasks", len(nominated), sum(task.state is NOMINATED for task in tasks))
     yield from _differs("tasks with a deadline", partition.deadline_count, sum(task.deadline < inf for task in tasks))
 
 
-def _has_a_way(partition: Partition, task: Task) -> bool:
+def _can_be_scheduled(partition: Partition, task: Task) -> bool:
     if gang := task.gang:
-        in_flux = (member.state in (TERMINATING, NOMINATED, GATED) for member in gang.members)
+        in_transition = (member.state in (TERMINATING, NOMINATED, GATED) for member in gang.members)
         return task in gang.members and (
-            gang.job_entries is not None or gang in partition.degraded_gangs or any(in_flux)
+            gang.job_entries is not None or gang in partition.degraded_gangs or any(in_transition)
         )
     behind_gang = task.elastic_gang and any(
         member.state not in (RUNNING, PLACEHOLDER) for member in task.elastic_gang.members

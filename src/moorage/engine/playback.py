@@ -1,4 +1,4 @@
-"""Playing an engine's future, for dry runs, previews and expected starts. It uses the engine up, so it is for a copy.
+"""Playing an engine's future, for dry runs, previews and expected starts. It changes the engine, so give it a copy.
 
 The future that it plays is the one that can be known: nothing new arrives, a victim leaves at once and waits again,
 and a task runs until its time limit, or for ever.
@@ -36,7 +36,7 @@ class Playback:
         self.engine = engine
         self.now = now
         self.until = until
-        """It is brought forward if too much happens before it."""
+        """When to stop. It is brought forward if too many decisions come before it."""
         allocated = [
             task for part in engine.partitions.values() for node in part.node_set.nodes.values() for task in node.tasks
         ]

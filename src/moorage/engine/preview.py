@@ -1,4 +1,4 @@
-"""Dry runs and previews of a configuration. Everything here uses the engine up, so it is for a copy."""
+"""Dry runs and previews of a configuration. Everything here changes the engine, so give it a copy."""
 
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
@@ -100,7 +100,7 @@ def _grouped(places: Iterable[Place], queues: Mapping[str, str]) -> list[Start]:
 
 
 def explain_at(engine: Engine, job_id: str, now: float, look_ahead: bool) -> Explanation | None:
-    """As of a time after the engine's last event. Only with `look_ahead` does it use the engine up."""
+    """Explain a job as of a time after the engine's last event. Only `look_ahead` changes the engine."""
     if (explanation := engine.explain(job_id, look_ahead=False)) is None:
         return None
     waits = (

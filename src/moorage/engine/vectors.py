@@ -2,7 +2,7 @@
 
 Each resource type has a lane of `WIDTH` bits. Vectors add, subtract and scale as plain integers, and a lane may go
 negative. To compare, a `Demand` lifts every lane by its guard bit and subtracts what it needs: the guard survives
-exactly where there was capacity.
+exactly in the lanes that had enough.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -16,7 +16,7 @@ Vector = int
 Types = int
 """A set of resource types, as the guard bits of their lanes."""
 
-# An amount has at most 73 bits, which leaves capacity to sum 2**44 of them below the guard.
+# An amount has at most 73 bits, which leaves room to sum 2**44 of them below the guard.
 WIDTH = 120
 LANE = (1 << WIDTH) - 1
 GUARD = 1 << (WIDTH - 2)

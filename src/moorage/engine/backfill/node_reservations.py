@@ -69,13 +69,13 @@ class NodeReservations:
     def _best(self, unit: Unit, previous: Reservation | None) -> Reservation | None:
         partition, node_set = self._partition, self._partition.node_set
         found: EarliestStart | None = None
-        rivals: list[Node] = []
+        contested: list[Node] = []
         if previous:
-            rivals = self._earlier_nodes(previous)
-            usable = list(filter(self._is_usable, rivals))
+            contested = self._earlier_nodes(previous)
+            usable = list(filter(self._is_usable, contested))
             if not usable and self._is_unchanged(previous):
                 if self._binding:
-                    previous.change_seq, previous.contested_nodes = node_set.change_seq, rivals
+                    previous.change_seq, previous.contested_nodes = node_set.change_seq, contested
                 return previous
             if usable and (label := unit.shape.same):
                 domains = node_set.domains(label)
@@ -88,13 +88,13 @@ class NodeReservations:
             previous and partition.deadline_count and found.start > max(previous.start, partition.now)
         ):
             found = earliest(partition, unit, self._is_usable, previous.shares if previous else {})
-            rivals = list(self.by_node)
+            contested = list(self.by_node)
         if found is None:
             return None
         reservation = Reservation(unit.job.id, unit.shape, unit.since, found.start, found.shares, found.constraints)
         reservation.change_seq, reservation.version = node_set.change_seq, node_set.spec_version
         reservation.node_caches = [node.cached() for node in found.shares]
-        reservation.contested_nodes = [node for node in rivals if node in self.by_node]
+        reservation.contested_nodes = [node for node in contested if node in self.by_node]
         return reservation
 
     def _earlier_nodes(self, previous: Reservation) -> list[Node]:

@@ -28,7 +28,7 @@ class Layout(Rule, frozen=True):
 
 
 class CountQuery(Rule, frozen=True):
-    """Where are the tasks that all of `peers` include?"""
+    """Asks how many tasks that all of `peers` include run in each domain."""
 
     peers: tuple[Peers, ...]
     layout: Layout
@@ -53,12 +53,12 @@ def spread_query(spread: Spread, constraints: Constraints, is_preferred: bool = 
 
 
 class DomainCounts(Struct, eq=False):
-    """The running answer to a question."""
+    """The result of a `CountQuery`, kept up to date."""
 
     query: CountQuery
     by_domain: OverlayCounter[str]
     domains_by_count: dict[int, int]
-    """Of the occupied domains. A spread keeps the counts close together, so there are few of them."""
+    """How many occupied domains have each count. A spread keeps the counts close together, so this is small."""
 
     def fork(self) -> "DomainCounts":
         return DomainCounts(self.query, OverlayCounter(self.by_domain), dict(self.domains_by_count))

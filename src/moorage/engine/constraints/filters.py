@@ -1,4 +1,4 @@
-"""What a task's inter-task rules have against each node, at one moment."""
+"""The filter that a task's inter-task rules apply to nodes, at one moment."""
 
 from collections.abc import Hashable, Sequence
 from math import inf
@@ -15,7 +15,7 @@ class Check(Protocol):
 
     @property
     def rule(self) -> Hashable:
-        """The same for the checks of this rule at other moments."""
+        """A key that is equal for the checks of this rule at other moments."""
 
     def exclusion(self, node: NodeInfo) -> str | None: ...
 

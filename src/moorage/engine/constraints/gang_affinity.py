@@ -8,18 +8,20 @@ Affinity = tuple[Peers, ...]
 
 
 def shared_label(members: Iterable[Constraints | None]) -> str | None:
-    """A node label that ties members together. The first member's value binds the rest, so each is worth trying."""
-    return next((affinity[0].topology_key for affinity, company in _company(members).items() if company), None)
+    """A node label that ties members together. The first member's value binds the rest, so each is tried."""
+    return next(
+        (affinity[0].topology_key for affinity, satisfied_by in _satisfied_by(members).items() if satisfied_by), None
+    )
 
 
 def turns(members: Iterable[Constraints | None]) -> Callable[[Constraints | None], int]:
     """A sort key under which no member comes before those that it must join."""
-    company = _company(members)
+    satisfied_by = _satisfied_by(members)
     depths = {}
-    for affinity in company:
+    for affinity in satisfied_by:
         reached = [affinity]
         for each in reached:
-            reached += [other for other in company.get(each, ()) if other not in reached]
+            reached += [other for other in satisfied_by.get(each, ()) if other not in reached]
         depths[affinity] = len(reached)
 
     def turn(member: Constraints | None) -> int:
@@ -31,7 +33,7 @@ def turns(members: Iterable[Constraints | None]) -> Callable[[Constraints | None
     return turn
 
 
-def _company(members: Iterable[Constraints | None]) -> dict[Affinity, set[Affinity]]:
+def _satisfied_by(members: Iterable[Constraints | None]) -> dict[Affinity, set[Affinity]]:
     """For each affinity among the members, the affinities of the members that satisfy it."""
     kinds = dict.fromkeys((member.affinity, member.identity) for member in members if member)
     wanted = dict.fromkeys(affinity for affinity, _ in kinds if affinity)

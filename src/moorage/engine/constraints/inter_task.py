@@ -72,7 +72,7 @@ class InterTaskState:
         self._affinities: PlacedTerms = PlacedTerms(base._affinities if base else None)
 
     def overlay(self) -> "InterTaskState":
-        """An overlay to add and remove tasks on, valid until the real ones change. That of a plan is a copy of it."""
+        """An overlay to add and remove tasks on, valid until the real ones change. An overlay's overlay is a copy."""
         if not self._base:
             return InterTaskState(self)
         copy = InterTaskState(self._base)
@@ -178,11 +178,13 @@ class InterTaskState:
     def _affinity_checks(self, task: Constraints) -> list[Check]:
         keys = [peers.topology_key for peers in task.affinity]
         counts = {key: self._counts_for(CountQuery(task.affinity, Layout(key))).by_domain for key in keys}
-        is_first = not any(tally.occupied for tally in counts.values()) and all(
+        is_first = not any(counter.occupied for counter in counts.values()) and all(
             peers.include(task.identity) for peers in task.affinity
         )
         least = 0 if is_first else 1
-        return [CountCheck((task.affinity, key), "pod affinity", key, tally, least) for key, tally in counts.items()]
+        return [
+            CountCheck((task.affinity, key), "pod affinity", key, counter, least) for key, counter in counts.items()
+        ]
 
     def _counts_for(self, query: CountQuery) -> DomainCounts:
         if domain_counts := self._counts.get(query):

@@ -18,7 +18,7 @@ class OverlayCounter(dict[K, int]):
         self.rises = self.falls = 0
         """How often a count has changed."""
 
-    # Two tallies with equal counts are still two tallies, whose changes are counted apart.
+    # Counters are equal only to themselves, because `rises` and `falls` mean nothing across two of them.
     __eq__ = object.__eq__
     __ne__ = object.__ne__
 

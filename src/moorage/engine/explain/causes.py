@@ -33,8 +33,8 @@ def quota_cause(partition: Partition, unit: Unit, plan: Plan) -> OverQuota | Non
     short = [(quota, types) for quota in unit.job.quotas if quota.limited_mask and (types := plan.short(quota, shape))]
     if not short:
         return None
-    hopeless = [(quota, types) for quota, _ in short if (types := quota.short(shape, 0))]
-    quota, types = (hopeless or short)[0]
+    never_fits = [(quota, types) for quota, _ in short if (types := quota.short(shape, 0))]
+    quota, types = (never_fits or short)[0]
     name = partition.lanes.names(types)[0]
     used = amount_in(plan.used(quota), partition.lanes.shift(name))
     return OverQuota(quota.path, name, quota.max[name], used, shape.resources[name], quota.user, quota.group)
@@ -48,7 +48,7 @@ def job_limit_cause(unit: Unit, ahead: Counter[Quota]) -> TooManyJobs | None:
 
 
 def capacity_cause(partition: Partition, unit: Unit, present: NodeSummaries) -> NoRoom | GangIncomplete | None:
-    """None if it would fit, reservations aside."""
+    """Why no nodes can take the unit. None if it would fit, reservations aside."""
     node_set, shape = partition.node_set, unit.shape
     if not isinstance(unit, Gang):
         return None if partition.choice.best(shape) else _no_room(partition, shape, present)
@@ -72,16 +72,16 @@ def capacity_cause(partition: Partition, unit: Unit, present: NodeSummaries) -> 
 
 
 def _never(partition: Partition, shape: Shape) -> bool:
-    """Foreign use and cordons pass, so they do not make it hopeless."""
+    """Whether the shape can never fit. Foreign use and cordons are temporary, so they do not count."""
     node_set = partition.node_set
     rules = (member.constraints.nodes for member in shape.members or (shape,) if member.constraints)
     if is_possible(node_set, shape) or any(allowed.temporary for each in rules for allowed in each.storage):
         return False
-    passing = (node for node in node_set.by_name() if node.foreign or node.refused or not node.schedulable)
+    temporary = (node for node in node_set.by_name() if node.foreign or node.refused or not node.schedulable)
     members = shape.members or (shape,)
     return not any(
         member.fits(node.size.vector) and (node.machine is None or node.machine.choose(0, member.request))
-        for node in passing
+        for node in temporary
         for member in members
         if node.penalty(member) is not None or not node.schedulable
     ) or not shape.fits(node_set.capacity)

@@ -42,21 +42,21 @@ def explain(partition: Partition, job_id: str) -> Explanation | None:
     pending = nsmallest(MAX_WAITS_EXPLAINED, job.entries_by_class.values(), key=explainer.rank)
     waits = [*explainer.not_pending(job), *map(explainer.in_depth, pending)]
     waits = [*(with_drains(partition, wait) for wait in waits), *gated_waits(partition, job)]
-    place, in_line = explainer.place_in_line(pending[0]) if pending else (None, 0)
+    place, pending_jobs = explainer.position(pending[0]) if pending else (None, 0)
     running, waiting = states[RUNNING] + states[TERMINATING], states[GATED] + states[WAITING] + states[NOMINATED]
     path = job.queue.path
     return Explanation(
-        job_id, now, job.state, path, running, waiting, place, in_line, tuple(waits), job.evictions, job.message
+        job_id, now, job.state, path, running, waiting, place, pending_jobs, tuple(waits), job.evictions, job.message
     )
 
 
 def survey(partition: Partition) -> Iterator[Wait]:
-    """Each unit is charged to its quotas in turn, so that only what they would really admit asks for nodes."""
+    """All waits. Each unit is charged to its quotas in turn, so that only what they would admit asks for nodes."""
     explainer = _Explainer(partition)
     ahead, slots = Plan(partition.node_set), Counter[Quota]()
     admitted: set[Job] = set()
 
-    def judge(unit: Unit) -> Cause:
+    def cause_of(unit: Unit) -> Cause:
         job = unit.job
         refusal = quota_cause(partition, unit, ahead) or (None if job in admitted else job_limit_cause(unit, slots))
         if refusal:
@@ -74,7 +74,7 @@ def survey(partition: Partition) -> Iterator[Wait]:
         yield from explainer.not_pending(job)
     pending = [job_entries for each in partition.pending.classes() for *_, job_entries in each.entries()]
     for job_entries in sorted(pending, key=explainer.rank):
-        for cause, units in groupby(job_entries.units, judge):
+        for cause, units in groupby(job_entries.units, cause_of):
             yield with_drains(partition, _wait(list(units), cause))
     for job in partition.jobs.values():
         yield from gated_waits(partition, job)
@@ -160,8 +160,8 @@ class _Explainer:
                 list[Unit](replacements), reasons.AwaitingGang() if partition.terminating else reasons.AwaitingTurn()
             )
 
-    def place_in_line(self, job_entries: JobEntries) -> tuple[int, int]:
-        """Among the pending jobs of its leaf, and how many those are."""
+    def position(self, job_entries: JobEntries) -> tuple[int, int]:
+        """The job's position among the pending jobs of its leaf, and how many those are."""
         now, own = self._partition.now, job_entries.pending_class
         assert job_entries.entry
         key = own.leaf_key(job_entries.entry, now)
@@ -188,7 +188,7 @@ class _Explainer:
         return reservations
 
     def _reserved_against(self, unit: Unit, rank: Rank) -> Cause:
-        """For a unit that fits its nodes and quotas."""
+        """The reservation that holds back a unit which fits its nodes and quotas, if any does."""
         partition, reservations = self._partition, self._reservations_so_far
         reservations.reserve_nodes(rank)
         reserved = reservations.nodes.by_node
@@ -201,12 +201,12 @@ class _Explainer:
             nodes = [node for node in (wanted.touched if wanted else ()) if node in reserved] or list(reserved)
             holder = reserved[nodes[0]]
             names = tuple(sorted(node.id for node in nodes if reserved[node] is holder))
-            return reasons.Reserved(holder.job_id, names, self._if_to_come(holder.start))
+            return reasons.Reserved(holder.job_id, names, self._if_in_future(holder.start))
         if held := reservations.holding_back(unit, rank):
             quota = held.quota
-            start = self._if_to_come(held.start)
+            start = self._if_in_future(held.start)
             return reasons.QuotaReserved(held.holder.job.id, quota.path, quota.user, quota.group, start)
         return reasons.AwaitingTurn()
 
-    def _if_to_come(self, start: float) -> float | None:
+    def _if_in_future(self, start: float) -> float | None:
         return start if self._partition.now < start < inf else None

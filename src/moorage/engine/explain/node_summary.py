@@ -20,7 +20,7 @@ class NodeSummary:
         self.total = len(nodes)
         self.ruled_out: Counter[str] = Counter()
         self.free: dict[Node, Vector] = {}
-        """Of the nodes that no rule excludes."""
+        """The free capacity of the nodes that no rule excludes."""
         self._lanes = plan.node_set.lanes
         self._amounts: dict[str, tuple[list[int], int]] = {}
         """By resource type, the free amounts in ascending order, and their sum."""
@@ -41,7 +41,7 @@ class NodeSummary:
 
 
 class NodeSummaries:
-    """For one plan, until it changes."""
+    """A cache of summaries for one plan, valid until that changes."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

@@ -15,7 +15,7 @@ from moorage.model.topology import is_gpu
 
 
 def policy_at(partition: Partition, path: str, is_leaf: bool = True) -> QueuePolicy:
-    """Of a queue that exists, or that would be made for a job."""
+    """The policy of a queue that exists, or that would be made for a job."""
     if queue := partition.tree.by_path.get(path):
         return queue.policy
     above, _, name = path.rpartition(".")
@@ -23,7 +23,7 @@ def policy_at(partition: Partition, path: str, is_leaf: bool = True) -> QueuePol
 
 
 def time_limit_in(queue: QueuePolicy, asked: float | None) -> float | None:
-    """Raises Refused if it is above the queue's maximum."""
+    """The time limit that a task gets in a queue. Raises Refused if it asks for more than the maximum."""
     default, maximum = queue.properties.default_time_limit, queue.properties.max_time_limit
     if asked is None:
         return min(filter(None, (default, maximum)), default=None)
@@ -34,7 +34,7 @@ def time_limit_in(queue: QueuePolicy, asked: float | None) -> float | None:
 
 
 def with_queue_defaults(queue: QueuePolicy, spec: TaskGroup, shape: Shape) -> TaskGroup:
-    """A task that already runs stays as reported."""
+    """Fill in the queue's defaults. A task that already runs stays as reported."""
     if spec.node:
         return spec
     charged = shape.resources

@@ -13,7 +13,7 @@ from moorage.engine.vectors import MAX_TYPES, Lanes
 _UNITS_PER_STEP = 200
 
 
-def obstacle(partition: Partition | None, policy: PartitionPolicy | None) -> str | None:
+def reload_error(partition: Partition | None, policy: PartitionPolicy | None) -> str | None:
     """Why the partition cannot take this policy, where None for either is a partition that is added or removed."""
     if policy is None:
         if partition and (partition.node_set.nodes or any(job.tasks for job in partition.jobs.values())):
@@ -21,8 +21,8 @@ def obstacle(partition: Partition | None, policy: PartitionPolicy | None) -> str
         return None
     if not (partition.lanes if partition else Lanes()).has_room_for(_types_in(policy.root)):
         return f"partition {policy.name} would have more than {MAX_TYPES} resource types"
-    if partition and (stranded := next(partition.tree.stranded_by(policy.root), None)):
-        return f"queue {stranded.path} still has tasks, so it cannot become a parent; let them finish first"
+    if partition and (leaf := next(partition.tree.busy_leaves_made_parents(policy.root), None)):
+        return f"queue {leaf.path} still has tasks, so it cannot become a parent; let them finish first"
     return None
 
 

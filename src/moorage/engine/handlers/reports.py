@@ -32,13 +32,13 @@ from moorage.model.events import Resume, SetForeign, SetNode, TaskGroup
 
 
 def force(partition: Partition, task: Task, node_id: str) -> None:
-    """Book a task that is not in the pending queue as running on a node."""
+    """Record that a task which is not in the pending queue runs on a node, whatever that exceeds."""
     spec = task.spec
     _allocate_as_reported(partition, task, node_id, spec.devices, spec.cpus)
     begin(partition, task, partition.now if spec.since is None else min(spec.since, partition.now))
     if spec.leaving and not spec.hold:
         mark_terminating(partition, task)
-    _make_way(partition, task)
+    _recheck_node_of(partition, task)
 
 
 def _allocate_as_reported(
@@ -53,7 +53,7 @@ def _allocate_as_reported(
         partition.changed_gangs[task.gang] = None
 
 
-def _make_way(partition: Partition, task: Task) -> None:
+def _recheck_node_of(partition: Partition, task: Task) -> None:
     node = task.node
     if node and (node.machine or task.shape.overdrawn(node.free)):
         recheck(partition, node)
@@ -164,7 +164,7 @@ def update(partition: Partition, task: Task, spec: TaskGroup) -> None:
         partition.set_deadline(task, deadline)
         if spec.leaving or state is TERMINATING:
             mark_terminating(partition, task)
-        _make_way(partition, task)
+        _recheck_node_of(partition, task)
     elif spec.node:
         if was_on:
             partition.decisions.append(Lost(partition.now, task.job.id, task.name, was_on))

@@ -17,7 +17,7 @@ _AboutAJob = events.End | events.Requeue | events.Update | events.UpdateJob | ev
 
 
 class Router:
-    """Lasts until the next reload."""
+    """Applies each event to its partition. A reload makes a new router."""
 
     def __init__(self, partitions: list[Partition], main: Partition) -> None:
         self._partitions = partitions
@@ -58,8 +58,8 @@ class Router:
                 _note_reported_end(task, event, partition.now)
                 reports.requeue(partition, task, event.avoid_node)
         elif isinstance(event, events.Update):
-            if fault := self._wrong_partition(partition, event.task):
-                partition.decisions.append(Notice(partition.now, job.id, fault))
+            if error := self._wrong_partition(partition, event.task):
+                partition.decisions.append(Notice(partition.now, job.id, error))
             elif task := job.tasks.get(event.task.name or ""):
                 reports.update(partition, task, event.task)
         elif isinstance(event, events.UpdateJob):
@@ -79,8 +79,8 @@ class Router:
                 submit.reject(self._main, event, f"there is no partition {event.partition}")
                 return None
             partition = named
-        if len(self._partitions) > 1 and (fault := self._wrong_partition(partition, *event.tasks)):
-            submit.reject(partition, event, fault)
+        if len(self._partitions) > 1 and (error := self._wrong_partition(partition, *event.tasks)):
+            submit.reject(partition, event, error)
         else:
             submit.submit(partition, event)
         return partition

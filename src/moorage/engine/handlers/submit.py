@@ -72,7 +72,7 @@ def submit(partition: Partition, event: Submit) -> None:
 
 
 def _starts_anew(partition: Partition, idle: Job, event: Submit) -> bool:
-    """An idle job lingers for its own late tasks. It lends its queue and user to no other user, and to no new gang."""
+    """Whether a submission replaces an idle job of its id, whose queue and user are for its own late tasks only."""
     if idle.failed or (event.user != idle.user and (event.queue or event.tags)):
         return True
     try:

@@ -18,7 +18,7 @@ from moorage.model.events import Submit, TaskGroup, UpdateJob
 
 
 def update_job(partition: Partition, job: Job, event: UpdateJob) -> None:
-    """All of it, or with a notice none of it."""
+    """Apply the whole update, or change nothing and give a notice."""
     try:
         path = job.queue.path if event.queue is None else _new_queue(partition, job, event.queue)
         specs = _new_specs(partition, job, event, path)
@@ -52,7 +52,7 @@ def _new_queue(partition: Partition, job: Job, name: str) -> str:
 
 
 def _new_specs(partition: Partition, job: Job, event: UpdateJob, path: str) -> dict[int, TaskGroup]:
-    """By the identity of the present ones, so that tasks that were equal stay so. Empty if nothing changes."""
+    """The new specs by the `id` of the present ones, so that equal tasks stay equal. Empty if nothing changes."""
     if event.time_limit is None and event.priority is None and path == job.queue.path:
         return {}
     specs = {id(task.spec): task.spec for task in job.tasks.values()}

@@ -38,7 +38,7 @@ def new_tasks(partition: Partition, job: Job, spec: TaskGroup, shape: Shape | No
         return []
     else:
         tasks = [Task(job, spec.name, job.next_number, spec, shape, since)]
-        # A name such as a restart reports again must not be given to a later task.
+        # After a restart a driver reports tasks by their generated names, which no later task may get.
         stem, _, digits = spec.name.rpartition("-")
         taken = int(digits) if stem == job.id and digits.isdecimal() else 0
         job.next_number = max(job.next_number, taken) + 1

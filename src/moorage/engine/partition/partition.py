@@ -42,16 +42,16 @@ class Partition:
         self.tree = QueueTree(self.lanes, policy.root)
         self.pending = PendingQueue(self.tree.root, self.shapes, policy.preemption, now)
         self.reservations: dict[Unit, Reservation] = {}
-        """The latest of each unit that has had one. Which of them bind is settled anew in each round."""
+        """Each unit's latest reservation. Which of them bind is settled anew in each round."""
         self.longest_waiting: tuple[Unit, float] | None = None
         """The unit that goes ahead of all pending ones today, with the start of its wait."""
         self.to_refile: deque[Job | Unit] = deque()
         """What a reload may have put in the wrong quotas or classes. Nothing is scheduled until it is refiled."""
         self.timers = Timers()
         self.reserve_timers = Timers()
-        """For units that gain only the right to reserve. That can start nothing unless something is held back."""
+        """Timers of units that gain only the right to reserve. That starts nothing unless something is held back."""
         self.patience = Timers()
-        """These fire only when all that can start at their instant has started."""
+        """Timers for `patience`. They fire only when all that can start at their instant has started."""
 
         self.jobs: dict[str, Job] = {}
         """In the order of submission."""
@@ -74,7 +74,7 @@ class Partition:
         self.nominations_checked = 0, 0, 0
         """The node set's `change_seq`, `version` and `releases` when they were last checked."""
         self.nonlocal_nominations: dict[Unit, None] = {}
-        """Those that may wait for a victim on another node, because of a quota or an inter-task rule."""
+        """The nominated units that may wait for a victim on another node, because of a quota or an inter-task rule."""
         self.degraded_gangs: dict[Gang, None] = {}
         """Running gangs with members that wait. They are not in the pending queue: they go before it."""
         self.replacements: dict[Task, None] = {}
@@ -84,7 +84,7 @@ class Partition:
         self.over_quota: dict[Queue, float] = {}
         """Queues above their own maximum, and since when."""
         self.gates: dict[Job, Gate[Task]] = {}
-        """Of the jobs that have one."""
+        """The gates of the jobs that have one."""
         self.dependents: dict[str, dict[Job, None]] = {}
         """By the id of an unfinished job, the jobs that follow it."""
         self.drains: dict[tuple[str, str | None], Drain] = {}
@@ -95,7 +95,7 @@ class Partition:
         # What has happened since the scheduler last looked.
         self.dirty = False
         self.changed_types: Types = 0
-        """Those of the tasks that have been allocated, been released or started terminating."""
+        """The resource types of the tasks that have been allocated, been released or started terminating."""
         self.service_changes = 0
         self.usage_changed: dict[Job, None] = {}
         self.changed_gangs: dict[Gang, None] = {}
@@ -177,7 +177,7 @@ class Partition:
         node.invalidate()
 
     def deadlines(self) -> list[tuple[float, int, int, Task]]:
-        """The allocated tasks that have one, in order. The list is kept only from the first call on."""
+        """The allocated tasks that have a deadline, in order. The list is kept only from the first call on."""
         if self._deadlines is None:
             tasks = (task for node in self.node_set.nodes.values() for task in node.tasks if task.deadline < inf)
             self._deadlines = sorted((task.deadline, task.job.serial, task.number, task) for task in tasks)

@@ -1,7 +1,6 @@
 """The changes of state of tasks and jobs, and the decisions that report them.
 
-    waiting -> running -> done          waiting -> held -> done
-    waiting -> nominated -> running      running -> leaving -> waiting
+`TASK_TRANSITIONS` in `state/jobs.py` lists those that a task may make.
 
 A job is new, accepted with its first task, running with its first start, completing while it has no task, and after
 `COMPLETING_SECONDS` seconds of that completed. Until then, tasks added to it keep its place in the pending queue.
@@ -39,7 +38,7 @@ OVERDUE_AFTER_GRACE = 600.0
 
 
 def begin(partition: Partition, task: Task, started: float) -> None:
-    """An allocated task starts, or if it is only declared, its capacity is now held."""
+    """An allocated task starts, or if it is only declared, becomes a placeholder."""
     job, node, spec = task.job, task.node, task.spec
     assert node is not None
     if partition.reservations:
@@ -72,7 +71,7 @@ def resize_run(partition: Partition, task: Task) -> None:
 
 
 def enqueue(partition: Partition, tasks: Sequence[Task]) -> None:
-    """Give waiting tasks, which differ only in their numbers, their way to a node."""
+    """Put waiting tasks, which differ only in their numbers, behind their job's gate or up for scheduling."""
     job = tasks[0].job
     if job.gate is None:
         return enqueue_eligible(partition, tasks)
@@ -256,7 +255,7 @@ def retire_idle_jobs(partition: Partition) -> None:
 
 
 def retire(partition: Partition, job: Job, at: float) -> None:
-    """Forget a job that has no task, but for a note of it. Its id may then start a new one."""
+    """Replace a job that has no task by a `PastJob`. Its id may then start a new job."""
     queue = job.queue
     partition.completing.pop(job, None)
     del partition.jobs[job.id]

@@ -23,7 +23,7 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
 MAX_CACHED = 64
-"""Of request sizes, node rules and topology keys, each."""
+"""The size of each cache: for request sizes, for node rules and for topology keys."""
 NO_DOMAIN = 0
 
 _free, _rank = attrgetter("free"), attrgetter("rank")

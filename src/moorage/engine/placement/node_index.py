@@ -17,20 +17,20 @@ _STALE_ENTRIES = 64
 
 
 class Entry(Struct, order=True):
-    """The order of choice."""
+    """A node's place in the index. The lowest is the best."""
 
     penalty: int
     rank: float
     name: str
     node: Node
-    is_void: bool = False
+    is_stale: bool = False
     """Its node has been listed again, with a better rank."""
 
 
 class NodeIndex:
     """The nodes that pass a filter and have at least `floor` free.
 
-    A node that has become better is in the cluster's change log. One that has become worse is found out when it
+    A node that has become better is in the node set's change log. One that has become worse is noticed when it
     reaches the top, so a placement costs nothing in the indexes that are not being read.
     """
 
@@ -83,7 +83,7 @@ class NodeIndex:
             self._catch_up()
         entry, heap, run, floor = self._top, self._heap, self._run, self._floor
         while True:
-            if entry is not None and not entry.is_void:
+            if entry is not None and not entry.is_stale:
                 node = entry.node
                 if floor.types and not floor.fits(node.free):
                     self._listed.pop(node, None)
@@ -105,8 +105,8 @@ class NodeIndex:
                 return None
 
     def review(self, excludes: Filter | None) -> None:
-        """Have `first_admitted` judge by this filter."""
-        # A node that changes while it is in a pen is listed anew, and may so be penned many times over.
+        """Have `first_admitted` apply this filter."""
+        # A node that changes while it is in `rejected` is listed anew, and so can be in there many times.
         if self.rejected and self.rejected.size > 4 * len(self._node_set.nodes):
             self.rejected = None
             self._list(self._node_set.nodes.values())
@@ -149,13 +149,13 @@ class NodeIndex:
             self._top = None
         for node in nodes:
             if floor.types and not floor.fits(node.free) and node.registered:
-                continue  # If it is listed, it is found out at the top.
+                continue  # If it is listed, it is dropped when it reaches the top.
             penalty = 0 if node.accepts_any and sample.filter is None else node.penalty(sample)
             if node in listed:
                 old = listed[node]
                 if old.rank <= node.rank and old.penalty == penalty:
                     continue
-                old.is_void = True
+                old.is_stale = True
                 del listed[node]
             if penalty is not None:
                 listed[node] = entry = Entry(penalty, node.rank, node.id, node)

@@ -115,7 +115,7 @@ class ByRank:
         if candidate_nodes is None:
             node_index = self._fine.get(shape) or self._index_for(shape, self._fine, rounded_down)
             if excludes:
-                node_index = self._apart_from(node_index, excludes)
+                node_index = self._index_for_filter(node_index, excludes)
             node_index.rewind()
         nodes = plan.touched if candidate_nodes is None else candidate_nodes
         own = FilteredHeap([entry for node in nodes if (entry := _entry(shape, node, plan))])
@@ -150,12 +150,12 @@ class ByRank:
                     own.put_back(entry)
             excludes = plan.filter_for(shape)
 
-    def _apart_from(self, shared: NodeIndex, excludes: Filter) -> NodeIndex:
-        """Rules that keep refusing many nodes get their own index, whose pens no other search undoes."""
+    def _index_for_filter(self, shared: NodeIndex, excludes: Filter) -> NodeIndex:
+        """Rules that keep refusing many nodes get their own index, whose rejected nodes no other search restores."""
         key = shared, *[check.rule for check in excludes.checks]
         if key not in self._indexes and shared.rejected and shared.rejected.refusals > 2 * len(self._node_set.nodes):
             shared.rejected.refusals = 0
-            self._make_room()
+            self._limit_caches()
             self._indexes[key] = shared.empty_copy()
             self._listed += shared.size
         return self._indexes.get(key, shared)
@@ -163,7 +163,7 @@ class ByRank:
     def _index_for(
         self, shape: Shape, by_shape: dict[Shape, NodeIndex], round_down: Callable[[int], int] | None
     ) -> NodeIndex:
-        self._make_room()
+        self._limit_caches()
         floor = round_down(shape.need) if round_down else 0
         # The coarse index is never searched, so it must not be one that a search leaves nodes out of.
         key = shape.filter, floor, round_down
@@ -173,7 +173,7 @@ class ByRank:
         by_shape[shape] = self._indexes[key]
         return by_shape[shape]
 
-    def _make_room(self) -> None:
+    def _limit_caches(self) -> None:
         shapes = max(len(self._coarse), len(self._fine))
         if self._listed > MAX_LISTED_NODES or max(shapes, len(self._indexes)) > MAX_REMEMBERED_SHAPES:
             self._listed = 0
@@ -195,9 +195,9 @@ def _entry(shape: Shape, node: Node, plan: Plan) -> Entry | None:
 
 
 def _take_best(node_index: NodeIndex | None, own: FilteredHeap[Entry], plan: Plan) -> Entry | None:
-    rival = own.first_admitted()
-    while node_index and (entry := node_index.first_admitted()) and not (rival and rival < entry):
+    own_best = own.first_admitted()
+    while node_index and (entry := node_index.first_admitted()) and not (own_best and own_best < entry):
         node_index.pass_over()
         if entry.node not in plan.touched:
             return entry
-    return rival and own.drop_first()
+    return own_best and own.drop_first()

@@ -16,7 +16,7 @@ from moorage.engine.constraints.node_rules import NodeInfo
 
 
 class Entry(Protocol):
-    """It sorts in the order of choice."""
+    """A node with its rank. The lowest is the best."""
 
     @property
     def node(self) -> NodeInfo: ...
@@ -39,7 +39,7 @@ class _DomainHeap(Struct, Generic[E], eq=False):
     domain: str | None
     entries: list[E] = []
     ticket: int | None = None
-    """Marks its place among the open pens. None while it is closed."""
+    """Identifies its current entry in `RejectedNodes._open`. None while the domain is closed."""
 
 
 class RejectedNodes(Generic[E]):
@@ -53,7 +53,7 @@ class RejectedNodes(Generic[E]):
         self._tickets = 0
 
     def review(self, excludes: Filter | None) -> None:
-        """Judge by this filter from now on."""
+        """Apply this filter from now on."""
         if not (excludes or self._checks):
             return
         self._checks = {check.rule: check for check in excludes.checks} if excludes else {}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from moorage.engine.placement.node_scores import NodeScores
 
 MAX_SCORED_MEMBERS = 1000
-"""Of one shape in a gang. Scoring reads every node for each member, and a gang is planned in one step."""
+"""How many members of one shape are scored. Each reads every node, and a gang is planned in one step."""
 
 
 class SoftRuleOrder:

@@ -19,7 +19,7 @@ Placements = dict[Task, Fit]
 
 
 class FitTest:
-    """Each node is worth a vector: a lane for the members of each kind that it holds, and above those what is free."""
+    """Each node adds a vector: a lane for the members of each kind that it holds, and above those what is free."""
 
     def __init__(self, rights: Rights, plan: Plan) -> None:
         self.is_exact = len(rights.shapes) == 1 and not rights.has_filter
@@ -37,48 +37,48 @@ class FitTest:
 
     def could_fit(self, returning: Victim | None = None) -> bool:
         """False if the unit surely does not fit, were an evicted victim to stay after all."""
-        worth, lost = self._worth, dict[str | None, Vector]()
+        counted, lost = self._counted, dict[str | None, Vector]()
         for node, holding in returning.holdings.items() if returning else ():
-            if worth.get(node):
+            if counted.get(node):
                 free, usage = self._plan.room(node)
                 left = self._worth_of(node, (free - holding.need, usage + holding.load() if node.machine else 0))
                 domain = self._domain(node)
-                lost[domain] = lost.get(domain, 0) + worth[node] - left
+                lost[domain] = lost.get(domain, 0) + counted[node] - left
         return any(self._need.fits(self._totals[domain] - lost.get(domain, 0)) for domain in self._enough)
 
     def find(self) -> Placements | None:
         if not self.could_fit() or (self._budget < 0 and not self.is_exact):
             return None
-        self._budget -= sum(self._members.counts) + len(self._worth)
+        self._budget -= sum(self._members.counts) + len(self._counted)
         plan = plan_unit(self._rights.partition, self._rights.unit, self._plan)
         return plan.placements if plan else None
 
     def update(self, victim: Victim) -> None:
         """The victim has been taken or spared."""
-        if "_worth" in self.__dict__:
+        if "_counted" in self.__dict__:
             allowed = self._plan.candidate_nodes
             for node in victim.holdings:
                 if allowed is None or node in self._allowed:
-                    self._count(node, self._worth)
+                    self._count(node, self._counted)
 
     @cached_property
     def _allowed(self) -> set[Node]:
         return set(self._plan.candidate_nodes or ())
 
     @cached_property
-    def _worth(self) -> dict[Node, Vector]:
-        worth: dict[Node, Vector] = {}
+    def _counted(self) -> dict[Node, Vector]:
+        counted: dict[Node, Vector] = {}
         for node in nodes_with_room(self._rights.shapes, self._plan):
-            self._count(node, worth)
-        return worth
+            self._count(node, counted)
+        return counted
 
-    def _count(self, node: Node, worth: dict[Node, Vector]) -> None:
+    def _count(self, node: Node, counted: dict[Node, Vector]) -> None:
         domain = self._domain(node)
         if self._same and domain is None:
             return
-        before = worth.pop(node, 0)
+        before = counted.pop(node, 0)
         if after := self._worth_of(node, self._plan.room(node)):
-            worth[node] = after
+            counted[node] = after
         self._totals[domain] = total = self._totals.get(domain, 0) + after - before
         (self._enough.add if self._need.fits(total) else self._enough.discard)(domain)
 

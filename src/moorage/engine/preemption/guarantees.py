@@ -86,10 +86,10 @@ class Guards:
         """The types in which the guarantees below the shared ancestor add up to no more than it can have."""
         shared = next(each for each in guard.path_to_root if each in self._shared)
         if shared not in self._affordable:
-            promised = Demand(_guaranteed_below(shared))
-            excess = promised.short(self._base.node_set.capacity)
+            guaranteed = Demand(_guaranteed_below(shared))
+            excess = guaranteed.short(self._base.node_set.capacity)
             for queue in shared.path_to_root:
-                excess |= queue.exceeded(promised.need)
+                excess |= queue.exceeded(guaranteed.need)
             self._affordable[shared] = ~excess
         return self._affordable[shared]
 

@@ -155,5 +155,5 @@ class OverQuotaEviction:
         )
 
     def _path(self, victim: Tasks) -> Iterable[Queue]:
-        lineage = victim[0].job.queue.path_to_root
-        return lineage[: lineage.index(self._top) + 1]
+        path_to_root = victim[0].job.queue.path_to_root
+        return path_to_root[: path_to_root.index(self._top) + 1]

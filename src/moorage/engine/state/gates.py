@@ -19,17 +19,17 @@ class Gate(Struct, Generic[Task], eq=False):
     after: dict[str, list[Dependency]] = {}
     """The dependencies that are not met yet, by the job that they name."""
     unchecked: list[str] = []
-    """Those of these jobs that may have ended."""
+    """The jobs in `after` that may have ended since the last review."""
     max_running: int | None = None
 
     tasks: dict[int, Task] = {}
     """The gated tasks, by number."""
     numbers: list[int] = []
-    """A heap of their numbers. It may have those of tasks that have left, and lack those of held ones."""
+    """A heap of the keys of `tasks`. It may include tasks that have left, and lack held ones."""
     arrivals: dict[Task, None] = {}
     """Gated since the last review. If they pass at once, their wait has not been interrupted."""
     time_limit: float = 0
-    """The longest that any task has had that came here."""
+    """The longest time limit of any task that has been gated."""
 
     is_open: bool = True
     """Tasks of the job may be in the pending queue."""
@@ -42,7 +42,7 @@ class Gate(Struct, Generic[Task], eq=False):
         heappush(self.numbers, number)
 
     def pop_first(self) -> Task | None:
-        """Of those that are not held on their own."""
+        """Remove and return the lowest-numbered task that is not held individually."""
         while self.numbers:
             number = heappop(self.numbers)
             if number in self.tasks and self.tasks[number] not in self.held_tasks:

@@ -20,7 +20,7 @@ class Shares(Protocol):
 
 class JobOrder:
     reserve_after = 60.0
-    """Any sooner, and reservations would leave nodes idle that a wave of arrivals could have used."""
+    """The wait before a unit may reserve. A shorter one would idle nodes that a burst of arrivals could fill."""
     follows_usage = False
     """Whether a `job_key` depends on what its job uses."""
     follows_age = False

@@ -151,7 +151,7 @@ class Job:
         """Its latest changes of state."""
         self.next_number = 0
         self.tasks: dict[str, Task] = {}
-        """Those that are not done, in the order of their numbers."""
+        """The tasks that are not done, in the order of their numbers."""
         self.placeholders: dict[str | None, dict[Task, None]] = {}
         """Its declared members that do not exist yet, by role."""
         self.gangs: dict[Gang, None] = {}
@@ -160,9 +160,9 @@ class Job:
         self.quotas: tuple[Quota, ...] = ()
         """Everything that it is charged to: the queues from its leaf up, then its user's and group's limits."""
         self.limiting_quotas: tuple[Quota, ...] = ()
-        """Those of them that can refuse it."""
+        """The quotas that have a limit, and so can refuse the job."""
         self.is_capped = False
-        """Whether any of them has `maxapplications`."""
+        """Whether any of its quotas has `maxapplications`."""
         self.used: Vector = 0
         self.used_by_services: Vector = 0
         self.counts_as_running = False
@@ -170,13 +170,13 @@ class Job:
 
         self.entries_by_class: dict[PendingClass, JobEntries] = {}
         self.priority: int | None = None
-        """That of its highest task in the pending queue."""
+        """The highest priority among its tasks in the pending queue."""
 
         self.evictions: tuple[Preempt, ...] = ()
         self.message: str | None = None
         self.failed = False
         self.succeeded = True
-        """So far, as a `Dependency` counts it."""
+        """Whether the job has succeeded so far, as a `Dependency` counts it."""
 
     def __repr__(self) -> str:
         return f"<job {self.id} {self.state}>"

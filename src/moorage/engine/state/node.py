@@ -26,7 +26,7 @@ MAX_RANKS = 256
 
 
 class Size(Struct, frozen=True, eq=False):
-    """A capacity, prepared for weighing. Equal nodes share one."""
+    """A node's capacity, prepared for ranking. Equal nodes share one."""
 
     capacity: Resources = NOTHING
     vector: Vector = 0
@@ -35,7 +35,7 @@ class Size(Struct, frozen=True, eq=False):
     total_weight: float = 1.0
     """Negative where the fullest node is to come first."""
     ranks: dict[Vector, float] = {}
-    """By what is free. Equal nodes pass through the same few states, and identical floats compare fastest."""
+    """A cache of `rank`. Equal nodes pass through the same few states, and identical floats compare fastest."""
 
     def rank(self, free: Vector) -> float:
         """The weighted mean of the used fractions, signed so that the lowest is the best."""
@@ -95,7 +95,7 @@ class Node:
         """Its capacity without the devices."""
         self.schedulable = True
         self.accepts_any = False
-        """It is known and schedulable and has no taints, so a shape without a filter has no `penalty` here."""
+        """It is registered and schedulable and has no taints, so a shape without a filter has no `penalty` here."""
         self.labels: dict[str, str] = {}
         self.taints: tuple[Taint, ...] = ()
         self.numa: tuple[NumaNode, ...] = ()
@@ -106,12 +106,12 @@ class Node:
         self.size = _NO_SIZE
 
         self.tasks: dict[Task, int] = {}
-        """With the serial of each one's allocation, which tells apart those of one instant."""
+        """The allocated tasks, each with the serial of its allocation, which orders those of one instant."""
         self.deadline_count = 0
-        """How many of them have a deadline."""
+        """How many of its tasks have a deadline."""
         self.foreign: dict[str, Foreign] = {}
         self.free: Vector = 0
-        """Negative where facts have overfilled it."""
+        """Free capacity. It is negative where reported use exceeds the node's size."""
         self.device_usage: Usage = 0
         self.allocatable: Vector = 0
         """What would be free without our tasks."""
@@ -120,7 +120,7 @@ class Node:
 
         self.registered_at = self.last_end = 0.0
         self.stalled = False
-        """A reservation on it ran out, and nothing has ended here since."""
+        """A reservation on it has expired, and nothing has ended here since."""
         self.refused: tuple[Shape, ...] = ()
         self.filter_cache: BoundedCache[Hashable, int | None] = BoundedCache()
         """Each node filter's `penalty`, until the node's labels, taints or devices change."""
@@ -145,7 +145,7 @@ class Node:
         return self.size.capacity
 
     def penalty(self, shape: Shape) -> int | None:
-        """How much the shape dislikes this node, whatever is free on it. None if it may not run here."""
+        """The node's penalty under the shape's preferences, whatever is free on it. None if it may not run here."""
         if shape.filter is None and not self.taints:
             return 0 if self.accepts_any else None
         if shape.filter not in self.filter_cache:

@@ -23,7 +23,7 @@ Availability = tuple[float, int, "Grant | None"]
 
 
 class BoundedCache(dict[K, V], Generic[K, V]):
-    """It is emptied when it is full."""
+    """A cache that is emptied when it is full."""
 
     def put(self, key: K, value: V) -> V:
         if len(self) >= MAX_CACHED:

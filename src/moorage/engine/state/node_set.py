@@ -47,7 +47,7 @@ class NodeSet:
         self._changes: list[Node] = []
         self._forgotten = 0
         self._last_asked: tuple[int, int, dict[Node, None]] = 0, 0, {}
-        self._roomy: dict[Vector, tuple[int, Collection[Node]]] = {}
+        self._with_room: dict[Vector, tuple[int, Collection[Node]]] = {}
         self._views: dict[Hashable, dict[str, list[Node]]] = {}
         self._pools: BoundedCache[Hashable, dict[Node, None]] = BoundedCache()
         self.set_policy(policy)
@@ -64,7 +64,7 @@ class NodeSet:
         """The nodes that may have gained capacity or a better rank, each once, removed ones among them.
 
         Unless the emptiest node comes first, every placement improves a rank, so this then has every changed node.
-        After too long, or from position -1, it is simply all the nodes.
+        From a position that the log no longer holds, such as -1, it is all the nodes.
         """
         if change_seq < self._forgotten:
             return self.nodes.values()
@@ -75,12 +75,12 @@ class NodeSet:
 
     def with_room(self, demand: Demand) -> set[Node]:
         """The registered nodes on which `demand` fits."""
-        change_seq, before = self._roomy.pop(demand.need, (-1, ()))
+        change_seq, before = self._with_room.pop(demand.need, (-1, ()))
         maybe = chain(before, self.changed_since(change_seq))
         nodes = {node for node in maybe if demand.fits(node.free) and node.registered}
-        if len(self._roomy) >= MAX_ROOMS_KEPT:
-            del self._roomy[next(iter(self._roomy))]
-        self._roomy[demand.need] = self.change_seq, nodes
+        if len(self._with_room) >= MAX_ROOMS_KEPT:
+            del self._with_room[next(iter(self._with_room))]
+        self._with_room[demand.need] = self.change_seq, nodes
         return nodes
 
     def nodes_with_room(self, demand: Demand) -> list[Node]:
@@ -208,7 +208,7 @@ class NodeSet:
         return self._views[label]
 
     def candidates(self, shape: Shape) -> list[Node]:
-        """The nodes worth asking about a shape, in the order of names."""
+        """The nodes that the shape's required node or first selector leaves, in the order of names."""
         if shape.required_node is not None:
             return [self.nodes[shape.required_node]] if shape.required_node in self.nodes else []
         if not shape.selector:
@@ -283,7 +283,7 @@ def _grant_foreign(node: Node, use: Foreign) -> None:
 
 
 def _move_to(node: Node, machine: Machine | None) -> None:
-    """Book what is in use anew, because a usage has meaning only on the machine that it was made for."""
+    """Grant the devices in use again, because a device usage is valid only on the machine that it was made for."""
     node.machine, node.device_usage, node.foreign_device_usage = machine, 0, 0
     for task in node.tasks:
         devices, cpus = (task.grant.devices, task.grant.cpus) if task.grant else (task.spec.devices, task.spec.cpus)

@@ -50,12 +50,12 @@ class Plan:
         self._device_usage: dict[Node, Usage] = {}
         self._used: dict[Quota, Vector] = {}
         self._uncharged: dict[Job, Vector] = {}
-        """Not yet in `_used`. Most plans never ask about a quota."""
+        """Charges that are not yet in `_used`. Most plans never ask about a quota."""
         self._inter_task = node_set.inter_task
 
     @classmethod
     def behind(cls, node_set: NodeSet, reserved: ReservedNodes, unit: Unit, now: float) -> Plan:
-        """For a unit that these reservations bind, were it to start now."""
+        """A plan for starting a unit now, bound by these reservations."""
         limit = unit.spec.time_limit
         return cls(node_set, reserved, inf if limit is None else now + limit)
 
@@ -112,7 +112,7 @@ class Plan:
         return quota.limited_mask and quota.short(demand, self.used(quota))
 
     def filter_for(self, shape: Shape) -> Filter | None:
-        """What the shape's inter-task rules have against each node, until the plan next changes."""
+        """The filter of the shape's inter-task rules. It is valid until the plan next changes."""
         excludes = self._inter_task.filter_for(shape.constraints)
         if self.reserved.with_constraints and (closed := self.reserved_domains(shape)):
             return Filter([*(excludes.checks if excludes else ()), ReservedDomains(closed)])
@@ -134,7 +134,7 @@ class Plan:
         return self._inter_task.soft_rules_for(shape.constraints) if shape.constraints else None
 
     def fit(self, shape: Shape, node: Node) -> Fit | None:
-        """Capacity and devices; `Node.penalty` and `excludes` say whether it may run there at all."""
+        """Capacity and devices; `Node.penalty` and `filter_for` say whether it may run there at all."""
         return node.fit(shape, self.free(node), self.device_usage(node) if node.machine else 0)
 
     def admits(self, shape: Shape, node: Node) -> Fit | None:

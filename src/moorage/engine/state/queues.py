@@ -55,13 +55,13 @@ class Queue(Quota):
         self.guarantee_bias: Vector = 0
         self.order: JobOrder = Fifo(self, self.path_to_root[-1])
         self.tracks_usage = False
-        """That of its order, where every allocation can read it quickly."""
+        """A copy of `order.tracks_usage`, which every allocation reads."""
         self.jobs: dict[str, Job] = {}
         self.user_quotas: dict[tuple[str | None, str | None], Quota] = {}
-        """By user and group, of which one is None."""
+        """The quotas of users and groups, by user and group, of which one is None."""
         self._first_whole = inf
         self._wholes: list[float] = []
-        """A whole share, in the lanes after the first."""
+        """The amounts that count as a share of 1, in the lanes after the first."""
         self._forbidden: Vector = 0
 
     def walk(self) -> Iterator[Queue]:
@@ -74,7 +74,7 @@ class Queue(Quota):
         return self.max & (self.parent.effective_max() if self.parent else UNLIMITED)
 
     def weigh(self, lanes: Lanes, capacity: Resources) -> None:
-        """Fix what a whole share is: for each type the guarantee, else the nearest maximum, else the cluster."""
+        """Set what a share of 1 is: for each type the guarantee, else the nearest maximum, else the cluster."""
         whole = dict(capacity.items())
         for queue in reversed(self.path_to_root):
             whole.update(queue.max.items())
@@ -113,14 +113,14 @@ class QueueTree:
         self.by_path = {self.root.path: self.root}
         self.load(policy)
 
-    def stranded_by(self, policy: QueuePolicy) -> Iterator[Queue]:
+    def busy_leaves_made_parents(self, policy: QueuePolicy) -> Iterator[Queue]:
         """The leaves with tasks that this configuration would turn into parents."""
         queue = self.by_path.get(policy.path)
         if queue:
             if not policy.is_leaf and any(job.tasks for job in queue.jobs.values()):
                 yield queue
             for child in policy.children:
-                yield from self.stranded_by(child)
+                yield from self.busy_leaves_made_parents(child)
 
     def load(self, policy: QueuePolicy) -> None:
         """Make the tree what a fresh load would give, and keep the other queues while they have jobs."""

@@ -41,9 +41,9 @@ class Quota:
         """See `Lanes.bound`."""
         self.max_jobs = 0
         self.used: Vector = 0
-        """By every allocated task, so also by those that are held, nominated or leaving."""
+        """The usage of all allocated tasks, including placeholders and nominated and terminating tasks."""
         self.used_by_services: Vector = 0
-        """The part of it that is not expected to be released."""
+        """The part of `used` that is not expected to be released."""
         self.last_end = 0.0
         self.running_job_ids: dict[str, None] = {}
         self.job_count = 0

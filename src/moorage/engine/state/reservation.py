@@ -17,12 +17,12 @@ NO_SHARE: NodeShare = 0, 0
 
 class EarliestStart(Struct):
     start: float
-    """By time limits; infinite where it is unknown."""
+    """The start that time limits give; infinite where it is unknown."""
     shares: dict[Node, NodeShare]
     awaited: int
     """How many tasks must end first."""
     constraints: list[tuple[Constraints, Node]]
-    """Of the members that have any, with their nodes."""
+    """The constraints of the members that have any, with their nodes."""
 
 
 class Reservation(Struct, eq=False):

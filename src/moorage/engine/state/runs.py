@@ -22,7 +22,7 @@ class RunLog:
         return bool(self.ended or self.started_tasks)
 
     def __iter__(self) -> Iterator[Run]:
-        """Those that ended come first."""
+        """The runs that ended come before those that started."""
         return chain(self.ended, map(current_run, self.started_tasks))
 
     def clear(self) -> None:

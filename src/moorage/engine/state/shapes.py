@@ -21,7 +21,7 @@ MAX_IDLE = 2048
 
 
 class Shape(Demand):
-    """It does not change once `Shapes` has made it."""
+    """A request with its node rules. It does not change once `Shapes` has made it."""
 
     __slots__ = (
         "alternatives",
@@ -78,7 +78,7 @@ class Shapes:
         adjust(self._pending, shape, change)
 
     def of_task(self, spec: TaskGroup, resources: Resources) -> Shape:
-        """With claims, the shape of the first."""
+        """A task's shape. With several claims to choose from, it is that of the first."""
         if not spec.claims:
             return self._of_request(spec, request_of(spec, resources))
         shapes = tuple(

@@ -23,7 +23,7 @@ def gpu_demand(shape: Shape) -> tuple[str | None, int]:
 class DemandForecast:
     def __init__(self) -> None:
         self.counts: Counter[Shape] = Counter()
-        """Of the shapes that use GPUs."""
+        """Decayed arrivals of the shapes that use GPUs."""
         self.arrivals = 0
         self.has_shares = False
         self._since_halving = 0
@@ -42,7 +42,7 @@ class DemandForecast:
         self.counts[shape] += min(count, HALF_LIFE_TASKS)
 
     def shares(self) -> Counter[int]:
-        """By size."""
+        """The counts of fractional GPU requests, by size."""
         shares: Counter[int] = Counter()
         for shape, count in self.counts.items():
             if (size := gpu_demand(shape)[1]) < UNIT:

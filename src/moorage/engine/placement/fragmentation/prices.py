@@ -1,9 +1,9 @@
-"""What a part of a GPU is worth, given the sizes of the shares that are asked for.
+"""The value of a part of a GPU, given the sizes of the shares that are asked for.
 
-Best fit takes a remainder for what it measures. But a remainder that suits no common share is worth nothing, and a
-small share that can always fill some such remainder costs nothing. The honest prices are the dual solution of the
+Best fit values a remainder by its size. But a remainder that suits no common share has no value, and a
+small share that can always fill some such remainder costs nothing. The right prices are the dual solution of the
 cutting-stock problem: serve the observed shares from the fewest GPUs. A placement that loses more value than its
-share's price is one that the best packing of the mix would never make.
+share's price is one that the best packing of the forecast would never make.
 """
 
 from collections import Counter
