@@ -40,6 +40,8 @@ class VictimWatch:
         """Those whose usage has changed since."""
         self._nodes = 0
         """A bitmap of the nodes that have changed since."""
+        self._helped: Bitmap | None = 0
+        """The classes that those changes may have helped. None if there are changes that it does not cover."""
         self._has_offsets = False
 
     def add(self, classes: Bitmap, unit: Unit) -> None:
@@ -50,30 +52,60 @@ class VictimWatch:
             queues = partition.tree.by_path.values()
             self._used = {queue: base.used(queue) for queue in queues if queue.guarantee_mask}
             self._has_offsets = any(map(_adjusts_priorities, queues))
-            self._queues, self._nodes, self._unguarded = {}, 0, 0
+            self._queues, self._nodes, self._unguarded, self._helped = {}, 0, 0, 0
         for queue in self._queues.keys() & self._used.keys():
             self._used[queue] = smaller_of(self._used[queue], base.used(queue))
         self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, unit.job.queue.path_to_root))
         self.classes |= classes
+        if self._helped:
+            self._helped &= ~classes
         if has_priority_rights(unit) or unit.shape.required_node:
             self._unguarded |= classes
 
     def note_usage(self, queues: Iterable[Queue]) -> None:
-        self._queues.update(dict.fromkeys(queues))
+        for queue in queues:
+            if queue.guarantee_mask:
+                self._queues[queue], self._helped = None, None
 
     def ruled_out(self) -> Bitmap:
         """The classes that nothing has helped so far."""
         self._catch_up()
-        self.classes &= self._partition.pending.index.all
-        if not (self._nodes or self._queues):
-            return self.classes
-        if self._nodes < 0 or self._nodes.bit_count() > MAX_NODES_WATCHED:
-            self.classes = 0
-            return 0
+        if self._helped is None:
+            self.classes &= self._partition.pending.index.all
+            self._helped = self.classes & self._find_helped()
+            if not self._helped:
+                self._start_afresh()
+        return self.classes & ~self._helped
+
+    def end_round(self) -> None:
+        self.classes = self.ruled_out()
+        self._start_afresh()
+        if len(self._used) > 2 * len(self._partition.tree.by_path):
+            self.classes = 0  # Deleted queues have piled up, and `add` drops them.
+
+    def _start_afresh(self) -> None:
+        if self._queues:
+            base = after_terminations(self._partition)
+            self._used.update({queue: base.used(queue) for queue in self._queues})
+        self._queues, self._nodes, self._helped = {}, 0, 0
+
+    def _catch_up(self) -> None:
+        nodes, leaves = self._partition.node_prices.take_changes()
+        if nodes:
+            self._nodes, self._helped = self._nodes | nodes, None
+        for leaf in leaves:
+            self.note_usage(leaf.path_to_root)
+            self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, leaf.path_to_root))
+
+    def _find_helped(self) -> Bitmap:
         base, helped, nodes = after_terminations(self._partition), 0, self._nodes
+        if nodes < 0 or nodes.bit_count() > MAX_NODES_WATCHED:
+            return -1
         for queue in self._queues:
-            above = queue.guarantee_mask and queue.above_guarantee(base.used(queue))
-            if above and at_least_zero(base.used(queue) - self._used.get(queue, 0)) & lanes_of(queue.guarantee_mask):
+            used = base.used(queue)
+            if queue.above_guarantee(used) and at_least_zero(used - self._used.get(queue, 0)) & lanes_of(
+                queue.guarantee_mask
+            ):
                 lowest, lent = self._within_reach(queue)
                 if lent.bit_count() > MAX_LENT_NODES:
                     helped |= self._of_priority_at_least(lowest)
@@ -83,24 +115,7 @@ class VictimWatch:
             helped |= self._helped_by(node, base, is_guarded=True)
             if self._unguarded:
                 helped |= self._unguarded & self._helped_by(node, base, is_guarded=False)
-        return self.classes & ~helped
-
-    def end_round(self) -> None:
-        self.classes = self.ruled_out()
-        base = after_terminations(self._partition)
-        for queue in self._queues:
-            if queue.guarantee_mask:
-                self._used[queue] = base.used(queue)
-        self._queues, self._nodes = {}, 0
-        if len(self._used) > 2 * len(self._partition.tree.by_path):
-            self.classes = 0  # Deleted queues have piled up, so it starts afresh.
-
-    def _catch_up(self) -> None:
-        nodes, leaves = self._partition.node_prices.take_changes()
-        self._nodes |= nodes
-        for leaf in leaves:
-            self.note_usage(leaf.path_to_root)
-            self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, leaf.path_to_root))
+        return helped
 
     def _helped_by(self, node: Node, base: Plan, is_guarded: bool) -> Bitmap:
         """Those that would fit there without the victims that their priority reaches. Fences are ignored."""
