@@ -2,7 +2,7 @@ import pytest
 
 from moorage.engine.backfill.starvation import DAY
 from moorage.model.constraints import Constraints, HostPort
-from tests.engine.support.builders import config, finish, job, node, nodes, queue, tasks
+from tests.engine.support.builders import cancel, config, finish, job, node, nodes, queue, tasks
 from tests.engine.support.harness import World
 
 TIMED, UNTIMED = job("old", cpu=2, time_limit=1000), job("old", cpu=2, duration=1000)
@@ -89,6 +89,11 @@ def test_what_a_reservation_on_a_quota_holds_back_keeps_no_node_idle():
     jobs = job("old", cpu=2), job("large", cpu=4), job("late", at=100, cpu=2), job("other", at=200, queue="b", cpu=6)
     world = World(config(a=queue(max=4, offset=1), b=queue()), nodes(8), *jobs)
     assert world.running() == {"old": 1, "other": 1}
+
+
+def test_scheduling_comes_to_rest_when_all_that_a_quota_held_back_is_cancelled():
+    jobs = job("old", cpu=2), job("large", cpu=4), job("late", at=100), cancel("late", at=200), cancel("large", at=200)
+    assert World(config(a=queue(max=4)), nodes(8), *jobs).until(10_000).engine.next_wakeup() is None
 
 
 def test_why_names_the_holder_of_a_quota():

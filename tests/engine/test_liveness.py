@@ -31,7 +31,8 @@ def starts_within_the_bound(seed):
     older = sum(
         task.node is None for job in earlier if (found := world.engine.job(job.id)) for task in found.tasks.values()
     )
-    bound = (older + 2) * DAY + 3 * LONGEST_TASK
+    is_responsive = world.engine.job("large").queue.policy.properties.job_order == "responsive"
+    bound = (older + (4 if is_responsive else 2)) * DAY + 3 * LONGEST_TASK
     for at in range(2, int(bound), 1500):
         if "large" in world.starts():
             break

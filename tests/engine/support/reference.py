@@ -174,7 +174,7 @@ class Reference:
             self._something_ended(self.nodes[use.node])
 
     def _on_job(self, event):
-        if (idle := self.jobs.get(event.id)) and not idle.tasks and idle.user != event.user:
+        if (idle := self.jobs.get(event.id)) and not idle.tasks and self._starts_anew(idle, event):
             del self.jobs[event.id]
             self._prune()
         job = self.jobs.get(event.id) or self._accept(event)
@@ -213,6 +213,15 @@ class Reference:
             elif task.name == event.task and task.node:
                 self._decide(decisions.Lost, task.job.id, task.name, task.node.id)
                 self._release(task)
+
+    def _starts_anew(self, idle, event):
+        try:
+            moves = (
+                event.gang and place(self.policy.rules, self.queues, event, event.groups or (event.user,)) != idle.path
+            )
+        except Refused:
+            moves = not any(spec.node for spec in event.tasks) or idle.path != RECOVERY_QUEUE
+        return idle.user != event.user or moves
 
     def _accept(self, event):
         groups = event.groups or (event.user,)

@@ -27,7 +27,8 @@ class Wakeups:
             self._after_usage_changes()
             self._after_node_changes()
             self.after_task_changes()
-        elif self._candidates.open_nodes:
+        elif self._candidates.open_nodes or self._index.watched:
+            self._candidates.release_quotas(list(self._index.watched))
             self._candidates.open_nodes.clear()
         self._change_seq, self._version, self._spec_version = (
             node_set.change_seq,
