@@ -44,7 +44,7 @@ CACHES = (
     "state.node.MAX_RANKS",
     "state.node_cache.MAX_CACHED",
     "placement.fragmentation.scores.MAX_CACHED_SCORES",
-    "preemption.node_prices.MAX_REMEMBERED",
+    "victims.node_prices.MAX_REMEMBERED",
     "vectors.MAX_BOUNDS_KEPT",
     "loop.candidates.MAX_NODES_ASKED",
 )

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from moorage.engine.preemption import node_prices
+from moorage.engine.victims import node_prices
 from moorage.model.decisions import Nominate, Preempt
 from tests.engine.support.builders import (
     cancel,

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from moorage.engine.planning.commit import after_terminations
-from moorage.engine.preemption import node_prices
 from moorage.engine.preemption.eligibility import rights_of
 from moorage.engine.preemption.guarantees import claim_of
+from moorage.engine.victims import node_prices
 from moorage.model.constraints import Constraints, Identity, Peers, Requirement
 from tests.engine.support.builders import config, gang, job, node, queue, tasks
 from tests.engine.support.harness import World

@@ -11,13 +11,13 @@ from operator import itemgetter
 from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import after_terminations
-from moorage.engine.preemption.victims import NEVER_A_VICTIM
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.preemption_rights import has_priority_rights
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import Vector, at_least_zero, lanes_of, larger_of, smaller_of
+from moorage.engine.victims.victim import NEVER_A_VICTIM
 
 _priority = itemgetter(0)
 LOWEST_PRIORITY = -(2**31)

@@ -10,8 +10,6 @@ from moorage.config.policy import PartitionPolicy
 from moorage.devices.usage import Grant
 from moorage.engine.pending.pending_queue import PendingQueue, pending_units
 from moorage.engine.placement.node_order import node_choice
-from moorage.engine.preemption.node_prices import NodePrices
-from moorage.engine.preemption.victim_index import VictimIndex
 from moorage.engine.state.gates import Gate
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Gang, Job, PastJob, Task, Unit
 from moorage.engine.state.node import Node
@@ -23,6 +21,8 @@ from moorage.engine.state.shapes import Shapes
 from moorage.engine.state.terminations import Terminations
 from moorage.engine.state.timers import Timers
 from moorage.engine.vectors import ALL, Lanes, Types, Vector
+from moorage.engine.victims.node_prices import NodePrices
+from moorage.engine.victims.victim_index import VictimIndex
 from moorage.model.decisions import Decision
 from moorage.model.events import Drain
 from moorage.model.resources import Resources

@@ -8,15 +8,15 @@ from moorage.engine.placement.member_room import MemberRoom
 from moorage.engine.planning.planner import members_by_shape, required_domains
 from moorage.engine.planning.topology import DomainRoom, by_domain, levels_of, nodes_with_room
 from moorage.engine.preemption.eligibility import Rights
-from moorage.engine.preemption.node_prices import Offer
-from moorage.engine.preemption.node_victims import victims_on
 from moorage.engine.preemption.selection import Eviction, Selection, is_in_the_way, short_on
-from moorage.engine.preemption.victims import Cost, Holding, Victim, cost_of
 from moorage.engine.state.jobs import Gang, Task
 from moorage.engine.state.node import Node, Size
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Types, Vector, at_least_zero
+from moorage.engine.victims.node_prices import Offer
+from moorage.engine.victims.node_victims import victims_on
+from moorage.engine.victims.victim import Cost, Holding, Victim, cost_of
 
 DOMAINS_COMPARED = 3
 """Of the racks or other domains that look cheapest, so many are planned in full."""

@@ -10,7 +10,6 @@ from operator import attrgetter
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.preemption.guarantees import Claim, Guards, NoGuards, within_device_share
-from moorage.engine.preemption.victims import NEVER_A_VICTIM, Exposed, Victim, VictimGroup, by_order
 from moorage.engine.state.jobs import Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
@@ -18,6 +17,7 @@ from moorage.engine.state.preemption_rights import has_priority_rights, priority
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import first_refusing
 from moorage.engine.vectors import ALL, Types
+from moorage.engine.victims.victim import NEVER_A_VICTIM, Exposed, Victim, VictimGroup, by_order
 from moorage.model.decisions import EvictionCause
 
 _Standings = tuple[tuple[Types, Types], ...]

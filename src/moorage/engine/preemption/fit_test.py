@@ -6,11 +6,11 @@ from moorage.engine.placement.member_room import MemberRoom, Room
 from moorage.engine.planning.planner import plan_unit
 from moorage.engine.planning.topology import nodes_with_room
 from moorage.engine.preemption.eligibility import Rights
-from moorage.engine.preemption.victims import Victim
 from moorage.engine.state.jobs import Task
 from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.vectors import WIDTH, Demand, Vector, at_least_zero, join
+from moorage.engine.victims.victim import Victim
 
 MAX_PLANNED = 20_000
 """Members and nodes, summed over the plans of one test. Past that, the unit counts as not fitting."""

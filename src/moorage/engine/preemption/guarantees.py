@@ -5,13 +5,13 @@ from functools import cache
 
 from msgspec import Struct
 
-from moorage.engine.preemption.victims import Victim, VictimGroup
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.preemption_rights import guarantee_queue_of
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import GUARD, LANE, WIDTH, Demand, Lanes, Types, Vector, at_least_zero, each_type, lanes_of
+from moorage.engine.victims.victim import Victim, VictimGroup
 from moorage.model.quantity import MEMORY, VCORE
 from moorage.model.topology import is_gpu
 

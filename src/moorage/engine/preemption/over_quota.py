@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import evict
 from moorage.engine.planning.commit import without
-from moorage.engine.preemption.victims import NEVER_A_VICTIM, Victim
 from moorage.engine.state.jobs import Task
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import GUARD, Demand, Types, Vector, amount_in
+from moorage.engine.victims.victim import NEVER_A_VICTIM, Victim
 
 if TYPE_CHECKING:
     from fractions import Fraction

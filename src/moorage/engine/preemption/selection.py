@@ -8,13 +8,13 @@ from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.planning.gang_search import depends_on_order
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest, Placements
-from moorage.engine.preemption.victims import Victim, without_followers
 from moorage.engine.state.jobs import Gang
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand, Types
+from moorage.engine.victims.victim import Victim, without_followers
 
 
 class Eviction(Struct, frozen=True):

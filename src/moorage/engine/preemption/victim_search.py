@@ -10,11 +10,11 @@ from moorage.engine.preemption.cheapest_nodes import by_cheapest_nodes, could_af
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest
 from moorage.engine.preemption.selection import Eviction, Selection
-from moorage.engine.preemption.victims import Victim, by_order, without_followers
 from moorage.engine.state.jobs import Gang, Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import ALL, Demand, Types, Vector, at_least_zero, copies_in, each_type, lanes_of
+from moorage.engine.victims.victim import Victim, by_order, without_followers
 
 FEW_VICTIMS = 11
 """With no more exposed victims than this, every set of them is tried."""

@@ -12,14 +12,14 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from moorage.engine.preemption.node_victims import exposed_among, least_cost, victims_on
-from moorage.engine.preemption.victim_index import VictimIndex
-from moorage.engine.preemption.victims import Cost, Exposed, Holding, VictimGroup, cost_of
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Vector, amount_in
+from moorage.engine.victims.node_victims import exposed_among, least_cost, victims_on
+from moorage.engine.victims.victim import Cost, Exposed, Holding, VictimGroup, cost_of
+from moorage.engine.victims.victim_index import VictimIndex
 from moorage.model.quantity import UNIT
 
 MAX_REMEMBERED = 128

@@ -7,10 +7,10 @@ from math import inf
 from operator import attrgetter
 
 from moorage.engine.placement.member_room import Room
-from moorage.engine.preemption.victims import Cost, Exposed, Holding, Victim
 from moorage.engine.state.node import Node
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import LANE
+from moorage.engine.victims.victim import Cost, Exposed, Holding, Victim
 
 _in_order = attrgetter("victim.order")
 

@@ -5,7 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import repeat
 
 from moorage.engine.constraints.overlay_counter import adjust
-from moorage.engine.preemption.victims import (
+from moorage.engine.state.jobs import PLACEHOLDER, RUNNING, TERMINATING, Gang, Task
+from moorage.engine.state.node import Node
+from moorage.engine.state.node_set import NodeSet
+from moorage.engine.state.queues import Queue
+from moorage.engine.vectors import Demand, Types
+from moorage.engine.victims.victim import (
     Holding,
     Victim,
     VictimGroup,
@@ -13,11 +18,6 @@ from moorage.engine.preemption.victims import (
     newest_first,
     protection_of,
 )
-from moorage.engine.state.jobs import PLACEHOLDER, RUNNING, TERMINATING, Gang, Task
-from moorage.engine.state.node import Node
-from moorage.engine.state.node_set import NodeSet
-from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import Demand, Types
 
 
 class VictimIndex:
