@@ -3,7 +3,7 @@ import signal
 from hypothesis import HealthCheck, settings
 
 # They have their own commands in scripts/.
-collect_ignore = ["real_node", "spark"]
+collect_ignore = ["real_node", "slurm_clients", "spark"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

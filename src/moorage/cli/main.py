@@ -25,6 +25,7 @@ COMMANDS = {
     "update": ("control", "Change a job's time limit, priority or queue."),
     "drain": ("drain", "Start no more jobs on the machine, or on a GPU."),
     "resume": ("drain", "End a drain."),
+    "slurm": ("slurm", "Install sbatch, squeue and Slurm's other commands."),
     "serve": ("serve", "Schedule this machine, or a Kubernetes cluster."),
     "config": ("config", "Check or preview a queues.yaml."),
     "topology": ("topology", "Draw a machine's NUMA nodes and devices."),
@@ -67,7 +68,7 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             ctx.exit(130)  # As a shell reports it. click's own 1 would look like the status of a failed job.
         except (MoorageError, OSError) as error:
-            from moorage.cli.output import plain
+            from moorage.model.text.escaping import plain
 
             named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
             raise click.ClickException("\n".join(map(plain, (named or str(error)).splitlines()))) from error
