@@ -35,6 +35,8 @@ class Reservations:
         self._plans: dict[tuple[float, float | None], Plan] = {}
         self.settled: Bitmap = 0
         """Classes that have had their turn to reserve nodes, or will get none."""
+        self._unconsidered: tuple[Bitmap, Rank] = 0, []
+        """Classes that were behind the latest unit in hand, and the rank of their first. Starts only move them back."""
         self._pools: dict[QueueHeap, list[dict[Node, None]]] = {}
         """Those of each leaf's holders."""
         self._for_refused: dict[Quota, QuotaReservation] = {}
@@ -56,26 +58,37 @@ class Reservations:
         elif not (needs_slot and any(map(Quota.has_no_slot, quotas))) and is_feasible(self._partition, unit):
             self._reserve_quotas(unit)
 
-    def reserve_nodes(self, ahead_of: Rank | None) -> bool:
-        """For the holders ahead of a rank, where nothing can start, or for all. Says whether any is new."""
+    def reserve_nodes(self, ahead_of: Rank | None, behind: Bitmap = 0) -> bool:
+        """For the holders ahead of a rank, where nothing can start, or for all. Says whether any is new.
+
+        `behind` has classes that are known not to be ahead of it.
+        """
         index, now, made = self._index, self._partition.now, len(self.nodes.by_unit)
         while self._ahead_of_all:
             if not self.nodes.is_exhausted((unit := self._ahead_of_all.pop(0)).shape):
                 self._reserve_nodes(unit)
-        while eligible := index.may_reserve & ~(self.settled | self._refusals.all | self._feasibility.infeasible):
+        while eligible := index.may_reserve & ~(
+            self.settled | self._refusals.all | self._feasibility.infeasible | behind
+        ):
+            if ahead_of is not None and ahead_of <= self._unconsidered[1] and not eligible & ~self._unconsidered[0]:
+                break
             first = index.first(eligible, now)
             rank = first.rank(now)
             if ahead_of is not None and rank >= ahead_of:
+                self._unconsidered = eligible, rank
                 break
             self._consider(first, rank, eligible)
         return len(self.nodes.by_unit) > made
 
     def holding_back(self, unit: Unit, rank: Rank) -> QuotaReservation | None:
         """A reservation on one of the unit's quotas that it would be in the way of."""
+        partition = self._partition
         for quota in unit.job.limiting_quotas:
-            for reservation in self._for_nodes.get(quota), self._for_refused.get(quota) or self._reserve(quota, rank):
-                if reservation and reservation.holds_back(self._partition, unit):
-                    return reservation
+            if quota not in self._for_refused and quota.short(partition.shapes.largest, quota.used):
+                self._reserve(quota, rank)
+            for reservations in self._for_nodes, self._for_refused:
+                if quota in reservations and reservations[quota].holds_back(partition, unit):
+                    return reservations[quota]
         return None
 
     def also_held_back(self, reservation: QuotaReservation, held: PendingClass, behind: Bitmap) -> Bitmap:
@@ -131,11 +144,11 @@ class Reservations:
             for quota in quotas:
                 self._for_nodes.setdefault(quota, QuotaReservation(quota, unit, start, expiry, is_for_nodes=True))
 
-    def _reserve(self, quota: Quota, ahead_of: Rank) -> QuotaReservation | None:
+    def _reserve(self, quota: Quota, ahead_of: Rank) -> None:
         """For the first class that this quota refuses. A class must get past a user's limit before a queue's."""
         index, refusals, now = self._index, self._refusals, self._partition.now
-        if not (quota.short(self._partition.shapes.largest, quota.used) and index.may_reserve & index.by_quota[quota]):
-            return None
+        if not index.may_reserve & index.by_quota[quota]:
+            return
         refused = refusals.update(quota) & index.may_reserve
         while eligible := refused & ~(refusals.before(quota.stage) | self._feasibility.infeasible):
             first = index.first(eligible, now)
@@ -146,8 +159,7 @@ class Reservations:
             elif self._feasibility(first):
                 if reservation := reserve_quota(self._partition, quota, first.first()):
                     self._for_refused[quota] = reservation
-                return reservation
-        return None
+                break
 
 
 def _refusing_earlier(pending_class: PendingClass, quota: Quota) -> Quota | None:

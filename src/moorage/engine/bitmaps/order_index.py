@@ -169,8 +169,9 @@ class GroupOrder(Generic[G]):
         if len(self.groups) == 1:
             return candidates
         lowest, found = None, 0
-        for group, slots in self.groups.items():
-            key = key_of(group)
-            if (not found or key <= lowest) and (own := slots.bitmap() & candidates):
-                lowest, found = key, found | own if key == lowest else own
+        for group in sorted(self.groups, key=key_of):
+            if found and key_of(group) != lowest:
+                break
+            if own := self.groups[group].bitmap() & candidates:
+                lowest, found = key_of(group), found | own
         return found

@@ -61,7 +61,9 @@ class Candidates:
     def find(self, reserved: ReservedNodes, passed: Bitmap, held: Bitmap) -> Bitmap:
         """The classes that may start, preempt or begin a timeout, but for those that this round has stopped."""
         index = self._index
-        self.catch_up()
+        index.has_grown = False
+        if index.recycled:
+            self.catch_up()
         startable = index.all & ~(self.refusals.all | self.all_held | self.no_node | passed | held)
         if no_room := startable & self.no_room:
             startable ^= no_room
@@ -82,7 +84,6 @@ class Candidates:
     def catch_up(self) -> None:
         """With the classes that have been added to the index."""
         index = self._index
-        index.has_grown = False
         if index.recycled:
             self.forget(index.recycled)
             index.recycled = 0
@@ -129,17 +130,19 @@ class Candidates:
                 else:
                     self.no_room &= failed | ~fitting
 
-    def fitting(self, free: Vector, parts: int = 1) -> Bitmap:
-        """The classes of which so many members may fit in so much."""
-        return self._members.fitting(free if parts == 1 else _divided(free, parts))
+    def fitting(self, free: Vector) -> Bitmap:
+        """The classes of which a member may fit in so much."""
+        return self._members.fitting(free)
 
     def fitting_on(self, node: Node, reserved: ReservedNodes, parts: int = 1) -> Bitmap:
-        """The same for a node, leaving out what is withheld there, if they would not have ended in time."""
-        fitting = self.fitting(node.free, parts)
+        """Those of which so many members may fit on a node, beside what is withheld from tasks that end too late."""
+        fitting = self._members.fitting(node.free if parts == 1 else _divided(node.free, parts))
         if fitting and node in reserved:
             reservation = reserved[node]
-            ending = self._index.maybe_ending_within(reservation.start - self._partition.now)
-            fitting &= ending | self.fitting(node.free - reservation.withheld(node, inf)[0], parts)
+            spare = node.free - reservation.withheld(node, inf)[0]
+            beside = self._members.fitting(spare if parts == 1 else _divided(spare, parts))
+            if fitting != beside:
+                fitting &= beside | self._index.maybe_ending_within(reservation.start - self._partition.now)
         return fitting
 
     def found_no_victims(self, classes: Bitmap, until: Types | Queue) -> None:

@@ -101,6 +101,7 @@ class Round:
         return self._found
 
     def _is_startable(self, slot: int) -> bool:
+        self._found = None
         self._find()
         return bool(self._candidates.startable >> slot & 1)
 
@@ -116,7 +117,7 @@ class Round:
         unit, slot = pending_class.first(), pending_class.slot
         quota = first_refusing(pending_class.quotas, pending_class.shape, pending_class.needs_slot)
         may_start = quota is None and (slot is None or self._candidates.startable >> slot & 1)
-        outcome = self._start(unit, pending_class) if may_start else False
+        outcome = self._start(unit, pending_class) if may_start else None
         if outcome is True:
             return unit.shape.count
         partition = self._partition
@@ -127,13 +128,14 @@ class Round:
         if slot is None:
             partition.pending.block(pending_class)
             self._candidates.catch_up()
-        self._found = None
         if quota:
             self._candidates.refusals.update(quota)
         elif isinstance(outcome, QuotaReservation):
             self._hold_back(pending_class, outcome)
-        elif may_start and (slot is None or self._is_startable(slot)):
+        elif outcome is False and (slot is None or self._is_startable(slot)):
             self._found_no_room(pending_class, generalise=slot is not None)
+        elif outcome is None and may_start and not (pending_class.may_preempt or pending_class.has_gang_timeout):
+            return 1
         self._found = None
         if pending_class.may_preempt and self._preempt(pending_class):
             return unit.shape.count
@@ -141,8 +143,11 @@ class Round:
             self._gang_timeouts.consider(pending_class)
         return 1
 
-    def _start(self, unit: Unit, pending_class: PendingClass | None) -> bool | QuotaReservation:
-        """Start a unit that its quotas admit, unless it has no room or a reservation on a quota is in the way."""
+    def _start(self, unit: Unit, pending_class: PendingClass | None) -> bool | QuotaReservation | None:
+        """Start a unit that its quotas admit, and say whether it had room.
+
+        Or else return the reservation on a quota that is in its way, or None if new ones on nodes rule its class out.
+        """
         partition = self._partition
         placement: Fit | Plan | None
         if type(unit) is Task:
@@ -153,8 +158,8 @@ class Round:
             return False
         if self._index.may_reserve or self._reservations:
             reservations, rank = self._reserving(), [] if pending_class is None else pending_class.rank(partition.now)
-            held = reservations.holding_back(unit, rank)
-            has_more = not held and reservations.reserve_nodes(rank)
+            held = reservations.holding_back(unit, rank) if unit.job.limiting_quotas else None
+            has_more = not held and reservations.reserve_nodes(rank, self._candidates.startable if self._found else 0)
             if self._allocations_when_reserved is None and (held or self._reserved):
                 self._allocations_when_reserved = partition.allocations
             if has_more:
@@ -162,8 +167,8 @@ class Round:
                 nodes = placement.touched if isinstance(placement, Plan) else placement[:1]
                 if self._reserved.with_constraints or not self._reserved.keys().isdisjoint(nodes):
                     slot = None if pending_class is None else pending_class.slot
-                    return (slot is None or self._is_startable(slot)) and self._start(unit, pending_class)
-                held = reservations.holding_back(unit, rank)
+                    return self._start(unit, pending_class) if slot is None or self._is_startable(slot) else None
+                held = reservations.holding_back(unit, rank) if unit.job.limiting_quotas else None
             if held:
                 return held
         if isinstance(placement, Plan):
@@ -171,7 +176,11 @@ class Round:
             regroup_changed(partition)
             self._found = None
         elif type(unit) is Task:
+            found, self._found = self._found, None
             self._start_task(unit, placement)
+            # The rest of the class is likely to fit too. A start only rules candidates out, and a failure shows which.
+            if pending_class and pending_class.slot is not None and self._index.all & (found or 0) == found:
+                self._found = found
         if watched := self._index.watched:
             watched.update({quota: True for quota in unit.job.quotas if quota in watched})
         return True
@@ -221,6 +230,7 @@ class Round:
     def _hold_back(self, pending_class: PendingClass, reservation: QuotaReservation) -> None:
         """All the candidates rank behind the class in hand, so the reservation binds them too."""
         index, quota, holder = self._index, reservation.quota, reservation.holder
+        self._found = None
         self._find()
         held = self._reserving().also_held_back(reservation, pending_class, self._candidates.startable)
         own = index.by_quota[quota]

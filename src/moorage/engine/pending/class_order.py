@@ -1,5 +1,6 @@
 """The first class in scheduling order among any bitmap of indexed classes."""
 
+from operator import attrgetter
 from typing import Any
 
 from moorage.engine.bitmaps.order_index import GroupOrder
@@ -7,14 +8,13 @@ from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.pending.leaf_order import LeafOrder
 
-MAX_COMPARED = 5
+MAX_COMPARED = 3
 """So few candidates are compared one by one."""
 MAX_UNPLACED_SLOT = 256
 """A class in a low slot gets its place only when a query needs that. In a large index that would be a long step."""
 
 
-def _sibling_key(queue_heap: QueueHeap) -> tuple[Any, ...]:
-    return queue_heap.key[:3]
+_sibling_key = attrgetter("key")
 
 
 class ClassOrder:
