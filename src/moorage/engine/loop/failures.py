@@ -1,6 +1,8 @@
 """What one failure says about other classes, so that thousands of unlike ones are ruled out by a few visits."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap
@@ -82,8 +84,10 @@ def without_victims(
     index, failing = partition.pending.index, 0
     for need in failure.total_at_least:
         failing |= index.column(total_need).at_least(need)
-    if failure.member_at_least is not None or failure.none_exposed:
-        alike = roomless if failure.none_exposed and not pending_class.shape.has_constraints else 0
+    if failure.member_at_least is not None or failure.budgets is not None:
+        alike = 0
+        if failure.budgets is not None and not pending_class.shape.has_constraints:
+            alike = roomless & ~reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0)
         if failure.member_at_least is not None:
             alike |= index.column(smallest_member).at_least(failure.member_at_least)
         if failure.task_at_most:

@@ -258,8 +258,8 @@ class Round:
         if (failure := try_preempt(partition, unit)) is None:
             regroup_changed(partition)
             return True
-        roomless = candidates.roomless(self._reserved) if failure.none_exposed else 0
-        if failure.none_exposed and len(unit.shape.members) == 1:
+        roomless = candidates.roomless(self._reserved) if failure.budgets is not None else 0
+        if failure.budgets is not None and len(unit.shape.members) == 1:
             roomless |= gangs_without_capacity(
                 partition, candidates, unit.shape, NOTHING_RESERVED, self._index.may_preempt
             )

@@ -20,6 +20,8 @@ from moorage.engine.state.preemption_rights import has_priority_rights
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import ALL, Types, Vector, at_least_zero, each_type, lanes_of, larger_of, smaller_of
 
+MAX_BUDGETS = 16
+
 
 class NoVictims(Struct, frozen=True):
     """A failed preemption: when it is worth another try, and which other units would fail too."""
@@ -39,8 +41,8 @@ class NoVictims(Struct, frozen=True):
     """If set, `member_at_least` rules out only lone tasks, and only those with no more than this of these types."""
     is_local: bool = False
     """Only a change to a node that could then hold a member can help, or more borrowing by a victim's queue."""
-    none_exposed: bool = False
-    """There is no victim and nothing is terminating, so every unit that fits no node as it is fails too."""
+    budgets: tuple[Vector, ...] | None = None
+    """If set, a unit that fits no node as it is fails too, unless one of its members fits in one of these."""
 
 
 def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
@@ -110,8 +112,19 @@ def _diagnose(rights: Rights) -> NoVictims:
         member_at_least=shape.need & lanes_of(scarce) if is_task else None,
         any_priority=any_priority,
         is_local=not rights.blocking_queues,
-        none_exposed=not (rights.exposed or rights.blocking_queues or rights.has_filter or partition.terminating),
+        budgets=None if rights.blocking_queues or rights.has_filter or partition.terminating else _budgets(rights),
     )
+
+
+def _budgets(rights: Rights) -> tuple[Vector, ...] | None:
+    """The most that nodes can be freed to, without those that another exceeds. None if there are too many."""
+    largest: list[Vector] = []
+    for room in sorted(set(rights.prices.freeable(rights.exposed, rights.base).values()), reverse=True):
+        if all(at_least_zero(room - other) for other in largest):
+            largest.append(room)
+            if len(largest) > MAX_BUDGETS:
+                return None
+    return tuple(largest)
 
 
 def _still_uncovered(rights: Rights) -> tuple[Vector, Types]:
@@ -137,6 +150,6 @@ def _combined(failures: list[NoVictims]) -> NoVictims:
             any_priority=first.any_priority and other.any_priority,
             task_at_most=max(bounds, key=itemgetter(1), default=None),  # Only a guarantee's names any type.
             is_local=first.is_local and other.is_local,
-            none_exposed=first.none_exposed and other.none_exposed,
+            budgets=None if first.budgets is None or other.budgets is None else first.budgets + other.budgets,
         )
     return first
