@@ -70,7 +70,7 @@ def print_details(details: Details, as_json: bool) -> None:
             "on_end": command.on_end and _text(command.on_end),
         }
         return print_json(job_json(job) | {"tasks": details.tasks} | (private or {}))
-    facts = {
+    fields = {
         "Job": f"{job.id} ({job.name})",
         "Comment": job.request.comment,
         "User": job.user,
@@ -85,7 +85,7 @@ def print_details(details: Details, as_json: bool) -> None:
         "Directory": command and _text(command.folder),
         "Output": job.request.output,
     }
-    click.echo("\n".join(f"{label:12} {plain(str(fact))}" for label, fact in facts.items() if fact))
+    click.echo("\n".join(f"{label:12} {plain(str(value))}" for label, value in fields.items() if value))
     if details.tasks:
         click.echo()
         headings = [">TASK", "STATE", ">STATUS", ">STARTS", "CPUS", "GPUS", ">PEAK MEMORY", ">CPU TIME"]

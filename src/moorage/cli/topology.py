@@ -97,7 +97,7 @@ def _describe_node(node: NumaNode) -> str:
 
 
 def _describe_device(device: Device, label: str) -> str:
-    facts = (
+    details = (
         label,
         device.resource,
         device.address,
@@ -107,7 +107,7 @@ def _describe_device(device: Device, label: str) -> str:
         f"on NUMA nodes {number_ranges(device.numa)}" if len(device.numa) > 1 else "",
         "" if device.healthy else "UNHEALTHY",
     )
-    return "  ".join(filter(None, facts))
+    return "  ".join(filter(None, details))
 
 
 def _print_links(hardware: Hardware) -> None:

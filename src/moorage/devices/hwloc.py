@@ -232,7 +232,7 @@ def _device(place: _Place, numa: tuple[NumaNode, ...], own_memory: dict[str, int
     memory = _number(element, sizes[0], "a GPU's memory") * 1024 if sizes else own_memory.get(address, 0)
     # Ports have an address, and RDMA devices a GUID, in both formats; `osdev_type` changes its meaning between them.
     ports = [(part.get("name", ""), _infos(part)) for part in element.findall("object")]
-    rdma = [name for name, facts in ports if "NodeGUID" in facts or name.startswith("mlx")]
+    rdma = [name for name, attributes in ports if "NodeGUID" in attributes or name.startswith("mlx")]
 
     id, resource = "", None
     if pci_class >> 8 in (_DISPLAY_CLASS, _ACCELERATOR_CLASS):

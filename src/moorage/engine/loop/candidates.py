@@ -1,4 +1,4 @@
-"""Which indexed classes are worth a visit. A class is ruled out by what has stopped it, until that changes."""
+"""Which indexed classes need a visit. A class is ruled out by what has stopped it, until that changes."""
 
 from collections.abc import Collection, Iterable
 from functools import lru_cache
