@@ -4,7 +4,7 @@ from moorage.config.acl import parse_acl
 from moorage.config.load import load_policy
 from moorage.config.placement import Refused, place
 from moorage.model.events import Submit
-from tests.config.support.builders import facts_of, partition_of
+from tests.config.support.builders import partition_of, queue_states_of
 
 QUEUES = "{name: leaf}, {name: rest}, {name: homes, parent: true}, {name: old}, {name: gone, parent: true}"
 CREATE = "{name: provided, create: true}"
@@ -13,8 +13,8 @@ REST = "{name: fixed, value: rest}"
 
 def queue_for(rules, queues=QUEUES, groups=("staff",), user="user1", **job):
     partition = partition_of(queues, partition=f"placementrules: [{rules}]")
-    facts = facts_of(partition, draining=("root.old", "root.gone"))
-    return place(partition.rules, facts, Submit("job", at=0, user=user, **job), groups)
+    states = queue_states_of(partition, draining=("root.old", "root.gone"))
+    return place(partition.rules, states, Submit("job", at=0, user=user, **job), groups)
 
 
 PLACED = {
@@ -109,7 +109,9 @@ def test_grants_flow_down_and_reach_queues_that_are_yet_to_be_created():
 
     def admits(queue, *groups):
         try:
-            return place(partition.rules, facts_of(partition), Submit("j", at=0, user="user1", queue=queue), groups)
+            return place(
+                partition.rules, queue_states_of(partition), Submit("j", at=0, user="user1", queue=queue), groups
+            )
         except Refused:
             return None
 

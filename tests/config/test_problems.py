@@ -98,7 +98,7 @@ WARNINGS = [
 
 
 @pytest.mark.parametrize(("text", "words"), ERRORS, ids=[words for _, words in ERRORS])
-def test_one_mistake_is_one_error_with_its_mend(text, words):
+def test_one_mistake_is_one_error_with_its_fix(text, words):
     [message] = said(text, "error")
     assert words in message
 

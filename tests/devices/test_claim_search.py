@@ -29,40 +29,40 @@ def fill(host, requests, usage=0):
     return usage, granted
 
 
-def random_machine(chance):
-    totals = {(group, name): chance.randint(1, 4) for group in "pq" for name in "mn"}
+def random_machine(rng):
+    totals = {(group, name): rng.randint(1, 4) for group in "pq" for name in "mn"}
 
     def device(number):
-        group = chance.choice("pq")
-        names = chance.sample("mn", chance.choice([0, 1, 1, 2]))
+        group = rng.choice("pq")
+        names = rng.sample("mn", rng.choice([0, 1, 1, 2]))
         return Device(
             f"d{number}",
             GPU,
-            chance.choice([(0,), (1,), (2,), ()]),
+            rng.choice([(0,), (1,), (2,), ()]),
             claimable=True,
-            traits=tuple(trait for trait in "ab" if chance.random() < 0.8),
+            traits=tuple(trait for trait in "ab" if rng.random() < 0.8),
             attributes=tuple(
-                (name, value) for name in "xy" for value in chance.sample("123", chance.choice([0, 1, 1, 1, 1, 2]))
+                (name, value) for name in "xy" for value in rng.sample("123", rng.choice([0, 1, 1, 1, 1, 2]))
             ),
-            counters=tuple(CounterUse(group, name, chance.randint(1, 2), totals[group, name]) for name in names),
-            capacity=chance.choice([None, None, (("c", 4), ("d", 3))]),
+            counters=tuple(CounterUse(group, name, rng.randint(1, 2), totals[group, name]) for name in names),
+            capacity=rng.choice([None, None, (("c", 4), ("d", 3))]),
         )
 
-    return [device(number) for number in range(chance.randint(3, 7))]
+    return [device(number) for number in range(rng.randint(3, 7))]
 
 
-def random_claim(chance):
+def random_claim(rng):
     def need():
-        share = (("c", chance.randint(0, 3)), ("d", chance.randint(0, 2))) if chance.random() < 0.35 else None
-        trait, admin = chance.choice(["a", "b", None]), chance.random() < 0.15
-        return ClaimRequest(GPU, chance.choice([1, 1, 2]), trait, capacity=share, admin=admin)
+        share = (("c", rng.randint(0, 3)), ("d", rng.randint(0, 2))) if rng.random() < 0.35 else None
+        trait, admin = rng.choice(["a", "b", None]), rng.random() < 0.15
+        return ClaimRequest(GPU, rng.choice([1, 1, 2]), trait, capacity=share, admin=admin)
 
     def some():
-        return tuple(chance.sample(range(len(needs)), chance.randint(1, len(needs))))
+        return tuple(rng.sample(range(len(needs)), rng.randint(1, len(needs))))
 
-    needs = tuple(need() for _ in range(chance.choice([1, 1, 2, 2, 3])))
-    matches = (MatchAttribute("x", some()),) * (chance.random() < 0.25)
-    distinct = (DistinctAttribute(some(), chance.choice(["y", "y", None])),) * (chance.random() < 0.3)
+    needs = tuple(need() for _ in range(rng.choice([1, 1, 2, 2, 3])))
+    matches = (MatchAttribute("x", some()),) * (rng.random() < 0.25)
+    distinct = (DistinctAttribute(some(), rng.choice(["y", "y", None])),) * (rng.random() < 0.3)
     return Claim(needs, matches, distinct=distinct)
 
 
@@ -106,11 +106,11 @@ def solutions(devices, claim, held):
 def test_a_claim_is_met_exactly_when_it_can_be_and_nothing_is_overcommitted():
     outcomes = Counter()
     for seed in range(400):
-        chance = random.Random(seed)
-        devices, held, usage = random_machine(chance), [], 0
+        rng = random.Random(seed)
+        devices, held, usage = random_machine(rng), [], 0
         host, by_id = machine_for((), devices), {device.id: device for device in devices}
         for _ in range(5):
-            claim = random_claim(chance)
+            claim = random_claim(rng)
             # Whether admin access to a shared device pays for its counters again is not specified.
             if any(need.admin for need in claim.needs) and any(d.capacity and d.counters for d in devices):
                 continue

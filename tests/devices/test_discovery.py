@@ -34,8 +34,8 @@ def root(tmp_path):
         meminfo = f"Node {id} MemTotal:  4194304 kB"
         write(system / f"node/node{id}", {"cpulist": cpus, "distance": distance, "meminfo": meminfo})
     for cpu in range(8):
-        facts = {"thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}", "physical_package_id": cpu % 4 // 2}
-        write(system / f"cpu/cpu{cpu}/topology", facts)
+        files = {"thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}", "physical_package_id": cpu % 4 // 2}
+        write(system / f"cpu/cpu{cpu}/topology", files)
     add_pci(tmp_path, FIRST, {"class": "0x030200", "numa_node": 0}, "pci0000:3a/0000:3a:00.0")
     add_pci(tmp_path, SECOND, {"class": "0x030200", "numa_node": -1, "local_cpus": "ff"})
     add_pci(tmp_path, THIRD, {"class": "0x030200", "numa_node": -1, "local_cpus": "cc"})

@@ -48,24 +48,24 @@ def test_a_failed_device_is_capacity_but_is_never_chosen():
     assert host.overbooked(grant.load, grant)
 
 
-FACTS = {  # name: (request, devices named, thousandths booked)
+REPORTS = {  # name: (request, devices named, thousandths charged)
     "named and asked count once": (request(gpu=1), ["gpu2"], {"gpu2": 1000}),
     "named but not asked is whole": (request(), ["gpu2"], {"gpu2": 1000}),
     "a named share": (request(gpu=0.25), ["gpu2"], {"gpu2": 250}),
     "the rest is guessed nearby": (request(gpu=2), ["gpu2"], {"gpu2": 1000, "gpu3": 1000}),
     "an unknown id is guessed": (request(gpu=1), ["gone"], {"gpu0": 1000}),
     "more than the machine has": (request(gpu=9), [], {f"gpu{number}": 1000 for number in range(4)}),
-    "a fact is not refused for locality": (request(gpu=3), [], {f"gpu{number}": 1000 for number in range(3)}),
+    "a report is not refused for locality": (request(gpu=3), [], {f"gpu{number}": 1000 for number in range(3)}),
 }
 
 
-@pytest.mark.parametrize(("asked", "named", "expected"), FACTS.values(), ids=FACTS)
-def test_facts_are_always_booked(asked, named, expected):
+@pytest.mark.parametrize(("asked", "named", "expected"), REPORTS.values(), ids=REPORTS)
+def test_reported_use_is_always_granted(asked, named, expected):
     host = machine(gpus=[0, 0, 1, 1], policy="single-numa-node")
     assert host.used(host.force(0, asked, named).load) == expected
 
 
-def test_a_grant_can_be_booked_again_from_its_ids():
+def test_a_grant_can_be_made_again_from_its_ids():
     host = machine(gpus=[0, 1], nics=[1])
     asked = request(gpu=0.5, nic=1, cpu=3)
     grant = host.choose(0, asked)

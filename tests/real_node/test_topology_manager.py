@@ -15,14 +15,14 @@ POLICIES = "single-numa-node", "restricted", "best-effort"
 SETTINGS = [*itertools.product(POLICIES, ("container", "pod")), ("none", "container")]
 
 
-def random_containers(chance):
+def random_containers(rng):
     def one(name):
-        devices = {GPU: chance.choice([0, 0, 0, 1, 1, 1, 2, 2, 4]), NIC: chance.choice([0, 0, 0, 1])}
-        cpu = chance.choice(["10m", "10m", "10m", 1, 1, 2])
+        devices = {GPU: rng.choice([0, 0, 0, 1, 1, 1, 2, 2, 4]), NIC: rng.choice([0, 0, 0, 1])}
+        cpu = rng.choice(["10m", "10m", "10m", 1, 1, 2])
         return container(name, cpu, {resource: count for resource, count in devices.items() if count})
 
-    first = chance.choice([{}, {}, {"initContainers": [one("init")]}])
-    main = [one(f"main-{number}") for number in range(chance.choice([1, 1, 2]))]
+    first = rng.choice([{}, {}, {"initContainers": [one("init")]}])
+    main = [one(f"main-{number}") for number in range(rng.choice([1, 1, 2]))]
     # Of four GPUs the kubelet takes three at random, and later verdicts would depend on which.
     if sum(int(each["resources"]["limits"].get(GPU, 0)) for each in main) == 3:
         main.pop()
@@ -43,13 +43,13 @@ def kubelets_verdict(api, name, containers):
 def test_random_pods_get_the_verdict_of_the_kubelet(lab, api, policy, scope):
     lab.use_topology_manager(policy, scope)
     ready(lab.start_scheduler())
-    chance, live, history = random.Random(f"{policy} {scope}"), [], []
+    rng, live, history = random.Random(f"{policy} {scope}"), [], []
     refusals = 0
     for number in range(STEPS):
-        if live and chance.random() < 0.4:
-            history.append(f"delete {(name := live.pop(chance.randrange(len(live))))}")
+        if live and rng.random() < 0.4:
+            history.append(f"delete {(name := live.pop(rng.randrange(len(live))))}")
             api.delete("pods", name, gracePeriodSeconds=0)
-        name, containers = f"pod-{number}", random_containers(chance)
+        name, containers = f"pod-{number}", random_containers(rng)
         history.append(
             (name, {kind: [each["resources"]["limits"] for each in containers[kind]] for kind in containers})
         )

@@ -44,7 +44,7 @@ def test_copies_are_limited_and_end_with_those_who_asked(monkeypatch):
     monkeypatch.setattr(module, "MAX_SECONDS", 1000)
     others = psutil.Process().children()
 
-    async def crowd():
+    async def many_calls():
         asking = [asyncio.create_task(run_forked(lambda: time.sleep(1000))) for _ in range(module.MAX_FORKS)]
         await asyncio.sleep(0)
         with pytest.raises(Busy, match="running already"):
@@ -54,7 +54,7 @@ def test_copies_are_limited_and_end_with_those_who_asked(monkeypatch):
         await asyncio.wait(asking)
         return await run_forked(int)
 
-    assert asyncio.run(crowd()) == 0
+    assert asyncio.run(many_calls()) == 0
     eventually(lambda: psutil.Process().children() == others)
 
 

@@ -34,7 +34,7 @@ partitions:
 
 def record(path, **options):
     """Run a live loop in which events cut into bursts, and victims leave late."""
-    chance, now = random.Random(3), 1.8e9
+    rng, now = random.Random(3), 1.8e9
 
     async def play():
         nonlocal now
@@ -43,20 +43,20 @@ def record(path, **options):
         runtime.listeners += [recorder, lambda _, made: victims.extend(d for d in made if isinstance(d, Preempt))]
         scheduling = asyncio.create_task(runtime.run())
         for step in range(400):
-            now += chance.random() * 3
+            now += rng.random() * 3
             if step % 100 == 0:
                 line = {"type": "node", "id": f"node{step}", "capacity": {"vcore": 4}}
-            elif chance.random() < 0.3:
-                line = {"type": "finish", "job": f"job{chance.randrange(step)}"}
+            elif rng.random() < 0.3:
+                line = {"type": "finish", "job": f"job{rng.randrange(step)}"}
             else:
-                tasks = [{"resources": {"vcore": chance.choice([0.5, 1, 3])}, "count": 3, "time_limit": 50}]
-                tags = {"team": "a" if step < 150 else chance.choice("ab"), "api-key": "hunter2"}
+                tasks = [{"resources": {"vcore": rng.choice([0.5, 1, 3])}, "count": 3, "time_limit": 50}]
+                tags = {"team": "a" if step < 150 else rng.choice("ab"), "api-key": "hunter2"}
                 line = {"type": "job", "id": f"job{step}", "tasks": tasks, "tags": tags, "user": f"user{step % 3}"}
             runtime.apply(event_from(line | {"at": runtime.now()}))
-            if victims and chance.random() < 0.5:
+            if victims and rng.random() < 0.5:
                 victim = victims.pop(0)
                 runtime.apply(Requeue(at=runtime.now(), job=victim.job, task=victim.task))
-            for _ in range(chance.randrange(4)):
+            for _ in range(rng.randrange(4)):
                 await asyncio.sleep(0)
         scheduling.cancel()
         recorder.close()

@@ -25,7 +25,7 @@ def queues_of(*parts, **named):
     return {queue.path: queue for queue in walk(partition_of(*parts, **named).root)}
 
 
-def facts_of(partition, draining=()):
+def queue_states_of(partition, draining=()):
     return {
         queue.path: SimpleNamespace(policy=queue, draining=queue.path in draining) for queue in walk(partition.root)
     }

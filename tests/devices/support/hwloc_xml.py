@@ -31,8 +31,8 @@ def numa_node(id, cpus, *devices, threads=1, parent="Package"):
 
 
 def os_device(name, index=0, **infos):
-    facts = (f'<info name="{key}" value="{value}"/>' for key, value in infos.items())
-    return element("OSDev", *facts, name=name, gp_index=index)
+    lines = (f'<info name="{key}" value="{value}"/>' for key, value in infos.items())
+    return element("OSDev", *lines, name=name, gp_index=index)
 
 
 def pci(bus, pci_class, vendor, *os_devices, function=0, **attributes):

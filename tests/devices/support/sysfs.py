@@ -41,13 +41,15 @@ def write_gpu_memory_machine(root):
     for id in ids:
         cpus = sockets.get(id, ())
         distances = (10 if other == id else 40 if {id, other} == sockets.keys() else 80 for other in ids)
-        facts = {"cpulist": _list(cpus), "cpumap": _mask(cpus), "distance": " ".join(map(str, distances))}
-        write(system / f"node/node{id}", facts | {"meminfo": f"Node {id} MemTotal: {(64 if cpus else 16) << 20} kB"})
+        contents = {"cpulist": _list(cpus), "cpumap": _mask(cpus), "distance": " ".join(map(str, distances))}
+        write(system / f"node/node{id}", contents | {"meminfo": f"Node {id} MemTotal: {(64 if cpus else 16) << 20} kB"})
         for cpu in cpus:
             core = range(cpu // 4 * 4, cpu // 4 * 4 + 4)
-            facts = {"thread_siblings": _mask(core), "thread_siblings_list": _list(core), "core_id": core[0]}
-            write(system / f"cpu/cpu{cpu}/topology", facts | {"core_siblings": _mask(cpus), "physical_package_id": id})
+            contents = {"thread_siblings": _mask(core), "thread_siblings_list": _list(core), "core_id": core[0]}
+            write(
+                system / f"cpu/cpu{cpu}/topology", contents | {"core_siblings": _mask(cpus), "physical_package_id": id}
+            )
     for id, (address, socket) in gpus.items():
-        facts = {"class": "0x030200", "vendor": "0x10de", "device": "0x1db1", "local_cpus": _mask(sockets[socket])}
-        add_pci(root, address, facts, f"pci{address[:7]}")
+        contents = {"class": "0x030200", "vendor": "0x10de", "device": "0x1db1", "local_cpus": _mask(sockets[socket])}
+        add_pci(root, address, contents, f"pci{address[:7]}")
         write(root / "proc/driver/nvidia/gpus" / address, {"numa_status": f"Node: {id}\nStatus: online"})

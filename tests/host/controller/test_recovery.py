@@ -58,9 +58,9 @@ def test_run_carries_on_across_a_restart(server):
 
 
 def test_killing_the_server_at_random_moments_loses_nothing_and_starts_nothing_twice(server):
-    chance = random.Random(5)
+    rng = random.Random(5)
     server.start(cpus=8)
-    plans = [(chance.choice([0, 0, 0.01, 0.3]), chance.randrange(4)) for _ in range(200)]
+    plans = [(rng.choice([0, 0, 0.01, 0.3]), rng.randrange(4)) for _ in range(200)]
     statuses = {}
 
     def submit_all():
@@ -74,9 +74,9 @@ def test_killing_the_server_at_random_moments_loses_nothing_and_starts_nothing_t
 
     submitter = threading.Thread(target=submit_all, daemon=True)
     submitter.start()
-    for moment in sorted(chance.sample(range(200), 8)):
+    for moment in sorted(rng.sample(range(200), 8)):
         eventually(lambda moment=moment: len(statuses) >= moment)
-        time.sleep(chance.random() / 50)
+        time.sleep(rng.random() / 50)
         server.restart()
     submitter.join()
     assert {job: server.client.wait(job).exit_status for job in statuses} == statuses

@@ -62,11 +62,11 @@ def test_a_spent_disruption_budget_and_opting_out_make_a_pod_the_last_choice(lab
         api.create("pods", job_pod(name, "victims", "spot", nodeName="n1", **options))
     api.add_priority_class({"metadata": {"name": "polite"}, "value": 0, "preemptionPolicy": "Never"})
     api.create("pods", job_pod("polite", "polite", "owner", cpu=2, priorityClassName="polite"))
-    api.create("pods", job_pod("asker", "asker", "owner", cpu=2))
+    api.create("pods", job_pod("preemptor", "preemptor", "owner", cpu=2))
     lab.start_scheduler()
-    bound(api, "asker")
+    bound(api, "preemptor")
     waits(api, "polite", "Unschedulable")
-    assert set(api.placements()) == {"asker", "by-budget", "by-class", "by-annotation"}
+    assert set(api.placements()) == {"preemptor", "by-budget", "by-class", "by-annotation"}
 
 
 def test_an_evicted_gang_restarts_whole(lab, api, kubelet):

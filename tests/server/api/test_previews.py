@@ -27,22 +27,22 @@ def dry_run(server, line):
 
 
 def test_the_same_configuration_changes_nothing(busy):
-    outlook = Remote(busy.url).preview(TWO_TEAMS + "# A comment\n", 86_400)
-    assert (outlook.starts, outlook.delays, outlook.evictions, outlook.until) == ([], [], [], 86_500)
+    difference = Remote(busy.url).preview(TWO_TEAMS + "# A comment\n", 86_400)
+    assert (difference.starts, difference.delays, difference.evictions, difference.until) == ([], [], [], 86_500)
 
 
 def test_a_preview_leaves_no_trace_and_then_comes_true(busy):
     before = busy.get("/debug/fullstatedump"), busy.get("/ws/v1/events/batch")
-    outlook = Remote(busy.url).preview(CUT, 1000)
+    difference = Remote(busy.url).preview(CUT, 1000)
     assert (busy.get("/debug/fullstatedump"), busy.get("/ws/v1/events/batch")) == before
-    assert [(victim.at, victim.job, victim.cause) for victim in outlook.evictions] == [(400, "sweep", "quota")]
-    assert [(start.at, start.job, start.tasks) for start in outlook.delays] == [(650, "sweep", 2)]
+    assert [(victim.at, victim.job, victim.cause) for victim in difference.evictions] == [(400, "sweep", "quota")]
+    assert [(start.at, start.job, start.tasks) for start in difference.delays] == [(650, "sweep", 2)]
 
     decided = []
     busy.runtime.listeners.append(lambda _, decisions: decided.extend(decisions))
     busy.apply(config(CUT))
     busy.apply(at=600)
-    assert [decision for decision in decided if isinstance(decision, Preempt | Place)] == outlook.evictions
+    assert [decision for decision in decided if isinstance(decision, Preempt | Place)] == difference.evictions
 
 
 def test_a_raised_maximum_shows_what_would_start(empty):
@@ -52,17 +52,17 @@ def test_a_raised_maximum_shows_what_would_start(empty):
 
 
 def test_a_renamed_queue_is_one_closed_and_one_added(busy):
-    outlook = Remote(busy.url).preview(TWO_TEAMS.replace("team-b", "team-c"), 0)
-    assert (outlook.removed_queues, outlook.added_queues) == (["root.team-b"], ["root.team-c"])
+    difference = Remote(busy.url).preview(TWO_TEAMS.replace("team-b", "team-c"), 0)
+    assert (difference.removed_queues, difference.added_queues) == (["root.team-b"], ["root.team-c"])
 
 
 def test_a_preview_is_bounded_in_length_and_in_work(empty, monkeypatch):
     monkeypatch.setattr(preview, "MAX_DECISIONS", 40)
     monkeypatch.setattr(preview, "MAX_ENTRIES", 2)
     empty.apply(config(CUT), gpu_node("node1"), job("sweep", count=1000, time_limit=10))
-    outlook = Remote(empty.url).preview(TWO_TEAMS, 86_400)
-    assert outlook.until < 100
-    assert len(outlook.starts) == 2 <= outlook.omitted
+    difference = Remote(empty.url).preview(TWO_TEAMS, 86_400)
+    assert difference.until < 100
+    assert len(difference.starts) == 2 <= difference.omitted
 
 
 def test_previews_at_once_are_limited(empty, monkeypatch):
@@ -99,9 +99,9 @@ def test_a_dry_run_that_fits_names_its_node_and_devices(empty):
 
 
 def test_a_dry_run_waits_for_time_limits(busy):
-    trial = dry_run(busy, job("trial", "root.team-b", time_limit=10))
-    assert trial.start.at == 650
-    assert trial.explanation.waits[0].cause.shortages
+    answer = dry_run(busy, job("trial", "root.team-b", time_limit=10))
+    assert answer.start.at == 650
+    assert answer.explanation.waits[0].cause.shortages
 
 
 def test_a_dry_run_names_its_victims(empty):

@@ -262,8 +262,8 @@ def test_preemption_takes_the_one_pod_whose_device_matches(lab, api, kubelet):
     for name, template in ("v0", "h100"), ("v1", "h100"), ("bystander", "a100"):
         api.create("pods", job_pod(name, name, "spot", **using(template)))
         bound(api, name)
-    api.create("pods", job_pod("asker", "asker", "owner", **using("h100")))
-    bound(api, "asker")
+    api.create("pods", job_pod("preemptor", "preemptor", "owner", **using("h100")))
+    bound(api, "preemptor")
     left = {found["metadata"]["name"] for found in api.list("pods")}
-    assert left in ({"asker", "bystander", "v0"}, {"asker", "bystander", "v1"})
+    assert left in ({"preemptor", "bystander", "v0"}, {"preemptor", "bystander", "v1"})
     audit(api)
