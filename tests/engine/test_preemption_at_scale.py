@@ -82,7 +82,9 @@ def test_nodes_come_in_the_order_of_their_prices_although_few_are_priced():
         (rights,) = rights_of(partition, task, base, claim_of(task, base))
         fresh = node_prices.NodePrices(partition.victims, partition.tree.root)
         expected = fresh.among(partition.node_set.by_name(), task.shape, rights.exposed, base)
-        assert list(rights.prices.ascending(task.shape, rights.exposed, base)) == sorted(expected.values())
+        asked = task.shape, rights.exposed, base
+        offers = rights.prices.ascending(*asked) if number % 3 else rights.prices.ascending_for_one(*asked, bool)
+        assert list(offers) == sorted(expected.values())
 
 
 @pytest.mark.parametrize("priorities", [1, 10**6])

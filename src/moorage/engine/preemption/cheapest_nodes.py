@@ -20,6 +20,8 @@ from moorage.engine.victims.victim import Cost, Holding, Victim, cost_of
 
 DOMAINS_COMPARED = 3
 """Of the racks or other domains that look cheapest, so many are planned in full."""
+MANY_EQUAL_TASKS = 32
+"""For so many, it pays to price every node for their shape."""
 
 _UNPRICED: Cost = (-1, 0, 0)
 
@@ -110,7 +112,11 @@ def offers_for_task(rights: Rights, most_freed: Vector) -> Iterator[Offer]:
             return False
         return shape.fits(free + most_freed)
 
-    return rights.prices.ascending(shape, rights.exposed, base, is_wanted)
+    if rights.unit.spec.count >= MANY_EQUAL_TASKS:
+        offers = rights.prices.ascending(shape, rights.exposed, base)
+    else:
+        offers = rights.prices.ascending_for_one(shape, rights.exposed, base, is_wanted)
+    return (offer for offer in offers if is_wanted(offer[2]))
 
 
 class _Placer:
@@ -130,7 +136,9 @@ class _Placer:
 
     def run(self) -> Eviction | None:
         rights, selection, plan = self._rights, self._selection, self._plan
-        for shape, tasks in members_by_shape(plan.node_set, rights.unit).items():
+        unit = rights.unit
+        members = {unit.shape: [unit]} if isinstance(unit, Task) else members_by_shape(plan.node_set, unit)
+        for shape, tasks in members.items():
             waiting = tasks[::-1]
             while waiting:
                 before = len(waiting)
@@ -143,7 +151,7 @@ class _Placer:
                     self._overshoots = True
         victims = list(selection.victims)
         is_local = not any(victim.elastic or len(victim.holdings) > 1 for victim in victims)
-        if isinstance(rights.unit, Task) and is_local and not (rights.has_filter or rights.quota_short):
+        if isinstance(unit, Task) and is_local and not (rights.has_filter or rights.quota_short):
             return Eviction(victims, plan.placements, self._short)  # The choice on its one node was the whole plan.
         return selection.finish({task: plan.unassign(task) for task in list(plan.placements)})
 

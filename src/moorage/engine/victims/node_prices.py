@@ -97,22 +97,28 @@ class NodePrices:
         offers = memo.offers
         return offers if nodes is index.nodes else {node: offers[node] for node in nodes if node in offers}
 
-    def ascending(
-        self, shape: Shape, exposed: Exposed, base: Plan, wanted: Callable[[Node], bool] | None = None
-    ) -> Iterator[Offer]:
-        """The nodes on which evictions can make room, the cheapest first.
+    def ascending(self, shape: Shape, exposed: Exposed, base: Plan) -> Iterator[Offer]:
+        """The nodes on which evictions can make room, the cheapest first, for a shape that many tasks have.
 
-        Most nodes need never be priced, as two lower bounds come first. No node is cheaper than one of its lowest
-        victims, nor than the fewest that free enough of the scarcest type. Unlike shapes share that second bound.
+        No node is cheaper than one of its lowest victims, so often few need be priced.
+        """
+        memo = self._memo(shape, exposed)
+        return self._refine(self._lowest_victims(exposed, memo.known), memo, partial(self._price, shape, exposed, base))
+
+    def ascending_for_one(
+        self, shape: Shape, exposed: Exposed, base: Plan, wanted: Callable[[Node], bool]
+    ) -> Iterator[Offer]:
+        """The same for a rare shape. Nodes that are not `wanted` may be left out.
+
+        A second lower bound comes before the price: the fewest victims that free enough of the scarcest type. Unlike
+        shapes share it.
         """
         shift, amount = self._scarcest(shape, base)
         coarse = self._memo((shape.filter, shift, amount), exposed)
         bound = partial(self._bound, shape, shift, amount, exposed, base)
         bounds = self._refine(self._lowest_victims(exposed, coarse.known), coarse, bound)
-        if wanted:
-            bounds = (offer for offer in bounds if wanted(offer[2]))
-        offers = self._refine(bounds, self._memo(shape, exposed), partial(self._price, shape, exposed, base))
-        return (offer for offer in offers if wanted(offer[2])) if wanted else offers
+        bounds = (offer for offer in bounds if wanted(offer[2]))
+        return self._refine(bounds, self._memo(shape, exposed), partial(self._price, shape, exposed, base))
 
     def _refine(self, bounds: Iterator[Offer], memo: _Memo, cost_on: Callable[[Node], Cost | None]) -> Iterator[Offer]:
         """Given a lower bound for each node in order, yields the costs in order, and works out as few as it can."""
