@@ -1,4 +1,4 @@
-"""The life of a gang: standing in the pending queue as one unit, being broken, and timing out."""
+"""The life of a gang: waiting in the pending queue as one unit, losing members, and timing out."""
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end, evict, notify
@@ -34,7 +34,7 @@ def regroup_changed(partition: Partition) -> None:
 
 
 def _regroup(partition: Partition, gang: Gang) -> None:
-    """Put the gang where the states of its members say that it belongs."""
+    """Update the gang's state, queue entry and timers from the states of its members."""
     if gang.job_entries:
         partition.pending.withdraw(gang)
     partition.degraded_gangs.pop(gang, None)
@@ -96,7 +96,7 @@ def degraded_in_order(partition: Partition) -> list[Gang]:
 
 
 def placed_tasks(gang: Gang) -> list[Task]:
-    """All that goes when the gang is evicted."""
+    """The tasks that are evicted with the gang."""
     return [task for task in (*gang.members, *gang.elastic_tasks) if task.state is RUNNING or task.state is PLACEHOLDER]
 
 

@@ -10,7 +10,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import COMPLETING_SECONDS, begin, dequeue, end, notify, withdraw_nomination
 from moorage.engine.pending.pending_queue import pending_units
 from moorage.engine.planning.claim_alternatives import choose_beside
-from moorage.engine.planning.planner import home_of
+from moorage.engine.planning.topology import home_of
 from moorage.engine.state.jobs import PLACEHOLDER, WAITING, Gang, Job, Task
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import could_ever_admit, first_refusing
@@ -26,7 +26,7 @@ def match_replacements(partition: Partition) -> None:
     for task in list(partition.replacements):
         placeholder = _free_placeholder(task)
         if placeholder is None and task.job in stopping:
-            continue  # A member that is on its way out may yet leave a placeholder.
+            continue  # A terminating member may still leave a placeholder.
         del partition.replacements[task]
         if placeholder and _take_over(partition, task, placeholder):
             continue
@@ -52,7 +52,10 @@ def replace_placeholder(partition: Partition, task: Task) -> None:
 def update_waiting_placeholders(partition: Partition, member: Task) -> None:
     """A waiting member claims other devices than before, so the placeholders that wait with it do too."""
     for placeholder in list(member.job.placeholders.get(member.spec.role, ())):
-        if placeholder.state is WAITING and (spec := _modelled_on(member.spec, placeholder.spec)) != placeholder.spec:
+        if (
+            placeholder.state is WAITING
+            and (spec := _placeholder_spec_for(member.spec, placeholder.spec)) != placeholder.spec
+        ):
             _substitute(partition, placeholder, _grown(partition, placeholder, spec, member))
 
 
@@ -80,7 +83,7 @@ def leave_placeholder(partition: Partition, member: Task) -> None:
 
 
 def time_orphaned_placeholders(partition: Partition, job: Job, grace: float = COMPLETING_SECONDS) -> None:
-    """Holds outlive the last real task of their job only briefly."""
+    """Set the timer that releases the placeholders of a job that has no real task left."""
     timer = OrphanedPlaceholders(job, job.next_number)
     if timer.is_current():
         partition.timers.add(partition.now + grace, timer)
@@ -135,7 +138,7 @@ def _take_over(partition: Partition, task: Task, placeholder: Task) -> bool:
     successors = {placeholder: task}
     if task.shape.alternatives:
         choose_beside(partition, task, placeholder)
-    spec = _modelled_on(task.spec, placeholder.spec)
+    spec = _placeholder_spec_for(task.spec, placeholder.spec)
     grows = spec != placeholder.spec and not task.shape.fits(placeholder.shape.need)
     if spec != placeholder.spec:
         others = [old for old in job.placeholders[task.spec.role] if old is not placeholder]
@@ -158,7 +161,7 @@ def _take_over(partition: Partition, task: Task, placeholder: Task) -> bool:
     return True
 
 
-def _modelled_on(real: TaskGroup, declared: TaskGroup) -> TaskGroup:
+def _placeholder_spec_for(real: TaskGroup, declared: TaskGroup) -> TaskGroup:
     """A placeholder that is large enough for the real task, and asks for devices in the way that it does."""
     if real.resources.fits_in(declared.resources) and not (real.claims or declared.claims or real.containers):
         return declared

@@ -1,13 +1,14 @@
-"""Tasks that would take any of several claims. Each has a shape, and a task waits as the first that could start.
+"""Tasks with alternative claims. Each claim has a shape, and a task waits with the first that could start.
 
-Alternatives differ in what they are charged, so to quotas, gangs, preemption and reservations a task is one at a time.
+The claims are charged differently, so quotas, gangs, preemption and reservations see one shape at a time.
 """
 
 from collections.abc import Sequence
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import dequeue, enqueue
-from moorage.engine.placement.first_fit import allocatable, pack
+from moorage.engine.placement.first_fit import pack
+from moorage.engine.placement.member_room import allocatable
 from moorage.engine.planning.planner import is_possible
 from moorage.engine.state.jobs import WAITING, Gang, Task
 from moorage.engine.state.plan import Plan
@@ -19,7 +20,7 @@ from moorage.engine.vectors import Demand
 def choose_alternatives(partition: Partition) -> bool:
     """Says whether any task has changed its shape. The waiting members of a gang that are alike change together."""
     partition.with_alternatives = {
-        task: None for task in partition.with_alternatives if task.shape.alternatives and _lives(task)
+        task: None for task in partition.with_alternatives if task.shape.alternatives and _is_listed(task)
     }
     alike: dict[tuple[Shape, tuple[Quota, ...], Gang | None], list[Task]] = {}
     for task in partition.with_alternatives:
@@ -30,11 +31,11 @@ def choose_alternatives(partition: Partition) -> bool:
         shape = _best(partition, tasks[0].shape, quotas, len(tasks) if gang else 1)
         for task in tasks:
             if task.shape is not shape:
-                was_in_line = task.job_entries is not None
+                was_pending = task.job_entries is not None
                 dequeue(partition, task)
                 task.shape = shape
-                # With a role, lining up would have it look for a placeholder again, in a round that may never come.
-                if was_in_line:
+                # `enqueue` would send a task with a role back to look for a placeholder, which needs another round.
+                if was_pending:
                     partition.pending.enqueue((task,))
                 else:
                     enqueue(partition, (task,))
@@ -53,12 +54,12 @@ def choose_beside(partition: Partition, task: Task, placeholder: Task) -> None:
         task.shape = next(here, None) or _best(partition, task.shape, task.job.quotas, 1)
 
 
-def _lives(task: Task) -> bool:
+def _is_listed(task: Task) -> bool:
     return task.job.tasks.get(task.name) is task
 
 
 def _best(partition: Partition, present: Shape, quotas: Sequence[Quota], count: int) -> Shape:
-    """If none can start, one that ever could, for that is the one to reserve and preempt for."""
+    """The first alternative that can start now, or else one that could ever start, to reserve and preempt for."""
     node_set = partition.node_set
     for shape in present.alternatives:
         if first_refusing(quotas, Demand(shape.need * count), needs_slot=False):

@@ -36,7 +36,7 @@ def by_cheapest_nodes(rights: Rights, most_freed: Vector) -> Eviction | None:
         assert domains
         plans = (_Placer(rights, most_freed, nodes).run() for nodes in domains.cheapest_first(labels, level))
         if found := list(islice(filter(None, plans), DOMAINS_COMPARED)):
-            return min(found, key=lambda eviction: cost_of(eviction.victims))
+            return min(found, key=lambda eviction: cost_of(eviction.victims) if eviction.victims else _UNPRICED)
     return None if unit.shape.same else _Placer(rights, most_freed, None).run()
 
 

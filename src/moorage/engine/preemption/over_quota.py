@@ -77,7 +77,7 @@ class OverQuotaEviction:
         self.exceeded = _exceeded(queue, plan)
         self._shifts = [partition.lanes.shift(name) for name in partition.lanes.names(self.exceeded)]
         self._excess = {shift: amount_in(plan.used(queue) - queue.max_vector, shift) for shift in self._shifts}
-        self._debts: dict[Queue, Excess] = {}
+        self._to_give_up: dict[Queue, Excess] = {}
         self._candidates: dict[Queue, list[Victim]] = {}
         self._taken: set[Task] = set()
         self._apportion(queue, {shift: Fraction(excess) for shift, excess in self._excess.items()})
@@ -91,7 +91,7 @@ class OverQuotaEviction:
             need = demand_of(victim).need
             for queue in self._path(victim):
                 for shift in self._shifts:
-                    self._debts[queue][shift] -= amount_in(need, shift)
+                    self._to_give_up[queue][shift] -= amount_in(need, shift)
 
         needed: list[Tasks] = []
         gangs = Counter(victim[0].gang for victim in victims)
@@ -105,20 +105,20 @@ class OverQuotaEviction:
                 gangs[victim[0].gang] -= 1
         return needed[::-1]
 
-    def _apportion(self, queue: Queue, debt: Excess) -> None:
-        """Share a queue's debt among its children by what each uses above its guarantee."""
-        self._debts[queue] = debt
+    def _apportion(self, queue: Queue, excess: Excess) -> None:
+        """Share what a queue must give up among its children by what each uses above its guarantee."""
+        self._to_give_up[queue] = excess
         above = {
-            child: {shift: max(0, amount_in(self._plan.used(child) - child.guarantee, shift)) for shift in debt}
+            child: {shift: max(0, amount_in(self._plan.used(child) - child.guarantee, shift)) for shift in excess}
             for child in queue.children.values()
             if child.used
         }
-        totals = {shift: sum(amounts[shift] for amounts in above.values()) or 1 for shift in debt}
+        totals = {shift: sum(amounts[shift] for amounts in above.values()) or 1 for shift in excess}
         for child, amounts in above.items():
-            self._apportion(child, {shift: debt[shift] * amounts[shift] / totals[shift] for shift in debt})
+            self._apportion(child, {shift: excess[shift] * amounts[shift] / totals[shift] for shift in excess})
 
     def _next(self, queue: Queue, over: Types) -> Tasks | None:
-        """One of the queue's own tasks, or else one from below, trying the child with the largest debt first."""
+        """One of the queue's own tasks, or else one from the child that has the most left to give up."""
         if queue not in self._candidates:
             groups = () if queue.policy.properties.preemption_disabled else self._groups.get(queue, {}).values()
             victims = (victim for group in groups if group.protection != NEVER_A_VICTIM for victim in group.in_order())
@@ -129,11 +129,15 @@ class OverQuotaEviction:
             if victim and demand_of(victim).types & over and self._keeps_guarantees(victim):
                 return victim
 
-        def owed(child: Queue) -> Any:
-            shares = (debt / self._excess[shift] for shift, debt in self._debts[child].items() if over >> shift & GUARD)
+        def remaining(child: Queue) -> Any:
+            shares = (
+                excess / self._excess[shift]
+                for shift, excess in self._to_give_up[child].items()
+                if over >> shift & GUARD
+            )
             return -max(shares), child.name
 
-        for child in sorted((child for child in queue.children.values() if child in self._debts), key=owed):
+        for child in sorted((child for child in queue.children.values() if child in self._to_give_up), key=remaining):
             if found := self._next(child, over):
                 return found
         return None
