@@ -1,7 +1,7 @@
 """Where and when a unit could start, if it waited for the tasks in its way in the order of their deadlines."""
 
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 
 from msgspec import Struct
@@ -54,6 +54,9 @@ def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool]
                 return found
     usable, count = filter(is_usable, pool), MAX_NODES_COMPARED + shape.count
     compared = {node: None for node in held if node in pool and is_usable(node)}
+    if not shape.members:  # The search for one task often ends at its first few nodes.
+        searches = (chain(compared, islice(usable, count)) for _ in range(0, len(pool), count))
+        return next(filter(None, (_for_task(partition, shape, nodes, held) for nodes in searches)), None)
     while more := dict.fromkeys(islice(usable, count)):
         compared |= more
         if found := earliest_among(partition, unit, compared, held):
@@ -85,10 +88,11 @@ def earliest_among(partition: Partition, unit: Unit, nodes: Iterable[Node], held
 
 
 def _for_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: Held) -> EarliestStart | None:
+    """Where no task has a deadline, the nodes must be those held and then the others by name."""
     now, excludes = partition.now, partition.node_set.inter_task.filter_for(shape.constraints)
     blockers = excludes and Blockers(partition.node_set, shape)
     best: _Offer | None = None
-    for node in nodes if partition.deadline_count else sorted(nodes, key=lambda node: (node not in held, node.id)):
+    for node in nodes:
         if (found := availability(shape, node)) is None or (best and found[0] > best.start):
             continue
         offer = _Offer(max(found[0], now), node not in held, found[1], node.id, node, found[2])

@@ -53,6 +53,8 @@ class Candidates:
         self._held: dict[Quota, tuple[Bitmap, float]] = {}
         """Behind a reservation on a quota, with its expiry."""
         self.all_held: Bitmap = 0
+        self._startable_by_node: dict[Node, tuple[Vector, Bitmap]] = {}
+        """For this round, with what was free on each open node."""
         self._members = index.column(smallest_member)
 
         self.startable: Bitmap = 0
@@ -61,14 +63,22 @@ class Candidates:
     def find(self, reserved: ReservedNodes, passed: Bitmap, held: Bitmap) -> Bitmap:
         """The classes that may start, preempt or begin a timeout, but for those that this round has stopped."""
         index = self._index
-        index.has_grown = False
+        if index.has_grown:
+            index.has_grown = False
+            self._startable_by_node.clear()
         if index.recycled:
             self.catch_up()
         startable = index.all & ~(self.refusals.all | self.all_held | self.no_node | passed | held)
         if no_room := startable & self.no_room:
             startable ^= no_room
+            fitting = 0
             for node in self.open_nodes:
-                startable |= no_room & self._startable_on(node, reserved)
+                free, on_node = self._startable_by_node.get(node) or (None, 0)
+                if free != node.free or (on_node and node in reserved):
+                    on_node = self._startable_on(node, reserved)
+                    self._startable_by_node[node] = node.free, on_node
+                fitting |= on_node
+            startable |= no_room & fitting
         found = self.startable = startable
         if index.may_preempt:
             ruled_out = self.refusals.beyond_preemption
@@ -106,7 +116,8 @@ class Candidates:
         self._no_victims = {key: rest for key, failed in self._no_victims.items() if (rest := failed & kept)}
 
     def open(self, nodes: Collection[Node]) -> None:
-        """These may have gained capacity."""
+        """A round begins, and these may have gained capacity."""
+        self._startable_by_node.clear()
         if len(nodes) + len(self.open_nodes) > MAX_NODES_ASKED:
             self.no_room = self.no_member_fits = 0
             self.open_nodes.clear()

@@ -63,7 +63,7 @@ class Quota:
 
     def short(self, demand: Demand, used: Vector) -> Types:
         """The types in which `demand` would take `used` above the maximum."""
-        return self.exceeded(used + demand.need) & demand.types
+        return (used + demand.need + self.overflow_bias) & self.limited_mask & demand.types
 
     def has_no_slot(self) -> bool:
         return 0 < self.max_jobs <= self.running_jobs
