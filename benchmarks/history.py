@@ -1,8 +1,8 @@
 """How fast the history answers when it is long, and what recording costs.
 
-    python benchmarks/history.py [--runs 1000000] [--database FILE_OR_URL] [--pods 20000]
+    python benchmarks/history.py [--runs 1000000] [--runs-per-job 5] [--database FILE_OR_URL] [--pods 20000]
 
-The database is filled with a year of runs by 200 users in 20 queues, five runs to a job, unless it is filled already.
+The database is filled with a year of runs by 200 users in 20 queues, unless it is filled already.
 Filling is done in SQL and credits each run to the hour of its start, so the sums are only roughly right.
 CPU time is that of the whole process, so with PostgreSQL it leaves out the server's.
 """
@@ -28,7 +28,6 @@ from moorage.server.http.settings import Listen
 
 NOW = 1_800_000_000.5
 YEAR = 365 * DAY
-RUNS_PER_JOB = 5
 RESOURCES = {"vcore": 4, "memory": "16Gi", "nvidia.com/gpu": 1}
 PATHS = (
     *(f"/usage?by={by}" for by in ("user", "queue", "job")),
@@ -42,20 +41,20 @@ def remainder(number, divisor):
     return f"({number} - ({number}) / {divisor} * {divisor})"
 
 
-def fill(location, runs):
-    jobs, seconds = runs // RUNS_PER_JOB, "(ended - started)"
+def fill(location, runs, runs_per_job):
+    jobs, seconds = runs // runs_per_job, "(ended - started)"
     sums = f"sum(gpus * {seconds}), sum(cpus * {seconds}), sum(gib * {seconds}), 0, 0, count(*), sum(wait), 0"
     rolled_up = "sum(gpu), sum(cpu), sum(memory), 0, 0, sum(starts), sum(waited), 0"
     statements = (
         f"""WITH RECURSIVE numbers(n) AS
             (SELECT CAST(0 AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n < {jobs - 1})
         INSERT INTO jobs SELECT id, u, q, 'default', name, '[]', '{{}}', id || ' ' || u || ' ' || q || ' ' || name,
-            outcome, at, at + 30, at + 90 + {remainder("n * 7919", 14_000)}, outcome, 0, NULL, FALSE, {RUNS_PER_JOB}, 0
+            outcome, at, at + 30, at + 90 + {remainder("n * 7919", 14_000)}, outcome, 0, NULL, FALSE, {runs_per_job}, 0
         FROM (SELECT n, 'team/job-' || (100000000 + n) AS id, 'user' || {remainder("n", 200)} AS u,
             'root.team' || {remainder(f"n + {remainder('n / 200', 5)}", 20)} AS q, 'sweep-' || n AS name,
             CASE WHEN {remainder("n", 19)} = 0 THEN 'failed' ELSE 'completed' END AS outcome,
             {int(NOW) - YEAR - 15_000} + n * {YEAR} / {jobs} AS at FROM numbers) AS made""",
-        f"""WITH tasks(n) AS (VALUES {", ".join(f"({n})" for n in range(RUNS_PER_JOB))})
+        f"""WITH tasks(n) AS (VALUES {", ".join(f"({n})" for n in range(runs_per_job))})
         INSERT INTO runs SELECT id, 'task-' || n, 1, 0, user_name, queue, 'node1', '{{"vcore": 4}}', '[]', 1, 4, 16, 0,
             NULL, FALSE, 30, started, ended, 16384, outcome, 0, FALSE, FALSE, TRUE FROM jobs CROSS JOIN tasks""",
         f"""INSERT INTO job_usage SELECT job, min(user_name), min(queue), min(started), max(ended), 16384, {sums}
@@ -118,13 +117,14 @@ async def cpu_for_pods(location, pods, recording):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1_000_000)
+    parser.add_argument("--runs-per-job", type=int, default=5)
     parser.add_argument("--pods", type=int, default=20_000)
     parser.add_argument("--database", help="an SQLite file or a postgresql:// address that holds nothing of value")
     options = parser.parse_args()
     with TemporaryDirectory() as directory:
         location = options.database or f"{directory}/history.sqlite"
         location = location if "://" in location else Path(location)
-        fill(location, options.runs)
+        fill(location, options.runs, options.runs_per_job)
         asyncio.run(time_pages(location))
         _warm_up, plain, recorded = (
             asyncio.run(cpu_for_pods(location, options.pods, on)) for on in (False, False, True)

@@ -1,6 +1,7 @@
 """What is recorded when schedulers crash or overlap, and when the database is slow, absent or damaged."""
 
 import asyncio
+import json
 import signal
 import sqlite3
 from contextlib import closing
@@ -9,6 +10,7 @@ import pytest
 
 from moorage.accounting import history, lookup, workers
 from moorage.accounting.database import HistoryError
+from moorage.model.codec import event_from
 from moorage.model.history import Gap, TraceQuery
 from moorage.simulator import simulate
 from tests.accounting.support.cluster import EPOCH, Cluster, in_loop
@@ -217,3 +219,38 @@ async def test_an_exported_trace_replays_with_the_same_starts_and_use(database, 
     starts = {each.task: each.at for each in replay.decisions if type(each).__name__ == "Place"}
     assert starts == {"wide-0": EPOCH, "wide-1": EPOCH} | {f"job{n}-0": EPOCH + 100 for n in range(4)}
     assert replay.summary.end == EPOCH + 150
+
+
+@in_loop
+async def test_a_trace_has_the_time_limit_that_was_given_later(database):
+    cluster = Cluster(database)
+    for job in "ended", "runs":
+        cluster.submit(job)
+        cluster.apply(type="update-job", job=job, time_limit=10)
+    await cluster.history.flush(patience=None)
+    for job in "ended", "runs":
+        cluster.apply(type="update-job", job=job, time_limit=500)
+    cluster.wait(100)
+    cluster.end("ended-0")
+    lines = (await cluster.history.trace(TraceQuery(since=0, until=1e12, nodes=False))).lines.splitlines()
+    ended, runs = (event_from(json.loads(line)).tasks[0] for line in lines[1:])
+    assert (ended.duration, ended.time_limit, runs.duration) == (100, 500, 100)
+    assert runs.time_limit is None or runs.time_limit >= 100
+
+
+@in_loop
+async def test_a_search_reads_a_bounded_part_of_the_jobs_and_says_where_to_go_on(database, monkeypatch):
+    monkeypatch.setattr(lookup, "MAX_SEARCHED", 2)
+    cluster = Cluster(database)
+    for number, seconds in enumerate([1, 1, 0, 1, 1, 1]):
+        cluster.submit(f"job{number}")
+        cluster.wait(seconds)
+        cluster.end(f"job{number}-0")
+    parts, before = [], None
+    for _ in range(3):
+        wanted = lookup.JobFilter(words=("job",), ended_before=before)
+        page = await cluster.read(lookup.ended_jobs, wanted=wanted, offset=0, limit=10)
+        before = page.searched_since
+        parts.append(([job.id for job in page.items], page.exact, before and before - EPOCH))
+    assert parts == [(["job5", "job4"], False, 4), (["job3", "job2", "job1"], False, 2), (["job0"], True, None)]
+    assert (await cluster.read(lookup.ended_jobs, wanted=lookup.JobFilter(), offset=0, limit=10)).total == 6

@@ -9,7 +9,7 @@ from moorage.config.load import load_policy
 from moorage.model.codec import decoder, encoder, event_from
 from moorage.model.decisions import Accept, Finished, Lost, Place, Preempt, Reject, RejectConfig
 from moorage.model.errors import MoorageError
-from moorage.model.events import Cancel, End, GangSpec, RemoveNode, Slice
+from moorage.model.events import Cancel, Drain, End, GangSpec, RemoveNode, Resume, Slice, UpdateJob
 from moorage.simulator import simulate
 from moorage.simulator.input.workload import workload_from_events
 from moorage.simulator.output.summary import Summary
@@ -41,6 +41,19 @@ SCENARIOS = {
             job("x"),
         ],
         ["0 start x-0", "7 end x-0"],
+    ),
+    "a longer time limit lets a running task go on, to the limit or to its own end": (
+        [
+            node(cores=2),
+            job("x", duration=9, time_limit=2),
+            job("y", time_limit=2),
+            *(UpdateJob(id, time_limit=20, at=1) for id in "xy"),
+        ],
+        ["0 start x-0", "0 start y-0", "9 end x-0", "20 end y-0"],
+    ),
+    "a shorter time limit counts from each task's start, and ends one that is past it at once": (
+        [node(), job("x", count=3), node("n2", at=4), UpdateJob("x", time_limit=3, at=5)],
+        ["0 start x-0", "4 start x-1", "5 end x-0", "5 start x-2", "7 end x-1", "8 end x-2"],
     ),
     "tasks of no duration follow one another within the instant": (
         [node(), job("x", count=2, duration=0)],
@@ -189,3 +202,20 @@ def test_a_gang_waits_once_however_many_members_it_has():
     members = [*job("y", count=2, duration=1).tasks, *job("y", cores=2, duration=1).tasks]
     total = simulate([node(cores=4), job("x", duration=10), replace(job("y"), tasks=members, gang=True)]).summary.total
     assert (total.starts, total.waits) == (4, Waits(5, 0, 10, 10))
+
+
+@pytest.mark.parametrize(
+    ("rules", "release", "waits"),
+    [
+        ({}, 25, [30, 40]),
+        ({"held": True}, 25, [5, 15]),
+        ({"held": True}, 35, [0, 10]),
+        ({"max_running": 1}, 25, [25, 0]),
+    ],
+)
+def test_a_wait_goes_on_through_a_drain_but_leaves_out_the_jobs_own_rules(rules, release, waits):
+    waiting = replace(job("y", count=2, duration=10), **rules)
+    drain = Drain("n1", at=5), UpdateJob("y", held=False, at=release), Resume("n1", at=30)
+    simulation = Simulation(workload_from_events([node(), job("x", duration=10), waiting, *drain]))
+    simulation.run()
+    assert [run.wait for run in simulation.ended_runs if run.job == "y"] == waits

@@ -12,12 +12,14 @@ from moorage.accounting.writer import FAILURES
 from moorage.model.codec import decoder
 from moorage.model.decisions import Preempt
 from moorage.model.resources import NOTHING, Resources
-from moorage.model.views import Attempt, JobReport, Page, Sample
+from moorage.model.views import Attempt, JobPage, JobReport, Page, Sample
 
 R = TypeVar("R", bound=Struct)
 
 MAX_COUNTED = 10_000
 """Matches are counted only this far past a page's offset, so that a page costs little however long the history is."""
+MAX_SEARCHED = 1_000_000
+"""No index finds a part of a word, so one search reads only so many jobs, and says where the next should begin."""
 _MAX_SAMPLES = 20_000
 
 decode_resources = decoder(Resources).decode
@@ -32,6 +34,7 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     outcome: str | None = None
     words: tuple[str, ...] = ()
     """In lower case."""
+    ended_before: float | None = None
 
 
 class _Key(Struct):
@@ -43,7 +46,7 @@ class _Counts(Struct):
     failed: int | None
 
 
-def ended_jobs(database: Database, wanted: JobFilter, offset: int, limit: int) -> Page[JobReport]:
+def ended_jobs(database: Database, wanted: JobFilter, offset: int, limit: int) -> JobPage:
     """From the latest to end."""
     equal = {
         "partition_name": wanted.partition,
@@ -52,12 +55,15 @@ def ended_jobs(database: Database, wanted: JobFilter, offset: int, limit: int) -
         "outcome": wanted.outcome,
     }
     parts = {f"word{number}": word for number, word in enumerate(wanted.words)}
-    conditions = ["ended IS NOT NULL", *(f"{column} = :{column}" for column, value in equal.items() if value)]
+    conditions = [f"{column} = :{column}" for column, value in equal.items() if value]
     conditions += [f"strpos(search, :{name}) > 0" for name in parts]
     if wanted.queue:
         conditions.append("strpos(queue || '.', :queue || '.') = 1")
+    period = "ended IS NOT NULL" if wanted.ended_before is None else f"ended < {wanted.ended_before}"
+    since = _search_ends_at(database, period) if conditions else None
+    conditions.append(period if since is None else f"{period} AND ended >= {since}")
     matching = f"SELECT id FROM jobs WHERE {' AND '.join(conditions)} ORDER BY ended DESC, id DESC"
-    # One scan both finds and counts, since a rare word makes it read the whole index.
+    # One scan both finds and counts, since a rare word makes it read all of the period.
     found = database.select(
         _Key, f"{matching} LIMIT {MAX_COUNTED + 1} OFFSET {offset}", queue=wanted.queue, **equal, **parts
     )
@@ -65,7 +71,15 @@ def ended_jobs(database: Database, wanted: JobFilter, offset: int, limit: int) -
     if offset and not found:
         total = database.value(f"SELECT count(*) FROM ({matching}) AS found", queue=wanted.queue, **equal, **parts)
     rows = _rows_of(database, found[:limit])
-    return Page([_report(rows[key.id]) for key in found[:limit]], total, offset, len(found) <= MAX_COUNTED)
+    exact = len(found) <= MAX_COUNTED and since is None
+    return JobPage([_report(rows[key.id]) for key in found[:limit]], total, offset, exact, since)
+
+
+def _search_ends_at(database: Database, period: str) -> float | None:
+    """The end of the oldest job that one search reads, if the period has more."""
+    sql = f"SELECT ended FROM jobs WHERE {period} ORDER BY ended DESC LIMIT 2 OFFSET {MAX_SEARCHED - 1}"
+    ends: list[float] = [ended for (ended,) in database.execute(sql).fetchall()]
+    return ends[0] if len(ends) == 2 else None
 
 
 def job(database: Database, job_id: str) -> JobReport | None:

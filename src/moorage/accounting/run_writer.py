@@ -13,7 +13,7 @@ TaskKey = tuple[str, str]
 
 # After a restart a driver reports a start as its world has it, which may be a little later than the engine chose it.
 _START_SLACK = 5
-_CHANGING = ("ended", "span", "devices", "cause", "exit_status", "evicted", "lost", "latest")
+_CHANGING = ("ended", "span", "devices", "priority", "time_limit", "cause", "exit_status", "evicted", "lost", "latest")
 
 
 class RunWriter:
@@ -54,6 +54,7 @@ class RunWriter:
             row = self._open(run, row)  # An imported run comes without a record of its start.
         if row.ended is None:
             row.devices, row.exit_status = to_json(run.devices), run.exit_status
+            row.priority, row.time_limit = run.spec.priority, run.spec.time_limit
             self._end(row, run.end, run.cause or "ended")
 
     def evicted(self, eviction: Preempt) -> None:

@@ -61,9 +61,10 @@ def _submissions(job: JobRow, runs: list[RunRow], now: float) -> Iterator[Submit
         arrival = round(first.started - first.wait, 3)
         arrival = job.submitted if arrival < job.submitted + 0.002 else arrival
         resources = decode_resources(attempt[0].resources)
-        task = TaskGroup(
-            resources, priority=last.priority, duration=duration, time_limit=last.time_limit, name=last.task
-        )
+        limit = last.time_limit
+        if limit is not None and last.cause != "timed-out":
+            limit = max(limit, duration)  # A limit that is raised is stored only when the run ends.
+        task = TaskGroup(resources, priority=last.priority, duration=duration, time_limit=limit, name=last.task)
         arrivals[job.submitted if first.gang else arrival, first.gang].append(task)
     groups = msgspec.json.decode(job.group_names, type=tuple[str, ...])
     tags = msgspec.json.decode(job.tags, type=dict[str, str]) | ({"name": job.name} if job.name else {})

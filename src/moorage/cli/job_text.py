@@ -23,7 +23,7 @@ HEADINGS = [
     ">TIME",
     ">LIMIT",
     ">LEFT",
-    "GPUS",
+    "ON GPUS",
     ">PEAK MEMORY",
     ">CPU TIME",
     "ASKS FOR",
@@ -51,7 +51,7 @@ def describe_use(job: Job) -> dict[str, str | None]:
     remainder = "" if left is None else f", of which {describe_duration(left)} is left"
     return {
         "Time limit": f"{describe_duration(limit)}{remainder}" if limit else None,
-        "GPUs": None if job.state == "waiting" else _list(job.gpus),
+        "On GPUs": None if job.state == "waiting" else _list(job.gpus),
         **dict(zip(("Peak memory", "CPU time"), _usage(job), strict=True)),
     }
 
@@ -88,7 +88,7 @@ def print_details(details: Details, as_json: bool) -> None:
     click.echo("\n".join(f"{label:12} {plain(str(value))}" for label, value in fields.items() if value))
     if details.tasks:
         click.echo()
-        headings = [">TASK", "STATE", ">STATUS", ">STARTS", "CPUS", "GPUS", ">PEAK MEMORY", ">CPU TIME"]
+        headings = [">TASK", "STATE", ">STATUS", ">STARTS", "ON CPUS", "ON GPUS", ">PEAK MEMORY", ">CPU TIME"]
         print_table(headings, map(_task_row, details.tasks))
     return None
 

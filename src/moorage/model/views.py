@@ -101,6 +101,11 @@ class JobReport(JobView, frozen=True):
     """A host measures these two for attempts that have ended, and keeps them as long as the logs. Not in lists."""
 
 
+class JobPage(Page[JobReport], frozen=True):
+    searched_since: float | None = None
+    """Jobs that ended before this time were not searched. Give it as `ended_before` to search on."""
+
+
 class TaskView(View, frozen=True):
     name: str
     job: str

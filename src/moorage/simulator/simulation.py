@@ -12,7 +12,7 @@ from moorage.engine.engine import Engine
 from moorage.engine.views.capacity import total_capacity
 from moorage.engine.views.runs import open_runs
 from moorage.model.decisions import Decision
-from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit
+from moorage.model.events import End, Event, Finish, RemoveNode, Requeue, SetNode, Slice, Submit, UpdateJob
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.runs import Run
 from moorage.simulator.decision_totals import DecisionTotals
@@ -133,6 +133,8 @@ class Simulation:
             listener(event, decisions)
         if self.engine.runs:
             self._handle_runs()
+        if type(event) is UpdateJob and event.time_limit is not None and self._tasks_end:
+            self._ends.follow_time_limits(event.job)
         if decisions:
             self._handle_decisions(decisions)
 

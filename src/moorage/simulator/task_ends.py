@@ -6,12 +6,12 @@ from math import inf
 
 from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
-from moorage.engine.views.jobs import are_first_tasks
-from moorage.model.events import Configure, End, Event, Finish, Outcome, Submit, Update
+from moorage.engine.views.jobs import are_first_tasks, time_limits_of_running_tasks
+from moorage.model.events import Configure, End, Event, Finish, Outcome, Submit, Update, UpdateJob
 from moorage.model.runs import Run
 
-_Batch = tuple[float, int, str, dict[str, None], Outcome | None]
-"""The end, a serial number, the job, its tasks that started together and still run, and their outcome."""
+_Batch = tuple[float, int, str, dict[str, float], Outcome | None]
+"""The end, a serial number, the job, its tasks that still run with their ends if no limit applied, and the outcome."""
 _TIMED_OUT: Outcome = "timed-out"
 
 
@@ -23,6 +23,8 @@ def tasks_may_end(policy: Policy | None, events: Iterable[Event]) -> bool:
 def _gives_run_times(event: Event) -> bool:
     if type(event) is Configure:
         return _may_set_time_limits(event.yaml)
+    if type(event) is UpdateJob:
+        return event.time_limit is not None
     groups = event.tasks if type(event) is Submit else (event.task,) if type(event) is Update else ()
     return any(group.duration is not None or group.time_limit is not None for group in groups)
 
@@ -49,18 +51,32 @@ class TaskEnds:
         for job, job_runs in started.items():
             batch = None
             for run in job_runs:
-                seconds, limit, outcome = run.spec.duration, run.spec.time_limit, None
-                if limit is not None and (seconds is None or limit < seconds):
-                    seconds, outcome = limit, _TIMED_OUT
-                if seconds is None or run.continued:
-                    continue
-                end = max(run.start + seconds, self._engine.now)
-                if batch is None or end != batch[0] or outcome != batch[4]:
-                    self._batches += 1
-                    batch = end, self._batches, job, {}, outcome
-                    heappush(self._heap, batch)
-                batch[3][run.task] = None
-                self._running[job, run.task] = batch
+                if not run.continued:
+                    done = inf if run.spec.duration is None else run.start + run.spec.duration
+                    batch = self._add(job, run.task, done, run.start, run.spec.time_limit, batch)
+
+    def follow_time_limits(self, job: str) -> None:
+        """Move the ends of the job's running tasks after a change of their time limit."""
+        batch = None
+        for task, start, limit in time_limits_of_running_tasks(self._engine, job):
+            before = self._running.pop((job, task), None)
+            batch = self._add(job, task, before[3].pop(task) if before else inf, start, limit, batch)
+
+    def _add(
+        self, job: str, task: str, done: float, start: float, limit: float | None, batch: _Batch | None
+    ) -> _Batch | None:
+        """The task joins `batch`, that of the task before it, if they end alike. Returns the batch for the next."""
+        end, outcome = (start + limit, _TIMED_OUT) if limit is not None and start + limit < done else (done, None)
+        if end == inf:
+            return batch
+        end = max(end, self._engine.now)
+        if batch is None or end != batch[0] or outcome != batch[4]:
+            self._batches += 1
+            batch = end, self._batches, job, {}, outcome
+            heappush(self._heap, batch)
+        batch[3][task] = done
+        self._running[job, task] = batch
+        return batch
 
     def next_end(self) -> float:
         """Infinite if no running task has an end."""

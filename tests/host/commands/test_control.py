@@ -114,7 +114,7 @@ def test_jobs_and_why_show_what_a_job_got_and_used(box):
     assert (row[6], row[7][:4], row[8], row[9][-2:], row[11]) == ("1:00:00", "0:59", "0,1,2,3", "Mi", "s")
     box.client.cancel(job)
     assert 80 << 20 < box.client.wait(job).peak_memory < 120 << 20
-    assert all(words in box.cli("why", job).stdout for words in ("GPUs: 0,1,2,3.", "Peak memory: ", "CPU time: 0."))
+    assert all(words in box.cli("why", job).stdout for words in ("On GPUs: 0,1,2,3.", "Peak memory: ", "CPU time: 0."))
     shown = json.loads(box.cli("jobs", job, "--json").stdout)
     assert (shown["failed"], shown["request"]["gang"], shown["tasks"][0]["gpus"]) == (0, False, [0, 1, 2, 3])
 

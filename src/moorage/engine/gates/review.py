@@ -56,9 +56,14 @@ def review(partition: Partition, job: Job) -> None:
     if failed := _failed_dependency(partition, job, gate):
         return _drop(partition, job, failed)
     closes_at = partition.drained_from - gate.time_limit
-    was_open, gate.is_open = gate.is_open, not (gate.held or gate.after or partition.now >= closes_at)
+    is_blocked = bool(gate.held or gate.after)
+    was_open, gate.is_open = gate.is_open, not (is_blocked or partition.now >= closes_at)
+    if is_blocked:
+        gate.eligible_since = inf
+    elif gate.eligible_since == inf or (was_open and gate.max_running):
+        gate.eligible_since = partition.now
     if gate.is_open:
-        _let_out(partition, job, gate)
+        _let_out(partition, job, gate, partition.now if was_open else gate.eligible_since)
         review_gate_at(partition, job, closes_at)
     elif was_open:
         gate_waiting_tasks(partition, job)
@@ -68,17 +73,17 @@ def review(partition: Partition, job: Job) -> None:
     return None
 
 
-def _let_out(partition: Partition, job: Job, gate: Gate[Task]) -> None:
+def _let_out(partition: Partition, job: Job, gate: Gate[Task], since: float) -> None:
     """The throttle counts the tasks that are past the gate, since each of those may start."""
     limit = gate.max_running if gate.max_running and not job.gangs else inf
     eligible: list[Task] = []
     while len(job.tasks) - len(gate.tasks) < limit and (task := gate.pop_first()):
         task.move_to(WAITING)
         if task not in gate.arrivals:
-            # The delays before it may reserve and preempt count only the time in which it could have started.
-            task.since = partition.now
+            # A wait leaves out what the job's own rules cost, but a drain is the cluster's doing and counts.
+            task.since = max(task.since, since)
             if task.gang:
-                task.gang.since = partition.now
+                task.gang.since = max(task.gang.since, since)
         eligible.append(task)
     for _, batch in groupby(eligible, lambda task: (id(task.spec), id(task.shape), task.since, task.gang)):
         enqueue_eligible(partition, list(batch))

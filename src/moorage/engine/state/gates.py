@@ -33,6 +33,8 @@ class Gate(Struct, Generic[Task], eq=False):
 
     is_open: bool = True
     """Tasks of the job may be in the pending queue."""
+    eligible_since: float = 0
+    """Since when only a drain has kept the gate closed. Infinite while a hold or a dependency does."""
     review_at: float = inf
 
     def add(self, task: Task, number: int, time_limit: float | None) -> None:

@@ -37,7 +37,7 @@ def current_run(task: Task, end: float | None = None, cause: EndCause | None = N
         cause = run.cause or cause
         if run.eviction and cause not in (None, "completed", "resized"):
             cause = "preempted"
-        return replace(run, devices=devices, end=end if run.end is None else run.end, cause=cause)
+        return replace(run, devices=devices, spec=task.spec, end=end if run.end is None else run.end, cause=cause)
     job, node, started = task.job, task.node, task.started
     assert node is not None and started is not None
     return Run(

@@ -169,6 +169,14 @@ def are_first_tasks(engine: Engine, job_id: str, names: list[str]) -> bool:
     return job is not None and names == list(islice(job.tasks, len(names)))
 
 
+def time_limits_of_running_tasks(engine: Engine, job_id: str) -> Iterator[tuple[str, float, float | None]]:
+    """Each one's name, its start and its limit."""
+    job = engine.job(job_id)
+    for task in job.tasks.values() if job else ():
+        if task.state in STARTED and task.started is not None and not task.spec.hold:
+            yield task.name, task.started, task.spec.time_limit
+
+
 def next_task_number(engine: Engine, job_id: str) -> int:
     """The `<n>` in `<job>-<n>` of the job's next unnamed task."""
     job = engine.job(job_id)

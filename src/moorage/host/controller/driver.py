@@ -253,6 +253,7 @@ class Driver:
         job, result = live.job, live.result()
         job.state, job.exit_status, job.ended, job.reason = result.outcome, result.exit_status, at, result.reason
         job.out_of_memory = result.outcome == "failed" and any(task.out_of_memory for task in live.tasks.values())
+        job.gpus = tuple(sorted({gpu for task in live.tasks.values() for gpu in task.gpus})) or job.gpus
         job.held_by = None
         self._runtime.outcomes.note(str(job.id), result)
         if result.outcome != "completed":

@@ -4,6 +4,7 @@ import csv
 import io
 
 from moorage.model.history import Grouping, Usage, UsageReport
+from moorage.model.text.durations import describe_duration
 from moorage.model.text.periods import format_moment
 from moorage.model.text.wording import abbreviate
 
@@ -41,8 +42,10 @@ def usage_notes(report: UsageReport) -> list[str]:
     """Why the figures may be incomplete."""
     notes = []
     if report.gaps:
-        gaps = [f"{format_moment(gap.since)} to {format_moment(gap.until)}" for gap in report.gaps]
-        notes.append(f"Runs may be missing from {abbreviate(gaps, 3)}, when the history was not being recorded.")
+        gaps = [
+            f"{describe_duration(max(1, gap.until - gap.since))} from {format_moment(gap.since)}" for gap in report.gaps
+        ]
+        notes.append(f"Runs may be missing, as the history was not being recorded for {abbreviate(gaps, 3)}.")
     if report.expired_before:
         kept = "jobs are no longer listed" if report.by == "job" else "usage is kept by whole hours"
         notes.append(f"Before {format_moment(report.expired_before)}, {kept}.")

@@ -13,7 +13,7 @@ from moorage.accounting.rows import search_text
 from moorage.engine.views.jobs import ENDED, JobReader, find_job
 from moorage.engine.views.partitions import PartitionReader
 from moorage.model.reasons import JobState
-from moorage.model.views import JobReport, Page
+from moorage.model.views import JobPage, JobReport
 from moorage.runtime.loop import Runtime
 from moorage.server.api.params import JobParams
 from moorage.server.http.responses import Pacer
@@ -58,7 +58,7 @@ class JobLists:
         started = min((at for at in (live.started, stored.started) if at is not None), default=None)
         return replace(live, started=started, completed=stored.completed, failed=stored.failed)
 
-    async def page(self, query: JobParams, partitions: list[PartitionReader]) -> Page[JobReport]:
+    async def page(self, query: JobParams, partitions: list[PartitionReader]) -> JobPage:
         """While the history is unavailable, the ended jobs are the few that the engine remembers."""
         jobs = [job for each in partitions for job in reversed(each.live_jobs())]
         if query.state in _HISTORY_STATES and not self._history.warning:
@@ -67,9 +67,10 @@ class JobLists:
                 return await self._with_ended(query, active, partitions[0].name if query.partition else None)
         if query.state in _HISTORY_STATES:
             jobs += [job for each in partitions for job in reversed(each.past_jobs())]
-        return await self._pacer.page(await self._matching(query, jobs), query.offset, query.limit, self.report)
+        page = await self._pacer.page(await self._matching(query, jobs), query.offset, query.limit, self.report)
+        return JobPage(page.items, page.total, page.offset)
 
-    async def _with_ended(self, query: JobParams, active: list[JobReader], partition: str | None) -> Page[JobReport]:
+    async def _with_ended(self, query: JobParams, active: list[JobReader], partition: str | None) -> JobPage:
         first = await self._pacer.page(active, query.offset, query.limit, self.report)
         wanted = lookup.JobFilter(
             partition=partition,
@@ -78,12 +79,13 @@ class JobLists:
             state=None if query.state == "finished" else query.state,
             outcome=query.outcome,
             words=_words(query),
+            ended_before=query.ended_before,
         )
         offset, limit = max(0, query.offset - len(active)), query.limit - len(first.items)
         ended = await self._history.read(partial(lookup.ended_jobs, wanted=wanted, offset=offset, limit=limit))
         shown = {job.id for job in first.items}  # One of them may have ended meanwhile.
         rest = [job if query.state else self._with_engine_state(job) for job in ended.items if job.id not in shown]
-        return Page(first.items + rest, first.total + ended.total, query.offset, ended.exact)
+        return replace(ended, items=first.items + rest, total=first.total + ended.total, offset=query.offset)
 
     def _with_engine_state(self, stored: JobReport) -> JobReport:
         """A job is `completing` for as long as tasks may still be added to it."""
@@ -99,6 +101,8 @@ class JobLists:
         return jobs
 
     def _filters(self, query: JobParams) -> Iterator[Callable[[JobReader], bool]]:
+        if (before := query.ended_before) is not None:
+            yield lambda job: job.state in ENDED and (job.view(count_tasks=False).ended or before) < before
         if query.user:
             yield lambda job: job.user == query.user
         if query.state == "waiting":

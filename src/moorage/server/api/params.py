@@ -39,6 +39,7 @@ class JobParams(Paging, frozen=True, kw_only=True):
     search: Annotated[
         Text, Meta(description="Words that are each part of the id, name, user or queue, in any case.")
     ] = ""
+    ended_before: Annotated[Moment, Meta(description="Only jobs that ended before this time.")] | None = None
 
 
 class TaskParams(Paging, frozen=True, kw_only=True):

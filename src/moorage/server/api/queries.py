@@ -27,6 +27,7 @@ from moorage.model.views import (
     ConfigPreview,
     DryRun,
     GpuModelView,
+    JobPage,
     JobReport,
     NodeView,
     Page,
@@ -96,7 +97,7 @@ class QueryService:
         wanted = TraceQuery(since=since, until=until, user=query.user, queue=query.queue, nodes=query.nodes)
         return await self.history.trace(replace(wanted, after=after))
 
-    async def jobs(self, query: params.JobParams) -> Page[JobReport]:
+    async def jobs(self, query: params.JobParams) -> JobPage:
         """Active jobs from the newest, then those that have ended from the latest."""
         return await self.job_lists.page(query, self.all_or_one(query.partition))
 
