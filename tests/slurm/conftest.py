@@ -10,7 +10,7 @@ from tests.slurm.support import Commands
 @pytest.fixture(scope="package")
 def installed(tmp_path_factory):
     with closing(Server(tmp_path_factory.mktemp("slurm"))) as server:
-        server.start(cpus=8, gpus=4, config=PREEMPTING)
+        server.start("--grace", 30, cpus=8, gpus=4, config=PREEMPTING)
         yield server, Commands(server.folder / "slurm commands", server.env, None)
 
 

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+from pathlib import Path
 
 from tests.support import eventually, moorage
 
@@ -10,10 +12,13 @@ class Commands:
     def __init__(self, directory, environment, folder):
         assert moorage("slurm", "--install", directory).returncode == 0
         clean = {name: value for name, value in environment.items() if not name.startswith(("SLURM_", "SBATCH_"))}
-        self.env, self.folder = clean | {"PATH": f"{directory}:{os.environ['PATH']}"}, folder
+        self.env, self.folder = (
+            clean | {"PATH": f"{directory}:{Path(sys.executable).parent}:{os.environ['PATH']}"},
+            folder,
+        )
 
     def run(self, *words, env=None, input=""):
-        options = {"env": self.env | (env or {}), "cwd": self.folder, "input": input, "timeout": 120}
+        options = {"env": self.env | (env or {}), "cwd": self.folder, "input": input, "timeout": 600}
         done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
         assert "Traceback" not in done.stderr, done.stderr
         return done

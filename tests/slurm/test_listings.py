@@ -56,3 +56,9 @@ def test_queues_are_partitions(slurm, box):
         "default",
     ]
     assert "MinJobAge               = 300 sec" in slurm("scontrol", "show", "config")
+
+
+def test_a_job_that_requeues_itself_sees_that_succeed(slurm):
+    body = '[ "$SLURM_RESTART_COUNT" ] || { trap : TERM; scontrol requeue $SLURM_JOB_ID; echo $?; }'
+    job = slurm.submit(body, "--wait")
+    assert slurm.text(f"slurm-{job}.out") == "0\n"

@@ -57,12 +57,13 @@ def test_each_task_of_an_array_has_its_own_id_and_file_and_passes_neither_on(slu
     body = """
     echo $(printenv SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_{ID,COUNT,MAX,STEP} SLURM_JOB_ID)
     [ $SLURM_ARRAY_TASK_ID = 1 ] || sbatch -QW -o inner --wrap 'echo ${SLURM_ARRAY_TASK_ID-none}'
+    [ $SLURM_ARRAY_TASK_ID = 5 ] || moorage run sh -c 'echo ${SLURM_JOB_ID-none}' >plain
     """
     job = slurm.submit(body, "--wait", "--array=1-6:4%1", "-o", "%j.out")
     first, second = (slurm.text(f"{job}_{index}.out").split() for index in (1, 5))
     assert (first[:5], second[:5]) == ([str(job), "1", "2", "5", "4"], [str(job), "5", "2", "5", "4"])
     assert slurm("sacct", "-nPo", "jobid,state", "-j", int(second[5])) == f"{job}_5|COMPLETED\n"
-    assert slurm.text("inner") == "none\n"
+    assert slurm.text("inner") == slurm.text("plain") == "none\n"
 
 
 def test_export_dependencies_and_the_whole_machine(slurm, box):

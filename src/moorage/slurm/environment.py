@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from moorage.host.client.command import existing_directory
 from moorage.model.errors import MoorageError
 from moorage.slurm import CLUSTER_NAME
 from moorage.slurm.allocation import Shape, appends, host_name
@@ -20,8 +21,7 @@ from moorage.slurm.units import MIB, read_memory
 # A step finds its job by these, since Snakemake removes most of the SLURM_ variables before it calls srun.
 JOB_VARIABLE, STEPS_VARIABLE, SUPERVISOR_VARIABLE = (f"MOORAGE_SLURM_{name}" for name in ("JOB", "STEPS", "SUPERVISOR"))
 
-# What is exported even with --export=NONE: Slurm's own variables, those of a login, and those that find the server,
-# the job's GPUs and its number of threads.
+# What is exported even with --export=NONE: Slurm's own variables, those of a login, and those that find the server.
 _KEPT_PREFIXES = ("SLURM_", "MOORAGE_")
 _KEPT_NAMES = ("HOME", "USER", "LOGNAME", "SHELL", "XDG_STATE_HOME")
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -38,6 +38,7 @@ _OPTION_VARIABLES = {
     "ntasks-per-node": "NTASKS_PER_NODE",
 }
 _MEMORY_VARIABLES = {"mem": "MEM_PER_NODE", "mem-per-cpu": "MEM_PER_CPU", "mem-per-gpu": "MEM_PER_GPU"}
+_PROLOGUE_VARIABLE = "MOORAGE_PROLOGUE"
 _STEPS_DESCRIPTOR = 197  # One that no script redirects.
 
 
@@ -61,21 +62,27 @@ def exported(choice: str, inherited: Mapping[str, str]) -> dict[str, str]:
     return found | _named_variables(items, inherited)
 
 
-def job_environment(choice: str | None) -> dict[str, str]:
+def job_environment(choice: str | None, start: str) -> dict[str, str]:
+    """`choice` is that of --export, and `start` is from `prologue`."""
     if not client().is_local:
         if "ALL" in (items := (choice or "").split(",")):
             raise unsupported("--export=ALL on Kubernetes", "all who can read the Job would see it, so name variables")
-        return _named_variables(items, os.environ)
+        return _named_variables(items, os.environ) | {_PROLOGUE_VARIABLE: start}
     # A job that is submitted from within another must not take that one's index or number of tasks for its own.
-    stale = ("SLURM_", "MOORAGE_SLURM_") if JOB_VARIABLE in os.environ else ()
+    stale = ("SLURM_", "MOORAGE_SLURM_") if "SLURM_JOB_ID" in os.environ else ()
     found = exported(choice or "ALL", {name: value for name, value in os.environ.items() if not name.startswith(stale)})
     path, commands = found.get("PATH", _SYSTEM_PATH), str(Path(sys.argv[0]).absolute().parent)
-    return found | {"PATH": path if commands in path.split(":") else f"{commands}:{path}"}
+    return found | {"PATH": path if commands in path.split(":") else f"{commands}:{path}", _PROLOGUE_VARIABLE: start}
 
 
-def prologue(given: Given, shape: Shape, indices: Sequence[int] = (), *, last: Sequence[str] = ()) -> list[str]:
-    """The words that set Slurm's variables, run the `last` lines, and become the command that follows them."""
-    is_local = client().is_local
+def launcher() -> list[str]:
+    """The words before a job's command. The prologue is in a variable, so that `moorage jobs` shows a short command."""
+    shell = [shutil.which("bash") or "/bin/bash", "--norc", "-p"] if client().is_local else ["/bin/sh"]
+    return [*shell, "-c", f'eval "${_PROLOGUE_VARIABLE}"', "slurm"]
+
+
+def prologue(given: Given, shape: Shape, indices: Sequence[int] = (), *, last: Sequence[str] = ()) -> str:
+    """Lines of shell that set Slurm's variables, run the `last` lines, and become the command."""
     values = _fixed_variables(given, shape, indices)
     lines = [f"export SLURM_{name}={shlex.quote(str(value))}" for name, value in values.items()]
     lines += [f'export SLURM_{name}="{value}"' for name, value in _start_variables(shape, bool(indices)).items()]
@@ -85,7 +92,7 @@ def prologue(given: Given, shape: Shape, indices: Sequence[int] = (), *, last: S
     except UnicodeEncodeError:
         raise MoorageError("the job's name is not valid text; give another with --job-name") from None
     lines.append('[ "$MOORAGE_RESTARTS" = 0 ] || export SLURM_RESTART_COUNT="$MOORAGE_RESTARTS"')
-    if is_local:
+    if client().is_local:
         # The steps' file has no name, so it goes with the job however that ends.
         lines += [
             '[ -z "$MOORAGE_GPUS" ] || export SLURM_JOB_GPUS="$MOORAGE_GPUS"',
@@ -94,8 +101,7 @@ def prologue(given: Given, shape: Shape, indices: Sequence[int] = (), *, last: S
         ]
     else:
         lines.append(f"export {STEPS_VARIABLE}=/tmp/moorage-steps")
-    shell = [shutil.which("bash") or "/bin/bash", "--norc", "-p"] if is_local else ["/bin/sh"]
-    return [*shell, "-c", "\n".join([*lines, *last, 'exec "$@"']), "slurm"]
+    return "\n".join([f"unset {_PROLOGUE_VARIABLE}", *lines, *last, 'exec "$@"'])
 
 
 def pod_srun() -> str:
@@ -104,14 +110,16 @@ def pod_srun() -> str:
 
 
 def _named_variables(items: Sequence[str], inherited: Mapping[str, str]) -> dict[str, str]:
-    pairs = (item.partition("=") for item in items if item.upper() not in ("ALL", "NONE", "NIL"))
+    pairs = [item.partition("=") for item in items if item and item.upper() not in ("ALL", "NONE", "NIL")]
+    if not all(name for name, _, _ in pairs):
+        raise MoorageError("--export: a variable needs a name before its `=`")
     return {name: value if equals else inherited[name] for name, equals, value in pairs if equals or name in inherited}
 
 
 def _fixed_variables(given: Given, shape: Shape, indices: Sequence[int]) -> dict[str, object]:
     values: dict[str, object] = {variable: given[name] for name, variable in _OPTION_VARIABLES.items() if name in given}
     values |= {variable: read_memory(given[n]) // MIB for n, variable in _MEMORY_VARIABLES.items() if n in given}
-    values |= {"CLUSTER_NAME": CLUSTER_NAME, "SUBMIT_DIR": Path.cwd(), "SUBMIT_HOST": host_name()}
+    values |= {"CLUSTER_NAME": CLUSTER_NAME, "SUBMIT_DIR": existing_directory(None), "SUBMIT_HOST": host_name()}
     values |= {"JOB_NUM_NODES": shape.nodes, "NNODES": shape.nodes, "PROCID": 0, "LOCALID": 0, "GTIDS": 0}
     values["TASKS_PER_NODE"] = f"{shape.tasks or 1}(x{shape.nodes})" if shape.nodes > 1 else shape.tasks or 1
     if shape.tasks:  # Only if they were asked for: with SLURM_NTASKS set, Lightning starts no workers of its own.

@@ -71,9 +71,9 @@ def _submit_options(given: Given, script: bytes) -> SubmitOptions:
     last = [] if is_local else _pod_lines(given, shape, script, bool(indices))
     return allocation.submit_options(given, shape) | SubmitOptions(
         script=script,
-        interpreter=[*environment.prologue(given, shape, indices, last=last), *interpreter_of(script)],
+        interpreter=[*environment.launcher(), *interpreter_of(script)],
         ignore_sbatch=True,
-        env=environment.job_environment(given.get("export")),
+        env=environment.job_environment(given.get("export"), environment.prologue(given, shape, indices, last=last)),
         folder=folder and Path(folder).absolute(),
         indices=indices or None,
         max_running=max_running,

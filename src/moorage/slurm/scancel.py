@@ -8,7 +8,7 @@ from moorage.model.errors import MoorageError
 from moorage.slurm.ids import Target, read_targets
 from moorage.slurm.options import Given, Options
 from moorage.slurm.records import find
-from moorage.slurm.session import client, print_notice
+from moorage.slurm.session import client, outlast_own_job, print_notice
 
 OPTIONS = Options("""
     --signal,-s= --batch,-b --full,-f --user,-u= --me --name,--jobname,-n= --partition,-p= --account,-A=
@@ -31,6 +31,7 @@ def main(given: Given, arguments: list[str]) -> int:
     for record in find(given, targets or None, unfinished=True):
         is_whole = "states" not in given and (record.job.id in whole or not targets)
         chosen.setdefault(record.job.id, []).extend(() if is_whole else record.indices)
+    outlast_own_job()
     for job, tasks in chosen.items():
         try:
             _act(Target(job, tuple(tasks)), number, given)

@@ -14,7 +14,7 @@ from moorage.slurm.ids import read_target, read_targets
 from moorage.slurm.options import Given, Options, unsupported
 from moorage.slurm.records import MIN_JOB_AGE, Record, find
 from moorage.slurm.sacct import resources
-from moorage.slurm.session import client, print_error, print_lines
+from moorage.slurm.session import client, outlast_own_job, print_error, print_lines
 from moorage.slurm.units import expand_hosts, format_duration, format_moment, read_count, read_integer, read_time_limit
 
 OPTIONS = Options("--oneliner,-o --details,-d --all,-a --quiet,-Q --clusters,-M=")
@@ -52,6 +52,7 @@ def main(given: Given, arguments: list[str]) -> int:
 
 
 def _act(verb: str, words: list[str]) -> int:
+    outlast_own_job()
     status, act = 0, {"release": client().release, "requeue": client().requeue}.get(verb, client().hold)
     for job, tasks in read_targets(
         ",".join(word.rpartition("=")[2] if word.lower().startswith("jobid=") else word for word in words)

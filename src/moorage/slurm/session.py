@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import signal
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -47,6 +48,12 @@ def user_named(name: str) -> str:
     """From a name or a user id. Programs pass the caller's login name, which need not be their name on a cluster."""
     name = login_name(int(name)) if name.isdecimal() and len(name) < 12 else name
     return caller() if name == login_name(os.geteuid()) else name
+
+
+def outlast_own_job() -> None:
+    """A job that requeues or cancels itself gets SIGTERM at once, and submitit fails if the command dies of that."""
+    if "MOORAGE_JOB_ID" in os.environ:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -46,12 +46,12 @@ def _run_as_job(given: Given, command: list[str]) -> int:
     if is_local:
         # Within the job, this same command line starts the tasks.
         words = [str(Path(sys.argv[0]).absolute()), *sys.argv[1:]]
-        options |= SubmitOptions(env=environment.job_environment(None))
+        options |= SubmitOptions(env=environment.job_environment(None, environment.prologue(given, shape)))
     else:
-        words = ["/bin/sh", "-c", environment.pod_srun(), "srun", "--", *command]
+        words = ["--", *command]
         options |= _pod_options(given, shape)
     try:
-        call = enqueue_call([*environment.prologue(given, shape), *words], options, is_local)
+        call = enqueue_call([*environment.launcher(), *words], options, is_local)
         Foreground(client(), call).run()
     except SystemExit as end:
         return int(end.code or 0)
@@ -70,10 +70,11 @@ def _pod_options(given: Given, shape: allocation.Shape) -> SubmitOptions:
     def pattern(text: str) -> str:
         return file_names.translate(text, is_array=False, known=known)
 
+    prologue = environment.prologue(given, shape, last=[environment.pod_srun()])
     return SubmitOptions(
         count=shape.nodes,
         gang=shape.nodes > 1,
-        env=environment.job_environment(given.get("export")),
+        env=environment.job_environment(given.get("export"), prologue),
         folder=Path(given["chdir"]).absolute() if "chdir" in given else None,
         output=given.read("output", pattern),
         error=given.read("error", pattern),

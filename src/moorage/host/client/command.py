@@ -49,7 +49,7 @@ def command_for(words: Sequence[Word], options: CommandOptions, request: Request
     if options.get("image"):
         raise MoorageError("--image is for a Kubernetes cluster; choose one with --context")
     command = _as_given(words, options)
-    directory = _directory(options.get("folder"))
+    directory = existing_directory(options.get("folder"))
     environment = dict(os.environ if (env := options.get("env")) is None else env)
     if options.get("folder") is not None:
         environment["PWD"] = str(directory)
@@ -126,7 +126,7 @@ def split_at_standard_input(words: Sequence[str]) -> tuple[list[str], list[str]]
     return list(words), []
 
 
-def _directory(folder: Word | None) -> Path:
+def existing_directory(folder: Word | None) -> Path:
     try:
         directory = Path(folder or ".").absolute()
     except FileNotFoundError:

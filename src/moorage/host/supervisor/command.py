@@ -68,6 +68,8 @@ def _without_parent_job(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
         return environment
     inherited = {name for name in THREAD_VARIABLES if environment.get(name) == environment.get(b"MOORAGE_CPUS")}
     inherited.update(_OPTIONAL_VARIABLES, _RANK_VARIABLES if b"MOORAGE_GANG" in environment else ())
+    if b"MOORAGE_SLURM_JOB" in environment:
+        inherited.update(name for name in environment if name.startswith((b"SLURM_", b"MOORAGE_SLURM_")))
     return {name: value for name, value in environment.items() if name not in inherited}
 
 
