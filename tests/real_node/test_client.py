@@ -8,6 +8,7 @@ import pytest
 from tests.kubernetes.support.cluster_user import user_environment
 from tests.real_node.pods import eventually, pod_names
 from tests.real_node.root import BUSYBOX_IMAGE
+from tests.slurm.support import Commands
 from tests.support import MOORAGE
 
 MAIN = {"name": "main", "image": BUSYBOX_IMAGE, "volumeMounts": [{"name": "shared", "mountPath": "/shared"}]}
@@ -78,6 +79,16 @@ def test_an_array_is_throttled_and_retried_and_keeps_its_logs(start, tmp_path):
 
 def test_a_time_limit_ends_a_job(start):
     finish(start("run", "--time=3s", SMALL, "sleep", "9999"), 124)
+
+
+def test_slurms_commands_start_their_tasks_in_containers(lab, environment, scheduler, tmp_path):
+    slurm = Commands(tmp_path / "bin", environment, tmp_path)
+    line = "srun sh -c 'echo $SLURM_ARRAY_TASK_ID $SLURM_PROCID of $SLURM_NTASKS'"
+    job = slurm("sbatch", "--wait", "--parsable", "--array=7", "-n2", "--chdir=/shared", "--wrap", line).strip()
+    assert lab.guest.run(f"sort /srv/shared/slurm-{job}_7.out").splitlines() == ["7 0 of 2", "7 1 of 2"]
+    assert slurm("sacct", "-nPo", "JobID,State", "-j", job) == f"{job}_7|COMPLETED\n"
+    ranks = slurm("srun", "--nodes=2", "sh", "-c", "echo $SLURM_PROCID of $SLURM_NTASKS on $SLURM_NODEID")
+    assert sorted(ranks.splitlines()) == ["0 of 2 on 0", "1 of 2 on 1"]
 
 
 def test_cancel_leaves_nothing_behind(lab, api, start, tmp_path):
