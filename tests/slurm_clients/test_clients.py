@@ -21,7 +21,7 @@ PATIENCE = 500
 @pytest.fixture
 def box(tmp_path):
     with closing(Server(tmp_path)) as server:
-        yield server.start("--max-grace", 120, cpus=8, gpus=4, config=PREEMPTING)
+        yield server.start("--grace", 5, "--max-grace", 120, cpus=8, gpus=4, config=PREEMPTING)
 
 
 @pytest.fixture
