@@ -1,13 +1,13 @@
 """Binding speed beside kube-scheduler, failover time, and memory, on a real API server.
 
-    python -m benchmarks.kubernetes [plain anti-affinity spread soft gangs pod-groups failover memory]
+    python -m benchmarks.kubernetes [plain anti-affinity spread soft gangs pod-groups failover memory history]
         [--nodes N] [--pods N]
 
 It needs the servers that scripts/test.py installs. Each run has a fresh cluster whose nodes and pods exist before the
 scheduler starts. The rate runs from the first bind to the last, and CPU time includes start-up. kube-scheduler has
 its rate limit lifted; it knows no gangs, so it binds their pods singly. In `soft`, each pod has a preferred
 anti-affinity by host and a ScheduleAnyway spread by zone. In `pod-groups`, every ten pods have a scheduler-plugins
-PodGroup.
+PodGroup. `history` binds one pod to a job, with and without the recording of the history, three times each.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -28,6 +29,7 @@ from tests.kubernetes.support.operators import COSCHEDULING, create, custom, in_
 PODS_PER_JOB = 50
 PODS_PER_GROUP = 10
 MAX_WATCHES = 1000
+NO_HISTORY = "from moorage.accounting.history import History\nHistory.start = lambda *_, **__: None"
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 
 
@@ -53,6 +55,8 @@ def rules_of(workload, job):
 
 def job_pod(number, workload="plain", **spec):
     job = f"job-{number // PODS_PER_JOB}"
+    if workload == "history":
+        return pod(f"job{number}-0", labels={"applicationId": f"job{number}"}, **spec)
     if workload == "pod-groups":
         return in_group(COSCHEDULING, f"group-{number // PODS_PER_GROUP}", f"{job}-{number}", **spec)
     return pod(f"{job}-{number}", labels={"applicationId": job}, **rules_of(workload, job), **spec)
@@ -90,7 +94,7 @@ def check(workload, placements):
         assert workload != "spread" or max(zones) - min(zones) <= 1
 
 
-def race(workload, scheduler_name, nodes, pods):
+def race(workload, scheduler_name, nodes, pods, **environment):
     """Pods a second, and CPU seconds."""
     with cluster(nodes) as lab:
         if workload == "pod-groups":
@@ -101,12 +105,26 @@ def race(workload, scheduler_name, nodes, pods):
                 create(lab.api, custom(COSCHEDULING, f"group-{first // PODS_PER_GROUP}", spec))
         create_all(lab.api, "pods", [job_pod(n, workload, schedulerName=scheduler_name) for n in range(pods)])
         version = lab.api.call("GET", lab.api.path("pods"), limit=1)["metadata"]["resourceVersion"]
-        scheduler = lab.start_scheduler() if scheduler_name == "moorage" else lab.start_kube_scheduler()
+        scheduler = lab.start_scheduler(**environment) if scheduler_name == "moorage" else lab.start_kube_scheduler()
         times = bind_times(lab.api, version, pods)
         cpu = sum(psutil.Process(scheduler.popen.pid).cpu_times()[:2])
         scheduler.kill()
         check(workload, lab.api.placements())
     return (pods - 1) / (times[-1] - times[0]), cpu
+
+
+def cost_of_history(nodes, pods):
+    """The product has no switch for the history, so a start-up hook of Python's keeps it from starting."""
+    with tempfile.TemporaryDirectory() as hooks:
+        Path(hooks, "sitecustomize.py").write_text(NO_HISTORY)
+        trials = [
+            [race("history", "moorage", nodes, pods, **env) for env in ({}, {"PYTHONPATH": hooks})] for _ in range(3)
+        ]
+    (rate, cpu), (bare_rate, bare_cpu) = (map(median, zip(*side, strict=True)) for side in zip(*trials, strict=True))
+    print(
+        f"history: {rate:.0f} pods/s on {cpu:.2f} CPU s; without it {bare_rate:.0f} on {bare_cpu:.2f};",
+        f"{rate / bare_rate - 1:+.1%} in speed, {cpu / bare_cpu - 1:+.1%} in CPU",
+    )
 
 
 def failover(lab, leader):
@@ -146,11 +164,13 @@ def main():
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=3000)
     options = parser.parse_args()
-    if unknown := set(options.workloads) - {*races, "failover", "memory"}:
+    if unknown := set(options.workloads) - {*races, "failover", "memory", "history"}:
         parser.error(f"there is no workload {min(unknown)}")
     for workload in options.workloads:
         if workload == "memory":
             full_cluster(5000, 50_000)
+        elif workload == "history":
+            cost_of_history(options.nodes, options.pods)
         elif workload == "failover":
             full_cluster(options.nodes, options.pods)
         else:

@@ -10,10 +10,11 @@ import pytest
 
 from moorage.accounting import history, lookup, workers
 from moorage.accounting.database import HistoryError
+from moorage.config.load import load_policy
 from moorage.model.codec import event_from
 from moorage.model.history import Gap, TraceQuery
 from moorage.simulator import simulate
-from tests.accounting.support.cluster import EPOCH, Cluster, in_loop
+from tests.accounting.support.cluster import EPOCH, TEAMS, Cluster, in_loop
 from tests.support.postgres import PASSWORD
 
 
@@ -235,6 +236,8 @@ async def test_a_trace_has_the_time_limit_that_was_given_later(database):
     lines = (await cluster.history.trace(TraceQuery(since=0, until=1e12, nodes=False))).lines.splitlines()
     ended, runs = (event_from(json.loads(line)).tasks[0] for line in lines[1:])
     assert (ended.duration, ended.time_limit, runs.duration) == (100, 500, 100)
+    capped = TEAMS.replace("name: spot", "{name: spot, properties: {timelimit.max: 1m}}")
+    assert not simulate([event_from(json.loads(line)) for line in lines], load_policy(capped)).summary.rejections
     assert runs.time_limit is None or runs.time_limit >= 100
 
 

@@ -69,4 +69,8 @@ def _submissions(job: JobRow, runs: list[RunRow], now: float) -> Iterator[Submit
     groups = msgspec.json.decode(job.group_names, type=tuple[str, ...])
     tags = msgspec.json.decode(job.tags, type=dict[str, str]) | ({"name": job.name} if job.name else {})
     for (at, gang), tasks in sorted(arrivals.items()):
-        yield Submit(job.id, tasks, job.queue, job.user_name, groups, tags, gang, partition=job.partition_name, at=at)
+        submit = Submit(
+            job.id, tasks, job.queue, job.user_name, groups, tags, gang, partition=job.partition_name, at=at
+        )
+        # The queue's defaults are in these figures already, and an administrator may have raised its time limit.
+        yield msgspec.structs.replace(submit, as_requested=True)

@@ -65,7 +65,7 @@ def jobs(
             ["JOB", "USER", "QUEUE", "STATE", ">RUNNING", ">WAITING", "USES"],
         )
         rows = (
-            [j.id, j.user, j.queue or "", j.outcome or j.state, j.running, j.waiting, describe_amounts(j.used)]
+            [j.id, j.user, j.queue or "", j.plain_state(), j.running, j.waiting, describe_amounts(j.used)]
             for j in page.items
         )
     else:

@@ -100,6 +100,14 @@ class JobReport(JobView, frozen=True):
     cpu_seconds: float = 0
     """A host measures these two for attempts that have ended, and keeps them as long as the logs. Not in lists."""
 
+    def plain_state(self) -> str:
+        """What people call it: a job whose tasks all wait is waiting, even if it has run before."""
+        if self.outcome:
+            return self.outcome
+        if self.waiting and not self.running:
+            return "waiting"
+        return "finished" if self.state in ("completing", "completed") else self.state
+
 
 class JobPage(Page[JobReport], frozen=True):
     searched_since: float | None = None

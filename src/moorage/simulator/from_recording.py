@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from moorage.engine.views.jobs import next_task_number
-from moorage.model.decisions import Decision
-from moorage.model.events import Cancel, End, Event, Finish, Requeue, Slice, Submit, TaskGroup, Update
+from moorage.engine.views.jobs import has_tasks, next_task_number
+from moorage.model.decisions import Decision, Drop
+from moorage.model.events import Cancel, Dependency, End, Event, Finish, Requeue, Slice, Submit, TaskGroup, Update
+from moorage.model.text.wording import counted
 from moorage.simulator.input.workload import Workload
 from moorage.simulator.simulation import Simulation
 
@@ -26,15 +27,40 @@ def with_recorded_durations(workload: Workload) -> Workload:
     runs = _RecordedRuns(replay)
     replay.listeners.append(runs.on_decisions)
     replay.run()
-    events = [runs.with_durations(event) for event in runs.kept]
-    return replace(workload, events=events, is_recording=False, notes=(*workload.notes, _NOTE))
+    skipped = runs.skipped_jobs()
+    events = [runs.with_durations(event) for event in _without_jobs(runs.kept, skipped, runs.started_jobs)]
+    notes = [_NOTE]
+    if skipped:
+        notes.append(f"Left out: {counted(len(skipped), 'job')} that followed others and ended without starting.")
+    return replace(workload, events=events, is_recording=False, notes=(*workload.notes, *notes))
+
+
+def _without_jobs(events: list[Event], skipped: set[str], started: set[str]) -> Iterator[Event]:
+    """No simulated task fails, so a job that did start now follows the end of the others, whatever their outcome."""
+    inherited: dict[str, list[Dependency]] = {}
+    for event in events:
+        if isinstance(event, Submit) and event.after:
+            after = [each for dependency in event.after for each in inherited.get(dependency.job, [dependency])]
+            if event.id in skipped or event.id in started:
+                after = [Dependency(job, "any") for job in dict.fromkeys(each.job for each in after)]
+            if event.id in skipped:
+                inherited[event.id] = after
+            event = replace(event, after=tuple(after))
+        if _job_of(event) not in skipped:
+            yield event
+
+
+def _job_of(event: Event) -> str | None:
+    return event.id if isinstance(event, Submit) else getattr(event, "job", None)
 
 
 class _RecordedRuns:
     def __init__(self, replay: Simulation) -> None:
         self.kept: list[Event] = []
         """The events that do not follow from the schedule, with a group for each task."""
-        self._engine = replay.engine
+        self.started_jobs: set[str] = set()
+        self._jobs_with_tasks: set[str] = set()
+        self._engine, self._accepted = replay.engine, replay.totals.queue_of
         self._starts: dict[TaskKey, float] = {}
         """When the present attempt of each running task began."""
         self._durations: dict[TaskKey, float] = {}
@@ -44,7 +70,10 @@ class _RecordedRuns:
             event = replace(event, tasks=list(self._named(event)))
         if not self._follows_from_schedule(event):
             self.kept.append(replace(event, at=self._engine.now))
+        for job in filter(None, {_job_of(event), *(each.job for each in decisions if isinstance(each, Drop))}):
+            (self._jobs_with_tasks.add if has_tasks(self._engine, job) else self._jobs_with_tasks.discard)(job)
         for run in self._engine.runs:
+            self.started_jobs.add(run.job)
             key = run.job, run.task
             if run.end is None:
                 self._starts.setdefault(key, run.start)
@@ -53,7 +82,15 @@ class _RecordedRuns:
                 if isinstance(event, End | Finish | Cancel):
                     self._durations[key] = max(0.0, run.end - start)
 
+    def skipped_jobs(self) -> set[str]:
+        """Those that followed others and ended without a start, such as the branch of a pipeline that was not taken."""
+        followers = {event.id for event in self.kept if isinstance(event, Submit) and event.after}
+        return (followers & self._accepted.keys()) - self.started_jobs - self._jobs_with_tasks
+
     def _follows_from_schedule(self, event: Event) -> bool:
+        if isinstance(event, Cancel):
+            # A driver clears away a job that has run to its end.
+            return event.job in self.started_jobs and event.job not in self._jobs_with_tasks
         if isinstance(event, End):
             return (event.job, event.task) in self._starts
         if isinstance(event, Update):

@@ -4,7 +4,18 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from moorage.model.events import Event, Observe, RemoveForeign, RemoveNode, SetForeign, SetNode, Submit, Update
+from moorage.model.events import (
+    Drain,
+    Event,
+    Observe,
+    RemoveForeign,
+    RemoveNode,
+    Resume,
+    SetForeign,
+    SetNode,
+    Submit,
+    Update,
+)
 from moorage.simulator.from_recording import with_recorded_durations
 from moorage.simulator.input.column_options import ColumnOptions
 from moorage.simulator.input.detect import on_nodes, read_cluster, read_input
@@ -43,8 +54,8 @@ def _without_nodes(workload: Workload) -> Workload:
             events.append(replace(event, tasks=[unplaced(group) for group in event.tasks if not group.required_node]))
         elif isinstance(event, Update):
             events.append(replace(event, task=unplaced(event.task)))
-        elif not isinstance(event, SetNode | RemoveNode | SetForeign | RemoveForeign | Observe):
+        elif not isinstance(event, SetNode | RemoveNode | SetForeign | RemoveForeign | Observe | Drain | Resume):
             events.append(event)
-    note = "The workload's own nodes are left out, with their foreign use and the tasks that require them."
+    note = "The workload's own nodes are left out, with their drains, foreign use and the tasks that require them."
     has_nodes = len(events) < len(workload.events)
     return replace(workload, events=events, notes=(*workload.notes, note) if has_nodes else workload.notes)

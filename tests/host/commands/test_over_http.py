@@ -47,6 +47,8 @@ def test_the_pages_and_the_api_know_why_a_gated_job_waits(box):
     held = box.submit("true", hold=True)
     follower = box.submit("true", after=[held])
     assert "on hold" in get(box, f"/jobs/{held}")
+    assert "time limits of what runs" not in get(box, f"/jobs/{held}")
+    assert box.cli("jobs", "--server", box.url, "--limit", 1).stdout.splitlines()[1].split()[3] == "waiting"
     [wait] = json.loads(get(box, f"/api/v1/jobs/{follower}/explanation"))["waits"]
     assert wait["cause"] == {"type": "dependency", "dependencies": [{"job": str(held)}]}
 

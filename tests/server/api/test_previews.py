@@ -1,6 +1,7 @@
 """Previews and dry runs, which ask a copy of the live engine."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
@@ -12,7 +13,7 @@ from moorage.model.views import DryRun
 from moorage.runtime import forked
 from moorage.server.api.client import Remote
 from tests.server.support.harness import TWO_TEAMS, config, gpu_node, job
-from tests.support import moorage
+from tests.support import eventually, moorage
 
 TEAM_A = "resources: {guaranteed: {nvidia.com/gpu: 2}, max: {nvidia.com/gpu: 4}}"
 CUT = TWO_TEAMS.replace(
@@ -65,9 +66,21 @@ def test_a_preview_is_bounded_in_length_and_in_work(empty, monkeypatch):
     assert len(difference.starts) == 2 <= difference.omitted
 
 
-def test_previews_at_once_are_limited(empty, monkeypatch):
-    monkeypatch.setattr(forked, "MAX_FORKS", 0)
-    assert empty.request("/api/v1/previews/config", TWO_TEAMS).status == 429
+def test_previews_at_once_are_limited(empty, monkeypatch, tmp_path):
+    def run_until_told(work, pipe):
+        run_child(lambda: eventually((tmp_path / "go").exists) and work(), pipe)
+
+    def status():
+        return empty.request("/api/v1/previews/config", TWO_TEAMS).status
+
+    run_child = forked._run_child
+    monkeypatch.setattr(forked, "_run_child", run_until_told)
+    with ThreadPoolExecutor(forked.MAX_FORKS + 1) as pool:
+        replies = as_completed([pool.submit(status) for _ in range(forked.MAX_FORKS + 1)])
+        refused = next(replies).result()
+        (tmp_path / "go").touch()
+        assert [refused, *(reply.result() for reply in replies)] == [429, *[200] * forked.MAX_FORKS]
+    assert status() == 200
 
 
 def test_the_command_prints_what_would_happen(busy, tmp_path):

@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from moorage.accounting import lookup
+from moorage.server.api.client import Remote
 from tests.server.support.harness import GPU, TWO_TEAMS, config, gpu_node, job
 from tests.support.browser import assert_readable
 
@@ -164,3 +166,14 @@ def test_an_old_evictions_job_is_found_after_the_engine_has_forgotten_it(busy):
     assert "Cancelled" in busy.request("/jobs/train").body.decode()
     assert busy.get("/api/v1/jobs/train/explanation")["state"] == "failed"
     assert [each["id"] for each in busy.get("/api/v1/jobs?offset=1&limit=2")["items"]] == ["sweep", "train"]
+
+
+def test_a_search_of_a_long_history_goes_on_to_older_jobs(page, busy, monkeypatch):
+    monkeypatch.setattr(lookup, "MAX_SEARCHED", 2)
+    for at, name in enumerate(["train", "later", "sweep"], 200):
+        busy.apply({"type": "cancel", "job": name}, at=at)
+    page.goto(f"{busy.url}/jobs?search=train")
+    expect(page.locator(".empty")).to_contain_text("No recent job matches")
+    page.get_by_role("link", name="Search older jobs").click()
+    expect(page.get_by_role("rowheader")).to_have_text(["train"])
+    assert [each.id for each in Remote(busy.url).jobs(search="team").items] == ["sweep", "later", "train"]

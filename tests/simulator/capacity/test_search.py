@@ -28,3 +28,10 @@ def test_the_search_ends_when_more_nodes_do_not_help():
     search = searched(lambda size: max(10, 50 - size), 5, 1, 20, 100, largest=200_000)
     assert search.fewest is None
     assert max(search.late) <= 400
+
+
+@given(st.integers(50, 120))
+def test_a_large_trace_takes_few_replays(answer):
+    search = searched(lambda size: max(0, 100 + 20 * (answer - size)), 100, 47, 156, 12, largest=10_000)
+    assert search.fewest == answer
+    assert len(search.late) <= 17

@@ -163,6 +163,11 @@ def unstarted_tasks(engine: Engine, running: Mapping[str, int] = {}) -> Iterator
                 yield job.id, job.queue.path, since
 
 
+def has_tasks(engine: Engine, job_id: str) -> bool:
+    job = engine.job(job_id)
+    return bool(job and job.tasks)
+
+
 def are_first_tasks(engine: Engine, job_id: str, names: list[str]) -> bool:
     """Whether these are the job's lowest-numbered tasks, in order, and so the ones that a `Finish` would end."""
     job = engine.job(job_id)

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from http.client import HTTPException
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
@@ -16,10 +16,11 @@ from moorage.model.codec import decoder
 from moorage.model.errors import MoorageError
 from moorage.model.history import Selection, TracePart, TraceQuery, UsageQuery, UsageReport
 from moorage.model.reasons import Explanation
-from moorage.model.views import MAX_PAGE, ConfigPreview, JobReport, Page, QueueView
+from moorage.model.views import MAX_PAGE, ConfigPreview, JobPage, JobReport, Page, QueueView
 from moorage.server.http.settings import is_loopback
 
 T = TypeVar("T")
+P = TypeVar("P", bound=Page[Any])
 TIMEOUT_SECONDS = 90
 
 
@@ -35,11 +36,17 @@ class Remote:
 
     def jobs(self, limit: int = 100, **filters: str | None) -> Page[JobReport]:
         """The newest jobs that match `state`, `outcome`, `queue`, `user` and `search`."""
-        return self._pages("jobs", Page[JobReport], limit, filters)
+        found: Page[JobReport] = Page([], 0, 0)
+        before = None
+        while True:
+            items, last = self._pages("jobs", JobPage, limit - len(found.items), {**filters, "ended_before": before})
+            found, before = Page(found.items + items, found.total + last.total, 0, last.exact), last.searched_since
+            if before is None or len(found.items) >= limit:
+                return found
 
     def queues(self) -> list[QueueView]:
         """Every queue, each after its parent."""
-        return self._pages("queues", Page[QueueView], sys.maxsize, {}).items
+        return self._pages("queues", Page[QueueView], sys.maxsize, {})[0]
 
     def explanation(self, job: str) -> Explanation:
         return self._request(f"jobs/{quote(job, safe='')}/explanation", Explanation)
@@ -58,15 +65,16 @@ class Remote:
     def preview(self, yaml: str, horizon: float) -> ConfigPreview:
         return self._request("previews/config", ConfigPreview, yaml.encode(), horizon=horizon)
 
-    def _pages(self, path: str, kind: type[Page[T]], limit: int, filters: Mapping[str, object]) -> Page[T]:
-        items: list[T] = []
+    def _pages(self, path: str, kind: type[P], limit: int, filters: Mapping[str, object]) -> tuple[list[Any], P]:
+        """The first `limit` items, and the last page that was read."""
+        items: list[Any] = []
         while True:
             page = self._request(
                 path, kind, offset=len(items), limit=min(max(limit - len(items), 1), MAX_PAGE), **filters
             )
             items += page.items
             if not page.items or len(items) >= min(limit, page.total):
-                return Page(items[:limit], page.total, 0, page.exact)
+                return items[:limit], page
 
     def _request(self, path: str, kind: type[T], body: bytes | None = None, /, **query: object) -> T:
         encoded = urlencode({name: value for name, value in query.items() if value is not None})

@@ -69,7 +69,7 @@ async def _serve(operation: Operation, request: web.Request) -> web.StreamRespon
         arguments["body"] = _decode(await read_body(request), types["body"])
     result = await operation.handler(service, **arguments)
     if isinstance(result, Page):
-        result = {"total": result.total, "offset": result.offset, "exact": result.exact, "items": iter(result.items)}
+        result = msgspec.structs.asdict(result) | {"items": iter(result.items)}
     return await service.send_json(request, iter(result) if isinstance(result, list) else result)
 
 

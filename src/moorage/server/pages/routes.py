@@ -20,7 +20,7 @@ from moorage.model.text import sentences
 from moorage.model.text.durations import describe_duration
 from moorage.model.text.usage import format_hours, usage_csv
 from moorage.model.text.wording import counted, natural_key, number_ranges
-from moorage.model.views import NodeView, QueueView
+from moorage.model.views import JobReport, NodeView, QueueView
 from moorage.server.api import params
 from moorage.server.api.queries import QUERY_SERVICE, QueryService
 from moorage.server.http.parameters import read_query
@@ -172,7 +172,8 @@ def _templates() -> "Environment":
         device_kind=wording.device_kind,
         amounts=wording.amounts,
         counted=counted,
-        plain_state=wording.plain_state,
+        plain_state=JobReport.plain_state,
+        awaits_a_person=wording.awaits_a_person,
         state_name=wording.state_name,
         task_counts=wording.task_counts,
         duration=describe_duration,

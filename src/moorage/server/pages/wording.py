@@ -5,6 +5,7 @@ import time
 from msgspec import Struct
 
 from moorage.model.quantity import GPU, MEMORY, VCORE, round_quantity
+from moorage.model.reasons import Cause, Drained, Held
 from moorage.model.resources import Resources
 from moorage.model.text.durations import describe_duration
 from moorage.model.text.periods import format_moment
@@ -62,13 +63,9 @@ def amounts(resources: Resources) -> str:
     )
 
 
-def plain_state(job: JobReport) -> str:
-    """What people call it: a job whose tasks all wait is waiting, even if it has run before."""
-    if job.outcome:
-        return job.outcome
-    if job.waiting and not job.running:
-        return "waiting"
-    return "finished" if job.state in ("completing", "completed") else job.state
+def awaits_a_person(cause: Cause) -> bool:
+    """Whether the wait lasts until a release or a resume, whatever the time limits of what runs."""
+    return isinstance(cause, Held) or (isinstance(cause, Drained) and not cause.blocker)
 
 
 def state_name(state: str) -> str:

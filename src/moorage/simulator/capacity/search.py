@@ -34,8 +34,12 @@ class Search:
     def run(self, low: float, high: float, exhaustive_up_to: float) -> None:
         """The answer is expected between `low` and `high`."""
         low, high = max(low, 1), min(max(high, low, 1), self._largest)
-        grid = (low * (high / low) ** (step / (_GRID - 1)) for step in range(_GRID))
-        self._try(ceil(round(size, 6)) for size in (low / 2, *grid))
+        if low > exhaustive_up_to:
+            # Each replay is long, so none is spent on the ends of the curve.
+            grid = [low * (high / low) ** (step / (_BATCH + 1)) for step in range(1, _BATCH + 1)]
+        else:
+            grid = [low / 2, *(low * (high / low) ** (step / (_GRID - 1)) for step in range(_GRID))]
+        self._try(ceil(round(size, 6)) for size in grid)
         self._grow()
         if self.fewest is None:
             return

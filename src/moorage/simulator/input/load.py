@@ -1,14 +1,15 @@
 """More or less demand of the same kind: jobs are repeated or left out, and keep their times."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from moorage.model.errors import MoorageError
-from moorage.model.events import Cancel, End, Event, Finish, Requeue, Submit, Update
+from moorage.model.events import Cancel, Dependency, End, Event, Finish, Requeue, Submit, Update, UpdateJob
 from moorage.simulator.input.workload import Workload, unplaced
 
 if TYPE_CHECKING:
@@ -59,19 +60,36 @@ def _unused(name: str, taken: Container[str]) -> str:
     return name
 
 
-def _for_each_copy(event: Event, copies: dict[str, list[str]]) -> Iterable[Event]:
-    if isinstance(event, Submit):
-        waiting = list(map(unplaced, event.tasks))
-        return (event if name == event.id else replace(event, id=name, tasks=waiting) for name in copies[event.id])
-    if isinstance(event, End | Requeue):
-        number = event.task.removeprefix(event.job)
-        return (
-            replace(event, job=name, task=event.task if number == event.task else name + number)
-            for name in copies.get(event.job, ())
-        )
-    if isinstance(event, Cancel | Finish | Update):
-        return (replace(event, job=name) for name in copies.get(event.job, ()))
-    return [event]
+def _for_each_copy(event: Event, copies: dict[str, list[str]]) -> Iterator[Event]:
+    if not isinstance(event, Submit | End | Requeue | Cancel | Finish | Update | UpdateJob):
+        yield event
+        return
+    job = event.id if isinstance(event, Submit) else event.job
+    for number, name in enumerate(copies.get(job, ())):
+        renamed = partial(_task_name, job, name)
+        if isinstance(event, Submit):
+            tasks = [replace(unplaced(group), name=group.name and renamed(group.name)) for group in event.tasks]
+            after = tuple(_dependencies(event.after, number, copies))
+            yield replace(event, id=name, tasks=tasks if number else event.tasks, after=after)
+        elif isinstance(event, End | Requeue):
+            yield replace(event, job=name, task=renamed(event.task))
+        elif isinstance(event, Update):
+            yield replace(event, job=name, task=replace(event.task, name=event.task.name and renamed(event.task.name)))
+        elif isinstance(event, UpdateJob):
+            yield replace(event, job=name, tasks=tuple(map(renamed, event.tasks)))
+        else:
+            yield replace(event, job=name)
+
+
+def _task_name(job: str, copy: str, task: str) -> str:
+    return copy + task.removeprefix(job) if task.startswith(f"{job}-") else task
+
+
+def _dependencies(after: Iterable[Dependency], number: int, copies: dict[str, list[str]]) -> Iterator[Dependency]:
+    """A copy follows the like copy of the earlier job, or else its last. It does not wait for one that is left out."""
+    for dependency in after:
+        if earlier := copies.get(dependency.job, [dependency.job]):
+            yield replace(dependency, job=earlier[min(number, len(earlier) - 1)])
 
 
 def _note(load: float, before: int, after: int) -> str:
