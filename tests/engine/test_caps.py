@@ -32,6 +32,8 @@ CACHES = (
     "loop.candidates.MAX_OPEN_NODES",
     "loop.round.MIN_CANDIDATES_GENERALISED",
     "pending.class_index.MAX_TESTED",
+    "pending.class_index.MAX_LAZY_SLOTS",
+    "pending.class_index._SLOTS_BETWEEN_INDEXES",
     "pending.class_index.MIN_RECYCLED",
     "pending.class_order.MAX_COMPARED",
     "pending.class_order.MAX_UNPLACED_SLOT",

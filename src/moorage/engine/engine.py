@@ -145,6 +145,7 @@ class Engine:
             if isinstance(queue.order, UserFair):
                 for user, past in event.usage.get(name, {}).items():
                     queue.order.restore(user, past, event.at, self.now)
+                partition.pending.rerank_users(queue)
             if name in event.over_quota_since:
                 partition.over_quota[queue] = event.over_quota_since[name]
         for partition in self.partitions.values():

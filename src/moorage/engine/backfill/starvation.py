@@ -5,12 +5,15 @@ falling below the holder's, can take its nodes again and again. So once a day th
 ahead of everything pending. One unit a day costs priorities and fair shares little, and bounds every wait.
 """
 
+from operator import attrgetter
+
 from moorage.engine.backfill.feasibility import is_feasible
 from moorage.engine.gangs.lifecycle import degraded_in_order
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import Unit
 
 DAY = 24 * 3600.0
+_wait_order = attrgetter("since", "number")
 
 
 def units_ahead_of_all(partition: Partition) -> list[Unit]:
@@ -25,10 +28,14 @@ def units_ahead_of_all(partition: Partition) -> list[Unit]:
 
 def longest_waiting(partition: Partition, midnight: float) -> Unit | None:
     """Of the units that could start and had waited a day by then."""
-    oldest: list[tuple[tuple[float, int, int], Unit]] = []
-    for pending_class in partition.pending.classes():
-        latest = midnight - max(DAY, pending_class.leaf.queue.order.reserve_after)
-        units = [unit for *_, each in pending_class.entries() for unit in each.units if unit.since <= latest]
-        if units:
-            oldest.append(min(((unit.since, unit.job.serial, unit.number), unit) for unit in units))
-    return next((unit for _, unit in sorted(oldest) if is_feasible(partition, unit)), None)
+    oldest: Unit | None = None
+    for job in partition.jobs.values():
+        # Jobs are in the order of submission, and no wait begins before that.
+        if job.submitted > midnight - DAY or (oldest and job.submitted >= oldest.since):
+            break
+        latest = midnight - max(DAY, job.queue.order.reserve_after)
+        firsts = (min(each.units, key=_wait_order) for each in job.entries_by_class.values())
+        for unit in sorted(firsts, key=_wait_order):
+            if unit.since <= latest and not (oldest and oldest.since <= unit.since) and is_feasible(partition, unit):
+                oldest = unit
+    return oldest

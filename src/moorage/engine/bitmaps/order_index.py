@@ -123,10 +123,10 @@ class GroupOrder(Generic[G]):
         if (slots := self.groups.get(group)) is None:
             slots = self.groups[group] = SlotSet()
         slots.add(slot)
-        if self._index:
+        if self._index and group in self._keys:
+            self._index.add(self._keys[group], one_slot(slot))
+        elif self._index:
             self._unindexed[group] = None
-            if group in self._keys:
-                self._index.add(self._keys[group], one_slot(slot))
 
     def remove(self, group: G, slot: int) -> None:
         slots = self.groups[group]
@@ -143,18 +143,21 @@ class GroupOrder(Generic[G]):
         if self._index and group in self.groups:
             self._unindexed[group] = None
 
-    def reorder_all(self) -> None:
-        self._index, self._keys, self._unindexed = None, {}, {}
-
     def is_indexed_at(self, group: G, key_of: Callable[[G], Any]) -> bool:
         """Whether `lowest` has used the group's present key."""
         return self._index is None or self._keys[group] == key_of(group)
 
     def lowest(self, candidates: Bitmap, key_of: Callable[[G], Any]) -> Bitmap:
         """The candidates in the groups that have the lowest key."""
+        if self._unindexed or (self._index is None and len(self.groups) > MAX_UNINDEXED_GROUPS):
+            self.catch_up(key_of)
+        return self._index.lowest(candidates) if self._index else self._lowest_of_few(candidates, key_of)
+
+    def catch_up(self, key_of: Callable[[G], Any]) -> None:
+        """Index the groups that are new or reordered. `lowest` does so too, but for all of them at once."""
         if self._index is None:
             if len(self.groups) <= MAX_UNINDEXED_GROUPS:
-                return self._lowest_of_few(candidates, key_of)
+                return
             self._index, self._unindexed = OrderIndex(), dict.fromkeys(self.groups)
         for group in self._unindexed:
             if (key := key_of(group)) != self._keys.get(group):
@@ -163,7 +166,6 @@ class GroupOrder(Generic[G]):
                 self._index.add(key, self.groups[group])
                 self._keys[group] = key
         self._unindexed.clear()
-        return self._index.lowest(candidates)
 
     def _lowest_of_few(self, candidates: Bitmap, key_of: Callable[[G], Any]) -> Bitmap:
         if len(self.groups) == 1:

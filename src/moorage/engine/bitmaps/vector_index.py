@@ -70,7 +70,7 @@ class VectorIndex(Generic[T]):
     def add(self, slot: int) -> None:
         self._filled.append(slot)
         if len(self._filled) >= SEGMENT_SLOTS:
-            self._catch_up()
+            self.catch_up()
             self._filled, self._in_segments, self._answers = [], 0, {}
 
     def fitting(self, budget: Vector, types: Types = ALL) -> Bitmap:
@@ -93,7 +93,7 @@ class VectorIndex(Generic[T]):
 
     def at_least(self, need: Vector) -> Bitmap:
         """The items that need at least this much of each type."""
-        self._catch_up()
+        self.catch_up()
         least, found = Demand(need), 0
         lanes = [(shift, amount) for shift in range(0, need.bit_length(), WIDTH) if (amount := need >> shift & LANE)]
         for segment in reversed(self._segments):
@@ -108,7 +108,7 @@ class VectorIndex(Generic[T]):
         return found
 
     def _search(self, budget: Vector, types: Types) -> Bitmap:
-        self._catch_up()
+        self.catch_up()
         free, found = at_least_zero(budget), 0
         lanes = [(shift, free >> shift & LANE) for shift in self._shifts if types >> shift & GUARD]
         for segment in reversed(self._segments):
@@ -123,7 +123,7 @@ class VectorIndex(Generic[T]):
             found = found << SEGMENT_SLOTS | fitting
         return found
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         segments = self._segments
         for slot in self._filled[self._in_segments :]:
             if (item := self._items[slot]) is not None:

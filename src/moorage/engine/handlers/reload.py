@@ -40,6 +40,7 @@ def reload(partition: Partition, policy: PartitionPolicy) -> None:
         elif old.preemption != policy.preemption or queue.parent in changed or rules != _classing_rules(queue):
             changed[queue] = None
         if queue.order is not order:
+            partition.pending.rerank_users(queue)
             for job in filter(None, map(queue.jobs.get, queue.running_job_ids)):
                 queue.order.charge(job.user, job.used, partition.now)
         for job in () if queue.policy.is_leaf else list(queue.jobs.values()):

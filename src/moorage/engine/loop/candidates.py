@@ -8,7 +8,9 @@ from moorage.engine.backfill.feasibility import Feasibility
 from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.class_index import smallest_member
+from moorage.engine.pending.class_traits import (
+    smallest_member,
+)
 from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.node import Node
 from moorage.engine.state.queues import Queue

@@ -1,13 +1,20 @@
 """What one failure says about other classes, so that thousands of unlike ones are ruled out by a few visits."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.class_index import member_count, smallest_member, total_need
+from moorage.engine.pending.class_traits import (
+    by_constraints,
+    by_rights,
+    by_shape,
+    member_count,
+    smallest_member,
+    total_need,
+)
 from moorage.engine.pending.classes import PendingClass
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
@@ -19,19 +26,6 @@ if TYPE_CHECKING:
     from moorage.engine.preemption.preempt import NoVictims
 
 
-def _by_shape(pending_class: PendingClass) -> Iterable[Hashable]:
-    return (pending_class.shape,)
-
-
-def _by_constraints(pending_class: PendingClass) -> Iterable[Hashable]:
-    shape = pending_class.shape
-    return (frozenset([member.constraints for member in shape.members or (shape,)]),)
-
-
-def _by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
-    return ((pending_class.leaf, pending_class.preemption_key, pending_class.shape.pool),)
-
-
 def tasks_without_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
     """If no node has enough free for the task, whatever else they lack: the classes of its pool that need no less."""
     index, pool = partition.pending.index, partition.node_set.pool_of(shape)
@@ -41,7 +35,7 @@ def tasks_without_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bi
 
 
 def with_same_shape(partition: Partition, shape: Shape) -> Bitmap:
-    return partition.pending.index.grouping(_by_shape)[shape]
+    return partition.pending.index.grouping(by_shape)[shape]
 
 
 def kept_out_by_a_rule(partition: Partition, pending_class: PendingClass, wanted: Bitmap) -> tuple[Bitmap, Bitmap]:
@@ -93,11 +87,11 @@ def without_victims(
         if failure.task_at_most:
             alike &= index.column(smallest_member).fitting(*failure.task_at_most)
             alike &= ~index.column(member_count).at_least(2)
-        (constraints,) = _by_constraints(pending_class)
-        failing |= alike & index.grouping(_by_constraints)[constraints]
+        (constraints,) = by_constraints(pending_class)
+        failing |= alike & index.grouping(by_constraints)[constraints]
     if failing:
-        (rights,) = _by_rights(pending_class)
-        failing &= index.grouping(_by_rights)[rights]
+        (rights,) = by_rights(pending_class)
+        failing &= index.grouping(by_rights)[rights]
     return (
         failing if failure.any_priority or not failing else failing & index.of_priority_at_most(pending_class.priority)
     )

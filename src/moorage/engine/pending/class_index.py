@@ -4,54 +4,34 @@ Each class has a slot. Any set of classes is then one integer, and "which of the
 first?" takes a few operations on integers, however many classes wait and however unlike they are.
 """
 
-from collections.abc import Callable, Hashable, Iterable
-from functools import reduce
 from math import inf
 
 from moorage.engine.bitmaps.slots import Bitmap, Grouping, slots_in
-from moorage.engine.bitmaps.vector_index import SEGMENT_SLOTS, VectorIndex
+from moorage.engine.bitmaps.vector_index import VectorIndex
 from moorage.engine.pending.class_order import ClassOrder
+from moorage.engine.pending.class_traits import (
+    COLUMNS,
+    GROUPINGS,
+    NO_LIMIT,
+    Column,
+    Keys,
+    by_quota,
+    priority_above_lowest,
+    total_need,
+    whole_seconds,
+)
 from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.pending.node_pools import NodePools
 from moorage.engine.pending.rule_index import RuleIndex
 from moorage.engine.state.quota import Quota
-from moorage.engine.vectors import Demand, Vector, smaller_of
+from moorage.engine.vectors import Vector
 
-Column = Callable[[PendingClass], Demand]
-Keys = Callable[[PendingClass], Iterable[Hashable]]
-
+MAX_LAZY_SLOTS = 24_000
+"""Columns and groupings are made at their first use, until there are so many classes that this would be a long step."""
+_SLOTS_BETWEEN_INDEXES = 256
 MIN_RECYCLED = 32
 MAX_TESTED = 8
 """So few classes are tested one by one."""
-_NO_LIMIT = 2**60
-
-
-def smallest_member(pending_class: PendingClass) -> Demand:
-    """No node without this much free is of any use to the class."""
-    members = pending_class.shape.members
-    if len(members) < 2:
-        return next(iter(members), pending_class.shape)
-    return Demand(reduce(smaller_of, [member.need for member in members]))
-
-
-def total_need(pending_class: PendingClass) -> Demand:
-    return pending_class.shape
-
-
-def member_count(pending_class: PendingClass) -> Demand:
-    return Demand(pending_class.shape.count)
-
-
-def _whole_seconds(pending_class: PendingClass) -> Demand:
-    return Demand(int(min(pending_class.time_limit, _NO_LIMIT)))
-
-
-def _priority(pending_class: PendingClass) -> Demand:
-    return Demand(pending_class.priority + 2**31)
-
-
-def _quotas(pending_class: PendingClass) -> Iterable[Hashable]:
-    return pending_class.quotas
 
 
 class ClassIndex:
@@ -65,7 +45,7 @@ class ClassIndex:
         self.order = ClassOrder(root, self.classes)
         self.pools = NodePools()
         self.rules = RuleIndex()
-        self.by_quota = Grouping(_quotas)
+        self.by_quota = Grouping(by_quota)
 
         self.has_grown = False
         """Set when a class is added or gains a right. The reader clears it."""
@@ -78,7 +58,7 @@ class ClassIndex:
         self._free: list[int] = []
         self._vacated: list[int] = []
         self._columns: dict[Column, VectorIndex[PendingClass]] = {}
-        self._groupings: dict[Keys, Grouping[PendingClass]] = {_quotas: self.by_quota}
+        self._groupings: dict[Keys, Grouping[PendingClass]] = {by_quota: self.by_quota}
 
     def add(self, pending_class: PendingClass, now: float) -> None:
         slot = pending_class.slot = self._take_slot()
@@ -93,8 +73,8 @@ class ClassIndex:
             grouping.add(slot, pending_class)
         for column in self._columns.values():
             column.add(slot)
-        if slot == SEGMENT_SLOTS:  # From here on, making it at its first use would be a long step.
-            self.column(total_need)
+        if slot >= MAX_LAZY_SLOTS and not slot % _SLOTS_BETWEEN_INDEXES:
+            self._make_one_more_index()
 
     def set_flags(self, pending_class: PendingClass) -> None:
         """Flags are only ever gained."""
@@ -181,14 +161,20 @@ class ClassIndex:
 
     def maybe_ending_within(self, seconds: float) -> Bitmap:
         """At least the classes whose time limit is no longer than this. The margin covers the rounding of times."""
-        return self.column(_whole_seconds).fitting(int(seconds + 0.001)) if 0 <= seconds < inf else 0
+        return self.column(whole_seconds).fitting(int(seconds + 0.001)) if 0 <= seconds < inf else 0
 
     def lasting_at_least(self, seconds: float) -> Bitmap:
         """Only classes whose time limit is at least this long."""
-        return self.column(_whole_seconds).at_least(int(-(-min(seconds, _NO_LIMIT) // 1)))
+        return self.column(whole_seconds).at_least(int(-(-min(seconds, NO_LIMIT) // 1)))
 
     def of_priority_at_most(self, priority: int) -> Bitmap:
-        return self.column(_priority).fitting(priority + 2**31)
+        return self.column(priority_above_lowest).fitting(priority + 2**31)
+
+    def _make_one_more_index(self) -> None:
+        if column := next((each for each in COLUMNS if each not in self._columns), None):
+            self.column(column).catch_up()
+        elif keys := next((each for each in GROUPINGS if each not in self._groupings), None):
+            self.grouping(keys)
 
     def _note_change(self, pending_class: PendingClass) -> None:
         for quota in pending_class.quotas:

@@ -1,5 +1,6 @@
 """The first class in scheduling order among any bitmap of indexed classes."""
 
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -7,6 +8,7 @@ from moorage.engine.bitmaps.order_index import GroupOrder
 from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.pending.leaf_order import LeafOrder
+from moorage.engine.state.job_orders import Responsive
 
 MAX_COMPARED = 3
 """So few candidates are compared one by one."""
@@ -39,6 +41,8 @@ class ClassOrder:
         leaf.slots.add(slot)
         if pending_class.user:
             leaf.users.add(pending_class.user, slot)
+            if slot >= MAX_UNPLACED_SLOT:
+                leaf.users.catch_up(partial(parent.queue.order.user_key, now=now))
         if slot < MAX_UNPLACED_SLOT:
             leaf.misplaced |= 1 << slot
         else:
@@ -74,12 +78,16 @@ class ClassOrder:
         if leaf := self._leaves.get(queue_heap):
             leaf.users.reorder(user)
 
+    def reorder_users(self, queue_heap: QueueHeap) -> None:
+        """The history of all the leaf's users has been replaced."""
+        for user in self._leaves[queue_heap].users.groups if queue_heap in self._leaves else ():
+            self.reorder_user(queue_heap, user)
+
     def reorder_all(self) -> None:
         """The measure of every share has changed."""
-        for leaf in self._leaves.values():
-            if leaf.users.groups:
+        for queue_heap, leaf in self._leaves.items():
+            if isinstance(queue_heap.queue.order, Responsive):
                 leaf.misplaced = leaf.slots.bitmap()
-                leaf.users.reorder_all()
 
     def first(self, candidates: Bitmap, now: float) -> PendingClass:
         """There must be a candidate."""

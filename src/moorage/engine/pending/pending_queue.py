@@ -146,9 +146,14 @@ class PendingQueue:
         self.index.order.reorder_all()
         for queue, queue_heap in self.heaps.items():
             self._moved[queue_heap] = None
-            if queue.order.follows_usage:
+            if queue.order.follows_usage or queue.tracks_usage:
                 for job in filter(None, map(queue.jobs.get, queue.running_job_ids)):
                     self.rerank(job)
+
+    def rerank_users(self, queue: Queue) -> None:
+        """The leaf's order has lost or regained what it knew of its users."""
+        if queue in self.heaps:
+            self.index.order.reorder_users(self.heaps[queue])
 
     def reconfigure(self, preemption: bool, changed_leaves: Iterable[Queue]) -> None:
         """Follow a reload. The jobs of the changed leaves must be refiled before anything is scheduled."""

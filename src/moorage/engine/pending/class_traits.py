@@ -1,0 +1,68 @@
+"""What the class index can be asked about: a column has an amount for each class, and a grouping has keys."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import reduce
+
+from moorage.engine.pending.classes import PendingClass
+from moorage.engine.vectors import Demand, smaller_of
+
+Column = Callable[[PendingClass], Demand]
+Keys = Callable[[PendingClass], Iterable[Hashable]]
+
+NO_LIMIT = 2**60
+COUNTER_DIGITS = 10
+"""Of the counters with which `loop/gang_capacity.py` counts each gang's places."""
+
+
+def smallest_member(pending_class: PendingClass) -> Demand:
+    """No node without this much free is of any use to the class."""
+    members = pending_class.shape.members
+    if len(members) < 2:
+        return next(iter(members), pending_class.shape)
+    return Demand(reduce(smaller_of, [member.need for member in members]))
+
+
+def total_need(pending_class: PendingClass) -> Demand:
+    return pending_class.shape
+
+
+def member_count(pending_class: PendingClass) -> Demand:
+    return Demand(pending_class.shape.count)
+
+
+def whole_seconds(pending_class: PendingClass) -> Demand:
+    return Demand(int(min(pending_class.time_limit, NO_LIMIT)))
+
+
+def priority_above_lowest(pending_class: PendingClass) -> Demand:
+    return Demand(pending_class.priority + 2**31)
+
+
+def by_quota(pending_class: PendingClass) -> Iterable[Hashable]:
+    return pending_class.quotas
+
+
+def by_shape(pending_class: PendingClass) -> Iterable[Hashable]:
+    return (pending_class.shape,)
+
+
+def by_constraints(pending_class: PendingClass) -> Iterable[Hashable]:
+    shape = pending_class.shape
+    return (frozenset([member.constraints for member in shape.members or (shape,)]),)
+
+
+def by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
+    return ((pending_class.leaf, pending_class.preemption_key, pending_class.shape.pool),)
+
+
+def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
+    """The digits that are set in its counter at the start, and its required label."""
+    shape = pending_class.shape
+    if len(shape.members) != 1:
+        return ()
+    start = max(0, (1 << COUNTER_DIGITS) - shape.count)
+    return {*(digit for digit in range(COUNTER_DIGITS) if start >> digit & 1), ("same", None), ("same", shape.same)}
+
+
+COLUMNS: tuple[Column, ...] = smallest_member, total_need, whole_seconds, priority_above_lowest, member_count
+GROUPINGS: tuple[Keys, ...] = by_shape, by_constraints, by_rights, by_gang_size
