@@ -54,9 +54,7 @@ def main(given: Given, arguments: list[str]) -> int:
 def _act(verb: str, words: list[str]) -> int:
     outlast_own_job()
     status, act = 0, {"release": client().release, "requeue": client().requeue}.get(verb, client().hold)
-    for job, tasks in read_targets(
-        ",".join(word.rpartition("=")[2] if word.lower().startswith("jobid=") else word for word in words)
-    ):
+    for job, tasks in read_targets(",".join(words).lower().replace("jobid=", "")):
         try:
             act(job, tasks)
         except MoorageError as error:
