@@ -18,7 +18,7 @@ _deadline = attrgetter("deadline")
 
 
 def availability(shape: Shape, node: Node, beside: NodeShare = NO_SHARE) -> Availability | None:
-    """Of capacity and devices for one more task, beside those that the same holder has reserved there."""
+    """When the node has capacity and devices for one more task, beside those that the same holder has reserved."""
     cache, key = (node.cache or node.cached()).availability, (shape, beside)
     return cache[key] if key in cache else cache.put(key, _look_ahead(shape, node, beside))
 

@@ -31,14 +31,14 @@ class Reservations:
         self._feasibility = feasibility
         self.nodes = NodeReservations(partition, binding)
         self._ahead_of_all: list[Unit] = []
-        """Those that have yet to reserve their nodes."""
+        """The units that go before all pending classes and have yet to reserve their nodes."""
         self._plans: dict[tuple[float, float | None], Plan] = {}
         self.settled: Bitmap = 0
         """Classes that have had their turn to reserve nodes, or will get none."""
         self._unconsidered: tuple[Bitmap, Rank] = 0, []
         """Classes that were behind the latest unit in hand, and the rank of their first. Starts only move them back."""
         self._pools: dict[QueueHeap, list[dict[Node, None]]] = {}
-        """Those of each leaf's holders."""
+        """The pools of each leaf's holders."""
         self._for_refused: dict[Quota, QuotaReservation] = {}
         self._for_nodes: dict[Quota, QuotaReservation] = {}
 

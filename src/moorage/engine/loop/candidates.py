@@ -44,7 +44,7 @@ class Candidates:
         self.no_node: Bitmap = 0
         """An inter-task rule of theirs closes every node, whatever is free."""
         self.barred: Bitmap = 0
-        """Of those with no room, the ones that another task's anti-affinity may keep out."""
+        """The classes with no room that another task's anti-affinity may keep out."""
         self.no_member_fits: Bitmap = 0
         """Gangs with a timeout of which not even one member could start."""
         self.behind_timeout: Bitmap = 0
@@ -60,7 +60,7 @@ class Candidates:
         self._members = index.column(smallest_member)
 
         self.startable: Bitmap = 0
-        """Those of the latest candidates that may start without preempting."""
+        """The latest candidates that may start without preempting."""
 
     def find(self, reserved: ReservedNodes, passed: Bitmap, held: Bitmap) -> Bitmap:
         """The classes that may start, preempt or begin a timeout, but for those that this round has stopped."""
@@ -148,7 +148,7 @@ class Candidates:
         return self._members.fitting(free)
 
     def fitting_on(self, node: Node, reserved: ReservedNodes, parts: int = 1) -> Bitmap:
-        """Those of which so many members may fit on a node, beside what is withheld from tasks that end too late."""
+        """The classes of which so many members may fit on a node, beside what is withheld from tasks that end late."""
         fitting = self._members.fitting(node.free if parts == 1 else _divided(node.free, parts))
         if fitting and node in reserved:
             reservation = reserved[node]

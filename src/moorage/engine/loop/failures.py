@@ -61,7 +61,7 @@ def kept_out_by_a_rule(partition: Partition, pending_class: PendingClass, wanted
 
 
 def _single_rules(rules: Constraints) -> Iterator[tuple[Hashable, Constraints]]:
-    """Those that do not depend on who asks, each with its key in the rule index."""
+    """The rules that do not depend on who asks, each with its key in the rule index."""
     for peers in rules.anti_affinity:
         yield ("avoids", peers), Constraints(nodes=rules.nodes, anti_affinity=(peers,))
     for port in rules.ports:

@@ -33,11 +33,11 @@ class VictimWatch:
         self._partition = partition
         self._fitting = fitting
         self._unguarded: Bitmap = 0
-        """Those that may evict in their own queue or whatever is guaranteed, so that every victim counts."""
+        """The classes that may evict in their own queue or whatever is guaranteed, so that every victim counts."""
         self._used: dict[Queue, Vector] = {}
         """For each queue with a guarantee, its usage when the last round ended, or less if a class failed at less."""
         self._queues: dict[Queue, None] = {}
-        """Those whose usage has changed since."""
+        """The queues whose usage has changed since."""
         self._nodes = 0
         """A bitmap of the nodes that have changed since."""
         self._helped: Bitmap | None = 0
@@ -118,7 +118,7 @@ class VictimWatch:
         return helped
 
     def _helped_by(self, node: Node, base: Plan, is_guarded: bool) -> Bitmap:
-        """Those that would fit there without the victims that their priority reaches. Fences are ignored."""
+        """The classes that would fit on the node without the victims within their priority. Fences are ignored."""
         holdings = self._partition.victims.holdings.get(node, {}).values()
         steps: list[tuple[int, Vector, Queue | None]] = []
         for holding in holdings:

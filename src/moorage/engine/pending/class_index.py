@@ -149,7 +149,7 @@ class ClassIndex:
         return self._groupings[keys]
 
     def exceeding(self, among: Bitmap, budget: Vector, types: int) -> Bitmap:
-        """Those whose total need is above `budget` in any of these types."""
+        """The classes whose total need is above `budget` in any of these types."""
         if among.bit_count() > MAX_TESTED:
             return among & ~self.column(total_need).fitting(budget, types)
         found = 0

@@ -107,7 +107,7 @@ class PendingClass:
         "user",
     )
     key: SortKey
-    """That of its first job."""
+    """The key of its first job."""
     time_limit: float
     """Infinite if it has none."""
     user: str
@@ -310,7 +310,7 @@ class QueueHeap(Ranked):
 
 
 def _owner_of(entry: SortKey) -> QueueHeap | PendingClass:
-    """Of an entry in a queue's heap."""
+    """The queue or class that an entry in a queue's heap stands for."""
     item = entry[3]
     owner: QueueHeap | PendingClass = item if type(item) is QueueHeap else item.pending_class
     return owner

@@ -18,7 +18,7 @@ from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import Spread
 
 MAX_NODES_ASKED = 20_000
-"""By the depth-first search, beyond a few passes over the nodes and members. About 0.1 s."""
+"""The budget of the depth-first search, beyond a few passes over the nodes and members. About 0.1 s."""
 
 Members = dict[Shape, list[Task]]
 

@@ -30,9 +30,9 @@ class VictimIndex:
         """In the order of names, which is that of the bits in a bitmap of nodes."""
         self.bits: dict[Node, int] = {}
         self.shielding_types: Types = 0
-        """Those of gang members whose end could leave the rest of their gang less protected."""
+        """The resource types of gang members whose end could leave the rest of their gang less protected."""
         self.changed_leaves: dict[Queue, None] = {}
-        """Those in which `catch_up` has seen a task come or go."""
+        """The leaves in which `catch_up` has seen a task come or go."""
         self._node_set = node_set
         self._change_seq = -1
         self._victims: dict[Task | Gang, Victim] = {}

@@ -76,7 +76,7 @@ class JobReader(Struct, frozen=True, gc=False):
 
     @property
     def priority(self) -> int | None:
-        """That of its highest waiting task."""
+        """The highest priority among its waiting tasks."""
         return self.record.priority if isinstance(self.record, Job) else None
 
     @property
@@ -84,7 +84,7 @@ class JobReader(Struct, frozen=True, gc=False):
         return list(self.record.log)
 
     def tasks(self) -> list[TaskReader]:
-        """Those that have not ended."""
+        """The tasks that have not ended."""
         return list(map(TaskReader, self.record.tasks.values())) if isinstance(self.record, Job) else []
 
     def placeholders(self) -> list[Placeholders]:

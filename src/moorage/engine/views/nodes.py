@@ -58,7 +58,7 @@ class NodeReader(Struct, frozen=True, gc=False):
 
     @property
     def used(self) -> Resources:
-        """By our tasks."""
+        """What Moorage's own tasks use."""
         return self.partition.lanes.unpack(used_vector(self.partition, self.record))
 
     @property

@@ -24,7 +24,7 @@ _unpack = lru_cache(maxsize=1024)(Lanes.unpack)
 
 
 class PartitionReader:
-    """It keeps the sums that it has made, so make a new one for each request."""
+    """A reader caches its sums, so make a new one for each request."""
 
     def __init__(self, partition: Partition) -> None:
         self.record = partition
@@ -84,7 +84,7 @@ class PartitionReader:
         return None if job is None else JobReader(self.record, job)
 
     def job_states(self, past: bool = False) -> Counter[JobState]:
-        """Of the live jobs, or of the past ones."""
+        """How many of the live jobs, or of the past ones, are in each state."""
         return Counter(map(attrgetter("state"), (self.record.past if past else self.record.jobs).values()))
 
     @property
@@ -142,5 +142,5 @@ def read_partitions(engine: Engine) -> list[PartitionReader]:
 
 
 def admitted_jobs(engine: Engine) -> int:
-    """Those that have started and still have tasks."""
+    """How many jobs have started and still have tasks."""
     return sum([partition.tree.root.running_jobs for partition in engine.partitions.values()])

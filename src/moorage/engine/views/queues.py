@@ -37,7 +37,7 @@ class QueueReader(Struct, frozen=True, gc=False):
 
     @property
     def managed(self) -> bool:
-        """It is in the configuration, and was not made by a placement rule."""
+        """Whether the queue is in the configuration, and was not made by a placement rule."""
         return self.record.managed
 
     @property
@@ -46,7 +46,7 @@ class QueueReader(Struct, frozen=True, gc=False):
 
     @property
     def priority(self) -> int | None:
-        """That of its highest waiting task, with the offsets and fences applied."""
+        """The highest priority among its waiting tasks, with the offsets and fences applied."""
         if self.record.parent is None:
             return max((each for child in self.children() if (each := child.priority) is not None), default=None)
         queue_heap = self.partition.pending.heaps.get(self.record)
@@ -59,7 +59,7 @@ class QueueReader(Struct, frozen=True, gc=False):
         return [QueueReader(self.partition, queue) for queue in self.record.path_to_root]
 
     def walk(self) -> Iterator["QueueReader"]:
-        """It and those below it, each after its parent."""
+        """This queue and those below it, each after its parent."""
         return (QueueReader(self.partition, queue) for queue in self.record.walk())
 
     def walk_by_name(self) -> Iterator["QueueReader"]:

@@ -13,7 +13,7 @@ STARTED = (RUNNING, TERMINATING)
 
 class TaskReader(Struct, frozen=True, gc=False):
     record: Task
-    """For `views` alone, as in every reader."""
+    """The engine's own record. As in every reader, only `views` may use it."""
 
     @property
     def state(self) -> TaskState:
