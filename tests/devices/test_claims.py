@@ -30,29 +30,29 @@ class World(PlainWorld):
         return run
 
 
-def random_case(chance):
+def random_case(rng):
     devices = [
         Device(
             f"d{number}",
-            chance.choice([GPU, GPU, NIC]),
-            chance.choice([(0,), (1,), (2,), ()]),
-            healthy=chance.random() < 0.95,
-            pcie=(f"root{chance.randrange(3)}",),
-            claimable=chance.random() < 0.9,
-            traits=tuple(trait for trait in "ab" if chance.random() < 0.7),
-            attributes=tuple((name, value) for name in "xy" for value in chance.sample("12", chance.randrange(3))),
+            rng.choice([GPU, GPU, NIC]),
+            rng.choice([(0,), (1,), (2,), ()]),
+            healthy=rng.random() < 0.95,
+            pcie=(f"root{rng.randrange(3)}",),
+            claimable=rng.random() < 0.9,
+            traits=tuple(trait for trait in "ab" if rng.random() < 0.7),
+            attributes=tuple((name, value) for name in "xy" for value in rng.sample("12", rng.randrange(3))),
         )
-        for number in range(chance.randint(3, 8))
+        for number in range(rng.randint(3, 8))
     ]
     needs = [
-        ClaimRequest(chance.choice([GPU, GPU, NIC]), chance.randint(1, 2), chance.choice(["a", "b", None]))
-        for _ in range(chance.randint(1, 3))
+        ClaimRequest(rng.choice([GPU, GPU, NIC]), rng.randint(1, 2), rng.choice(["a", "b", None]))
+        for _ in range(rng.randint(1, 3))
     ]
     matches = [
-        MatchAttribute(name, tuple(chance.sample(range(len(needs)), chance.randint(1, len(needs)))))
-        for name in chance.sample("xy", chance.choice([0, 0, 1, 2]))
+        MatchAttribute(name, tuple(rng.sample(range(len(needs)), rng.randint(1, len(needs)))))
+        for name in rng.sample("xy", rng.choice([0, 0, 1, 2]))
     ]
-    return devices, Claim(tuple(needs), tuple(matches)), [each.id for each in devices if chance.random() < 0.15]
+    return devices, Claim(tuple(needs), tuple(matches)), [each.id for each in devices if rng.random() < 0.15]
 
 
 def solutions(devices, claim):
@@ -119,7 +119,7 @@ def test_an_aligned_claim_waits_where_another_would_be_split():
     assert world.apply(job("easy", claims=one_of((2, "a")))).running() == {"easy": 1}
 
 
-def test_the_second_alternative_keeps_its_place_in_line():
+def test_the_second_alternative_keeps_its_position():
     world = World(config(), gpu_node("n1", "big", "small", "small"))
     either = one_of((1, "big"), (2, "small"))
     world.apply(job("early", count=3, claims=either), job("late", claims=one_of((1, "small"))))
@@ -170,20 +170,20 @@ def test_holds_follow_what_a_waiting_member_claims():
 
 def test_claims_of_every_kind_never_overbook_and_all_get_their_turn():
     for seed in range(20):
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         leaves = {name: queue(guaranteed={"gpu": 3}, max={"gpu": 7}, delay="2s") for name in "ab"}
-        order = chance.choice(["fair", "binpacking", "least-fragmentation"])
-        world = World(config(nodes=order, **leaves), shutdown=chance.choice([0, 3]), budget=chance.choice([None, 2]))
+        order = rng.choice(["fair", "binpacking", "least-fragmentation"])
+        world = World(config(nodes=order, **leaves), shutdown=rng.choice([0, 3]), budget=rng.choice([None, 2]))
         world.apply(gpu_node("n1", *"xxyy", zones=2), gpu_node("n2", *"xxxx", zones=2), gpu_node("n3", *"yy"))
         kinds = [(1, "x"), (2, "x"), (1, "y"), (2, "y"), (2, "y", True), (1, "none"), (2, None)]
         for number in range(25):
-            claims = one_of(*dict.fromkeys([*chance.sample(kinds, chance.randrange(3)), chance.choice(kinds[:5])]))
-            asked = {"claims": claims, "duration": chance.randint(1, 20)}
-            common = {"queue": chance.choice("ab"), "at": number * 2}
+            claims = one_of(*dict.fromkeys([*rng.sample(kinds, rng.randrange(3)), rng.choice(kinds[:5])]))
+            asked = {"claims": claims, "duration": rng.randint(1, 20)}
+            common = {"queue": rng.choice("ab"), "at": number * 2}
             world.apply(
-                chance.choice(
+                rng.choice(
                     [
-                        job(f"j{number}", count=chance.randint(1, 3), **asked, **common),
+                        job(f"j{number}", count=rng.randint(1, 3), **asked, **common),
                         gang(f"j{number}", tasks(2, **asked), **common),
                         gang(f"j{number}", tasks(2, role="r", hold=True), tasks(2, role="r", **asked), **common),
                     ]
@@ -201,22 +201,22 @@ def test_partitions_and_shares_in_gangs_and_under_preemption_never_overcommit_an
     kinds = [slices(1), slices(1, 3), slices(2), slices(4), slices(4, 2), slices(8), share(20), share(50)]
     evictions = 0
     for seed in range(12):
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         leaves = {name: queue(guaranteed={"gpu": 2}, max={"gpu": 4}, delay="2s") for name in "ab"}
         order = ["fair", "binpacking", "least-fragmentation"][seed % 3]
-        world = World(config(nodes=order, **leaves), shutdown=chance.choice([0, 3]))
+        world = World(config(nodes=order, **leaves), shutdown=rng.choice([0, 3]))
         world.apply(
             node("mig", cpu=64, devices=(*mig_gpu(0, (0,)), *mig_gpu(1, (1,)))), node("shared", cpu=64, devices=shared)
         )
         for number in range(25):
-            claims = tuple(Claim((need,)) for need in chance.sample(kinds, chance.choice([1, 1, 2])))
-            asked = {"claims": claims, "duration": chance.randint(1, 30), "aligned": chance.random() < 0.3}
-            common = {"queue": chance.choice("ab"), "at": number * 2}
+            claims = tuple(Claim((need,)) for need in rng.sample(kinds, rng.choice([1, 1, 2])))
+            asked = {"claims": claims, "duration": rng.randint(1, 30), "aligned": rng.random() < 0.3}
+            common = {"queue": rng.choice("ab"), "at": number * 2}
             single, pair = (
                 job(f"j{number}", count=3, **asked, **common),
                 gang(f"j{number}", tasks(2, **asked), **common),
             )
-            world.apply(chance.choice([single, pair]))
+            world.apply(rng.choice([single, pair]))
         assert len(world.until().starts()) == 25, seed
         audit.emptiness(world)
         evictions += len(world.decided(Preempt))

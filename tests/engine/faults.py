@@ -1,4 +1,4 @@
-"""The fault simulator: storms of failed starts, slow victims, stray events, node loss, reloads and restarts.
+"""The fault simulator: failed starts, slow victims, stray events, node loss, reloads and restarts.
 
     python -m tests.engine.faults --seed 1 --events 10000000 --jobs 2
     python -m tests.engine.faults --month
@@ -6,10 +6,10 @@
 It plays short episodes, each on its own random cluster, and a failure says how to repeat its episode. It checks
 
 - each placement that the engine chooses against its node, devices and quotas (`audit.placement`);
-- after every event and every slice, the books of each task, job, node, device and account (`audit.tally`);
+- after every event and every slice, the accounting of each task, job, node, device and quota (`audit.quick_recount`);
 - at one in N of those times, and after a restart and after healing, also the engine's own recount (`Engine.check`);
-- at one in 5 N instants if scheduling is then at rest, and after healing, every explanation (`truth.explanations`);
-- after healing, that only hopeless work waits, and that nothing is left once that is cancelled.
+- at one in 5 N instants if scheduling is then at rest, and after healing, every explanation (`explanation_oracle`);
+- after healing, that only infeasible work waits, and that nothing is left once that is cancelled.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from moorage.engine.state.node import Node
 from moorage.engine.state.queues import Queue
 from moorage.engine.state.quota import Quota
 from moorage.engine.state.reservation import Reservation
-from tests.engine.support.fault_world import Storm
+from tests.engine.support.fault_world import FaultWorld
 
 EPISODE = 200
 DAY = 24 * 3600
@@ -35,19 +35,19 @@ EPISODES_AHEAD = 8
 SECONDS_TO_HANG = 120
 
 
-def weather(seed, check_every=1):
+def run_episode(seed, check_every=1):
     """One episode. Returns how many events it had."""
     try:
-        storm = Storm(seed, check_every)
-        storm.rage(EPISODE)
-        storm.heal()
+        world = FaultWorld(seed, check_every)
+        world.play(EPISODE)
+        world.heal()
     except Exception as error:
         error.add_note(f"Repeat this with: python -m tests.engine.faults --seed {seed} --events 1 --check-every 1")
         raise
-    return storm.events
+    return world.events
 
 
-def watched(seed, check_every):
+def run_episode_with_timeout(seed, check_every):
     """An episode that fails if it hangs. It needs the process to itself."""
 
     def give_up(*_):
@@ -56,17 +56,17 @@ def watched(seed, check_every):
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(SECONDS_TO_HANG)
     try:
-        return weather(seed, check_every)
+        return run_episode(seed, check_every)
     finally:
         signal.alarm(0)
 
 
-def season(first_seed, events, check_every, jobs):
+def run_episodes(first_seed, events, check_every, jobs):
     """Play episodes until those that passed have had so many events, or 20 have failed. Returns the seeds of those."""
     seeds, played, failed, began = count(first_seed), 0, [], monotonic()
     # An episode leaves little garbage, so the collector may come seldom.
     with ProcessPoolExecutor(jobs, initializer=gc.set_threshold, initargs=(200_000,)) as pool:
-        episodes = ((seed, pool.submit(watched, seed, check_every)) for seed in seeds)
+        episodes = ((seed, pool.submit(run_episode_with_timeout, seed, check_every)) for seed in seeds)
         ahead = deque(islice(episodes, min(events, EPISODES_AHEAD * jobs)))
         while played < events and len(failed) < min(events, 20):
             seed, episode = ahead.popleft()
@@ -85,13 +85,13 @@ def season(first_seed, events, check_every, jobs):
 
 
 def churn(days, measure, seed=0):
-    """Yield the events so far, and the memory in use, after each day of one storm without a restart."""
-    storm = Storm(seed, check_every=1000, is_steady=True)
+    """Yield the events so far, and the memory in use, after each day of one episode without a restart."""
+    world = FaultWorld(seed, check_every=1000, is_steady=True)
     for day in range(1, days + 1):
-        while storm.now < day * DAY:
-            storm.rage(10)
+        while world.now < day * DAY:
+            world.play(10)
         gc.collect()
-        yield storm.events, measure()
+        yield world.events, measure()
 
 
 def records_alive():
@@ -111,7 +111,7 @@ def main():
     if options.month:
         for day, (events, blocks) in enumerate(churn(30, sys.getallocatedblocks, options.seed), 1):
             print(f"day {day:2}: {events:9,} events, {blocks:9,} blocks of memory", flush=True)
-    elif season(options.seed, options.events, options.check_every, options.jobs):
+    elif run_episodes(options.seed, options.events, options.check_every, options.jobs):
         sys.exit(1)
 
 

@@ -125,7 +125,7 @@ class Search:
             return []
         same, found, seen = self.unit[0].gang and self.unit[0].gang.rules.same, [], set()
 
-        def extend(chosen, rest, rooms, usages, company):
+        def extend(chosen, rest, rooms, usages, neighbours):
             if not rest:
                 found.append(chosen)
             for task in {task.shape: task for task in rest}.values():
@@ -136,14 +136,16 @@ class Search:
                     if same and chosen and node.labels[same] != chosen[0][1].labels[same]:
                         continue
                     grant = node.machine and node.machine.choose(usages[node], task.shape.request)
-                    if (node.machine and not grant) or not constraints_reference.admits(own, node, self.nodes, company):
+                    if (node.machine and not grant) or not constraints_reference.admits(
+                        own, node, self.nodes, neighbours
+                    ):
                         continue
                     after = usages | {node: usages[node] + (grant.load if grant else 0)}
                     if (state := (frozenset((*chosen, (task, node))), *after.values())) not in seen:
                         seen.add(state)
                         less = rooms | {node: minus(rooms[node], task.spec.resources)}
                         others = [other for other in rest if other is not task]
-                        extend((*chosen, (task, node)), others, less, after, [*company, (own, node)])
+                        extend((*chosen, (task, node)), others, less, after, [*neighbours, (own, node)])
 
         rooms = {node: rules.room(node, left) for node in self.nodes}
         usages = {node: sum(t.grant.load for t in left if t.node is node and t.grant) for node in self.nodes}

@@ -1,4 +1,4 @@
-"""Each limit holds, and no cap on a cache or a search lets the books go wrong. See also test_books.py."""
+"""Each limit holds, and no cap on a cache or a search lets the accounting go wrong."""
 
 from importlib import import_module
 
@@ -18,7 +18,7 @@ from moorage.model.resources import Resources
 from moorage.model.text import sentences
 from tests.engine import faults
 from tests.engine.support.builders import config, gang, job, nodes, queue, tasks
-from tests.engine.support.generators import EVERYTHING, Chance, over_seeds
+from tests.engine.support.generators import EVERYTHING, EventGenerator, over_seeds
 from tests.engine.support.harness import World
 
 CACHES = (
@@ -72,7 +72,7 @@ def cut_to_one(monkeypatch, caps):
 
 def test_full_caches_change_no_decision(monkeypatch):
     def is_the_same_with_full_caches(seed):
-        events = Chance(seed, EVERYTHING).script(40)
+        events = EventGenerator(seed, EVERYTHING).script(40)
         roomy = World(*events, shutdown=5, checked=False).until(10**7).log
         with monkeypatch.context() as patches:
             cut_to_one(patches, CACHES)
@@ -85,7 +85,7 @@ def test_full_caches_change_no_decision(monkeypatch):
 @pytest.mark.parametrize("seed", range(4))
 def test_all_feasible_work_runs_with_every_cap_reached(monkeypatch, seed):
     cut_to_one(monkeypatch, CACHES + SHORTCUTS)
-    assert faults.weather(seed, check_every=20) > faults.EPISODE
+    assert faults.run_episode(seed, check_every=20) > faults.EPISODE
 
 
 def types(count):

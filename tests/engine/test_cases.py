@@ -1,4 +1,4 @@
-"""The scenarios of tests/cases, with the books and every placement checked at each step."""
+"""The scenarios of tests/cases, with the accounting and every placement checked at each step."""
 
 from collections import Counter
 

@@ -7,26 +7,26 @@ from tests.engine.support.harness import World
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_all_feasible_work_runs_after_a_storm(seed):
-    assert faults.weather(seed, check_every=1 if seed < 3 else 20) > faults.EPISODE
+def test_all_feasible_work_runs_after_faults(seed):
+    assert faults.run_episode(seed, check_every=1 if seed < 3 else 20) > faults.EPISODE
 
 
 def test_a_seed_plays_the_same_however_often_it_is_checked():
-    assert faults.weather(8, check_every=3) == faults.weather(8, check_every=1000)
+    assert faults.run_episode(8, check_every=3) == faults.run_episode(8, check_every=1000)
 
 
 def test_episodes_are_spread_over_processes(capsys):
-    assert faults.season(first_seed=0, events=2000, check_every=50, jobs=2) == []
+    assert faults.run_episodes(first_seed=0, events=2000, check_every=50, jobs=2) == []
     assert capsys.readouterr().out.endswith(": 0 failed\n")
 
 
 @pytest.mark.parametrize("field", ["used", "running_job_ids"])
-def test_the_quick_check_sees_a_wrong_account(field):
+def test_the_quick_check_sees_a_wrong_quota(field):
     world = World(*builders.nodes(4), builders.config(), builders.job("j"))
     queue = world.engine.job("j").queue
     setattr(queue, field, {"used": queue.used + 1, "running_job_ids": {**queue.running_job_ids, "ghost": None}}[field])
     with pytest.raises(AssertionError, match=r"root\.a"):
-        audit.tally(world.engine, world.runs)
+        audit.quick_recount(world.engine, world.runs)
 
 
 def test_memory_stays_flat_under_churn(monkeypatch):

@@ -1,4 +1,4 @@
-"""Small scenarios for faults that are known from other schedulers in production."""
+"""Small scenarios for bugs that are known from other schedulers in production."""
 
 from collections import Counter
 
@@ -28,8 +28,8 @@ GPU_OWNER = config(a=queue(), b=queue(guaranteed={"gpu": 4})), node("n1", gpu=4)
 
 
 def test_victims_that_are_shutting_down_are_evicted_once_each_for_a_different_task():
-    askers = [job("first", at=1, queue="b", gpu=2), job("second", at=6, queue="b", gpu=2)]
-    world = World(*GPU_OWNER, job("old", count=2, gpu=2), askers, shutdown=30).until()
+    preemptors = [job("first", at=1, queue="b", gpu=2), job("second", at=6, queue="b", gpu=2)]
+    world = World(*GPU_OWNER, job("old", count=2, gpu=2), preemptors, shutdown=30).until()
     assert [(each.task, each.for_job) for each in world.decided(Preempt)] == [("old-1", "first"), ("old-0", "second")]
     assert world.starts() == {"old": 0, "first": 61, "second": 66}
 

@@ -7,14 +7,14 @@ import pytest
 
 from moorage import Engine, load_policy
 from tests.engine.support.builders import config, job, nodes
-from tests.engine.support.generators import EVERYTHING, Chance, over_seeds
+from tests.engine.support.generators import EVERYTHING, EventGenerator, over_seeds
 from tests.engine.support.harness import World
 
 COPIERS = copy.deepcopy, lambda engine: pickle.loads(pickle.dumps(engine))
 
 
 def decides_as_the_original(seed):
-    events = Chance(seed, EVERYTHING).script(40)
+    events = EventGenerator(seed, EVERYTHING).script(40)
     head, tail = events[: 10 + seed % 30], events[10 + seed % 30 :]
     untouched = World(*head, shutdown=5, checked=False).apply(*tail).until(10**7).log
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from moorage.model.decisions import Notice
 from tests.engine.support import audit, builders
-from tests.engine.support.generators import EVERYTHING, Chance, over_seeds
+from tests.engine.support.generators import EVERYTHING, EventGenerator, over_seeds
 from tests.engine.support.harness import World
 from tests.engine.support.reference import Reference
 
@@ -14,10 +14,10 @@ def acts(world):
 
 
 def decides_as_the_reference(seed):
-    events = Chance(seed).script(50)
+    events = EventGenerator(seed).script(50)
     world = World(*events, shutdown=5, checked=seed % 4 == 0).until()
     reference = World(*events, shutdown=5, engine=Reference(), checked=False).until()
-    if acts(world) != reference.log and reference.engine.met_a_toss_up:
+    if acts(world) != reference.log and reference.engine.met_a_near_tie:
         return {"excused": 1}
     assert acts(world) == reference.log
     audit.emptiness(world.apply(*map(builders.cancel, world.engine.partitions["default"].jobs)))
@@ -42,14 +42,14 @@ class Curious(World):
 
 
 def is_the_same_however_sliced(seed):
-    events = Chance(seed, EVERYTHING).script(40)
+    events = EventGenerator(seed, EVERYTHING).script(40)
     whole = World(*events, shutdown=5, checked=False).until(10**7).log
     assert World(*events, shutdown=5, budget=1 + seed % 3, checked=False).until(10**7).log == whole
     return {"decisions": len(whole)}
 
 
 def is_the_same_when_questioned(seed):
-    events = Chance(seed, EVERYTHING).script(40)
+    events = EventGenerator(seed, EVERYTHING).script(40)
     quiet = World(*events, shutdown=5, checked=False).until(10**7).log
     assert Curious(*events, shutdown=5, budget=(None, 2)[seed % 2]).until(10**7).log == quiet
     return {"decisions": len(quiet)}

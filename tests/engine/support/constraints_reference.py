@@ -65,7 +65,7 @@ def random_constraints(random):
 def admits(task, node, nodes, placed):
     """`placed` pairs the constraints of each placed task with its node."""
     return (
-        _has_company(task, node, placed)
+        _has_affinity_peers(task, node, placed)
         and all(_is_even(spread, task, node, nodes, placed) for spread in task.spread)
         and not any(_clashes(task, node, other, there) for other, there in placed)
         and _can_attach(task, node, placed)
@@ -76,7 +76,7 @@ def _share(key, one, other):
     return key in one.labels and one.labels[key] == other.labels.get(key)
 
 
-def _has_company(task, node, placed):
+def _has_affinity_peers(task, node, placed):
     keys = [peers.topology_key for peers in task.affinity]
     company = [there for other, there in placed if all(peers.include(other.identity) for peers in task.affinity)]
     is_first = not any(key in there.labels for there in company for key in keys)

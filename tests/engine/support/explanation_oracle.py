@@ -41,13 +41,13 @@ def _is_true(partition, job, wait):
     cause = wait.cause
     match cause:
         case reasons.OverQuota():
-            account, jobs = _charged(partition, job, cause)
+            quota, jobs = _charged(partition, job, cause)
             used = total(task for each in jobs for task in each.tasks.values() if task.node).get(cause.resource, 0)
-            numbers = account.max[cause.resource], used, wait.resources[cause.resource]
+            numbers = quota.max[cause.resource], used, wait.resources[cause.resource]
             return (cause.limit, cause.used, cause.asked) == numbers and used + cause.asked > cause.limit
         case reasons.TooManyJobs():
-            account, jobs = _charged(partition, job, cause)
-            return cause.running == sum(each.counts_as_running for each in jobs) >= cause.limit == account.max_jobs
+            quota, jobs = _charged(partition, job, cause)
+            return cause.running == sum(each.counts_as_running for each in jobs) >= cause.limit == quota.max_jobs
         case reasons.NoRoom():
             nodes = partition.node_set.by_name()
             roomy = sum(wait.resources.fits_in(_free(node)) for node in nodes)
@@ -65,8 +65,8 @@ def _is_true(partition, job, wait):
 
 def _charged(partition, job, cause):
     whose = cause.queue, cause.user, cause.group
-    (account,) = (account for account in job.quotas if (account.path, account.user, account.group) == whose)
-    return account, [other for other in partition.jobs.values() if account in other.quotas]
+    (quota,) = (quota for quota in job.quotas if (quota.path, quota.user, quota.group) == whose)
+    return quota, [other for other in partition.jobs.values() if quota in other.quotas]
 
 
 def _free(node):
@@ -74,7 +74,7 @@ def _free(node):
     return node.capacity - foreign - total(node.tasks)
 
 
-def only_hopeless_work_waits(world):
+def only_infeasible_work_waits(world):
     """With nothing running, what still waits must be beyond its quotas or, by brute force, beyond the nodes."""
     for partition, job in jobs_of(world.engine):
         units = [gang.waiting() for gang in job.gangs]
@@ -85,7 +85,7 @@ def only_hopeless_work_waits(world):
         ]
         for tasks in filter(None, units):
             exceeds = any(total(tasks).get(n, 0) > a.max[n] for a in job.quotas for n in a.max)
-            lacks_slot = not job.counts_as_running and any(account.has_no_slot() for account in job.quotas)
+            lacks_slot = not job.counts_as_running and any(quota.has_no_slot() for quota in job.quotas)
             assert exceeds or lacks_slot or not _could_be_packed(partition, tasks), f"{tasks} could run, but wait"
 
 
@@ -96,8 +96,8 @@ def _could_be_packed(partition, tasks):
     options = [[node for node in partition.node_set.by_name() if _holds(node, [task])] for task in tasks]
     for choice in product(*options):
         if not same or len({node.labels[same] for node in choice}) == 1:
-            seats = {node: [task for task, on in zip(tasks, choice, strict=True) if on is node] for node in choice}
-            if all(_holds(*seat) for seat in seats.items()):
+            by_node = {node: [task for task, on in zip(tasks, choice, strict=True) if on is node] for node in choice}
+            if all(_holds(*pair) for pair in by_node.items()):
                 return True
     return False
 

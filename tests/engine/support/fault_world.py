@@ -9,18 +9,18 @@ from moorage.engine.engine import Engine
 from moorage.engine.state.jobs import PLACEHOLDER
 from moorage.model.events import End, Requeue, SetForeign, SetNode, Submit, Update
 from tests.engine.support import audit, builders, explanation_oracle
-from tests.engine.support.generators import EVERYTHING, Chance
+from tests.engine.support.generators import EVERYTHING, EventGenerator
 from tests.engine.support.harness import World
 
 BURSTS = (1, 1, 1, 3, 6, 12)
-"""How many events a driver hears between two chances to schedule."""
-CROWDS = (3, 3, 4, 4, 6, 6, 6, 8, 12, 25)
+"""How many events a driver gets between two calls to schedule."""
+JOB_LIMITS = (3, 3, 4, 4, 6, 6, 6, 8, 12, 25)
 """How many jobs may have tasks before the oldest are cancelled."""
-STEPS_PER_QUESTIONING = 5
+STEPS_PER_EXPLANATION_CHECK = 5
 
 
-class Region(Chance):
-    """The chance of one among several partitions, which share one configuration."""
+class PartitionGenerator(EventGenerator):
+    """The events of one among several partitions, which share one configuration."""
 
     def __init__(self, seed, name, policies):
         super().__init__(f"{seed} {name}", EVERYTHING, prefix=f"{name}.")
@@ -42,14 +42,14 @@ class Region(Chance):
         return [self.address(self.node(id)) for id in self.node_ids]
 
 
-class Storm(World):
-    """No check draws on its chance, so a seed plays the same whatever `check_every` is."""
+class FaultWorld(World):
+    """No check draws a random number, so a seed plays the same whatever `check_every` is."""
 
     def __init__(self, seed, check_every=1, is_steady=False):
-        self.chance = Chance(seed)
-        policies, names = {}, ("default", "other")[: 1 + self.chance.one_in(3)]
-        self.regions = [Region(seed, name, policies) for name in names]
-        self._most_jobs = self.chance.choice(CROWDS) / len(names)
+        self.generator = EventGenerator(seed)
+        policies, names = {}, ("default", "other")[: 1 + self.generator.one_in(3)]
+        self.sources = [PartitionGenerator(seed, name, policies) for name in names]
+        self._most_jobs = self.generator.choice(JOB_LIMITS) / len(names)
         self.check_every = check_every
         self.is_steady = is_steady
         self.events = 0
@@ -57,28 +57,30 @@ class Storm(World):
         self._checks = self._steps = 0
         self._recent = deque(maxlen=50)
         self._delayed = []
-        super().__init__(builders.config(*policies.values()), *(region.nodes() for region in self.regions))
+        super().__init__(builders.config(*policies.values()), *(source.nodes() for source in self.sources))
 
-    def rage(self, steps):
-        chance = self.chance
+    def play(self, steps):
+        generator = self.generator
         for _ in range(steps):
             step = self._steps = self._steps + 1
-            self.budget = chance.choice((None, None, 1, 5))
-            is_lull = chance.one_in(3) and not self.is_steady
-            pause = chance.pause() if is_lull else chance.choice((0, 1, 5, 20, 120))
-            (self.stall if chance.one_in(2) else self.go_to)(self.now + pause)
-            for _ in range(chance.choice(BURSTS)):
-                region, is_repeat = chance.choice(self.regions), self._recent and chance.one_in(20)
-                self.send(chance.choice(self._recent) if is_repeat else region.address(self.next_event(region)), step)
+            self.budget = generator.choice((None, None, 1, 5))
+            is_long_pause = generator.one_in(3) and not self.is_steady
+            pause = generator.pause() if is_long_pause else generator.choice((0, 1, 5, 20, 120))
+            (self.stall if generator.one_in(2) else self.go_to)(self.now + pause)
+            for _ in range(generator.choice(BURSTS)):
+                source, is_repeat = generator.choice(self.sources), self._recent and generator.one_in(20)
+                self.send(
+                    generator.choice(self._recent) if is_repeat else source.address(self.next_event(source)), step
+                )
             while self._delayed and self._delayed[0][0] <= step:
                 self.deliver(heappop(self._delayed)[2])
-            if chance.one_in(200) and not self.is_steady:
+            if generator.one_in(200) and not self.is_steady:
                 self.restart()
-            if chance.one_in(4):
+            if generator.one_in(4):
                 self.observe(self.engine.schedule(self.now, 1), chosen=True)  # The next event cuts into this round.
             else:
                 self.settle()
-                if step % (STEPS_PER_QUESTIONING * self.check_every) == 0:
+                if step % (STEPS_PER_EXPLANATION_CHECK * self.check_every) == 0:
                     explanation_oracle.explanations(self)
             self.log.clear()
 
@@ -88,42 +90,42 @@ class Storm(World):
         self._do_what_is_due()
 
     def send(self, event, step):
-        if self.chance.one_in(20):
-            heappush(self._delayed, (step + self.chance.randrange(1, 30), next(self._serial), event))
+        if self.generator.one_in(20):
+            heappush(self._delayed, (step + self.generator.randrange(1, 30), next(self._serial), event))
         else:
             self.deliver(event)
         if not isinstance(event, Submit | Update):
             self._recent.append(event)
 
-    def next_event(self, region):
-        kind, partition = region.randrange(1, 20), self.engine.partitions.get(region.name)
+    def next_event(self, source):
+        kind, partition = source.randrange(1, 20), self.engine.partitions.get(source.name)
         busy = [job for job in partition.jobs.values() if job.tasks] if partition else []
         if len(busy) > self._most_jobs:
-            return builders.cancel(region.choice(busy[:5]).id, self.now)
+            return builders.cancel(source.choice(busy[:5]).id, self.now)
         if kind > 4 or not busy:
-            return region.event(self.now)
+            return source.event(self.now)
         if kind == 4 and (machines := [node for node in partition.node_set.nodes.values() if node.machine]):
-            return region.observation(region.choice(machines), self.now)
-        job = region.choice(busy)
-        task = region.choice(list(job.tasks.values()))
+            return source.observation(source.choice(machines), self.now)
+        job = source.choice(busy)
+        task = source.choice(list(job.tasks.values()))
         if task.spec.hold:
-            heir = replace(task.spec, hold=False, name=None, node=None, since=None, count=1)
-            if region.one_in(3):
-                heir = replace(heir, resources=builders.resources(**region.request()))
-            return builders.job(job.id, replace(heir, **region.some(node=(6, region.node_ids))), at=self.now)
+            replacement = replace(task.spec, hold=False, name=None, node=None, since=None, count=1)
+            if source.one_in(3):
+                replacement = replace(replacement, resources=builders.resources(**source.request()))
+            return builders.job(job.id, replace(replacement, **source.some(node=(6, source.node_ids))), at=self.now)
         if kind == 1:
-            return End(at=self.now, job=job.id, task=task.name, vacate=region.one_in(2))
+            return End(at=self.now, job=job.id, task=task.name, vacate=source.one_in(2))
         where = self.runs[task.name].node if task.name in self.runs else None
-        changes = {"node": where} | region.some(node=(6, region.node_ids), priority=(3, (0, 2)))
+        changes = {"node": where} | source.some(node=(6, source.node_ids), priority=(3, (0, 2)))
         spec = replace(task.spec, name=task.name, count=1, since=None, devices=(), cpus=(), leaving=False, **changes)
-        return Update(at=self.now, job=job.id, task=replace(spec, resources=builders.resources(**region.request())))
+        return Update(at=self.now, job=job.id, task=replace(spec, resources=builders.resources(**source.request())))
 
     def deliver(self, event):
-        if not self._is_astray(event):
+        if not self._precedes_its_node(event):
             self.events += 1
             super().deliver(event)
 
-    def _is_astray(self, event):
+    def _precedes_its_node(self, event):
         """Foreign use names no partition, so outside the main one it must not come before its node."""
         if not (isinstance(event, SetForeign) and event.node.startswith("other.")):
             return False
@@ -131,36 +133,36 @@ class Storm(World):
 
     def start(self, place):
         run = super().start(place)
-        if not self.is_healed and self.chance.one_in(15):
-            at = self.now + self.chance.choice((1, 10))
-            self.later(run, Requeue(at=at, job=run.job, task=run.task, avoid_node=self.chance.one_in(2)))
+        if not self.is_healed and self.generator.one_in(15):
+            at = self.now + self.generator.choice((1, 10))
+            self.later(run, Requeue(at=at, job=run.job, task=run.task, avoid_node=self.generator.one_in(2)))
         return run
 
     def stop(self, run):
-        self.shutdown = self.chance.choice((0, 5, 30, 30, 200))
+        self.shutdown = self.generator.choice((0, 5, 30, 30, 200))
         super().stop(run)
-        if self.chance.one_in(3):
-            self.later(run, End(at=self.now + 2, job=run.job, task=run.task, vacate=self.chance.one_in(2)))
+        if self.generator.one_in(3):
+            self.later(run, End(at=self.now + 2, job=run.job, task=run.task, vacate=self.generator.one_in(2)))
 
     def check(self):
         self._checks += 1
-        (audit.tally if self._checks % self.check_every else audit.books)(self.engine, self.runs)
+        (audit.quick_recount if self._checks % self.check_every else audit.full_recount)(self.engine, self.runs)
 
     def restart(self):
-        """A new engine is told all the facts, in a random order, and then the old one's memory."""
-        old, facts = self.engine, []
+        """A new engine gets a report of every node and job, in a random order, and then the old one's memory."""
+        old, reports = self.engine, []
         for name, partition in old.partitions.items():
-            fleet = partition.node_set
-            facts += [[self.report_node(node, name)] for node in fleet.by_name()]
-            facts += [[use.report] for node in fleet.nodes.values() for use in node.foreign.values()]
-            facts += [list(self.report_job(job, name)) for job in partition.jobs.values()]
-        self.chance.shuffle(facts)
+            node_set = partition.node_set
+            reports += [[self.report_node(node, name)] for node in node_set.by_name()]
+            reports += [[use.report] for node in node_set.nodes.values() for use in node.foreign.values()]
+            reports += [list(self.report_job(job, name)) for job in partition.jobs.values()]
+        self.generator.shuffle(reports)
         self.engine = Engine(old.policy)
-        for event in [*(event for fact in facts for event in fact), old.memory()]:
-            if not self._is_astray(event):
+        for event in [*(event for report in reports for event in report), old.memory()]:
+            if not self._precedes_its_node(event):
                 self.events += 1
                 self.engine.apply(replace(event, at=self.now))
-        audit.books(self.engine, self.runs)
+        audit.full_recount(self.engine, self.runs)
 
     def report_node(self, node, partition):
         described = {key: getattr(node, key) for key in ("labels", "schedulable", "numa", "devices", "topology_policy")}
@@ -186,7 +188,7 @@ class Storm(World):
     def heal(self):
         """Nodes come back, all tasks come to an end, and so whatever can run at all must get its turn."""
         self.is_healed, self.budget = True, None
-        self.apply(*(region.nodes() for region in self.regions))
+        self.apply(*(source.nodes() for source in self.sources))
         for _ in range(1000):
             self.until(self.now + 1000)
             holds = any(
@@ -199,8 +201,8 @@ class Storm(World):
             self.apply(*(End(at=self.now, job=run.job, task=run.task) for run in self.runs.values()))
         else:
             raise AssertionError("the work never comes to an end")
-        audit.books(self.engine, self.runs)
+        audit.full_recount(self.engine, self.runs)
         explanation_oracle.explanations(self)
-        explanation_oracle.only_hopeless_work_waits(self)
+        explanation_oracle.only_infeasible_work_waits(self)
         self.apply(*(builders.cancel(job.id) for _, job in explanation_oracle.jobs_of(self.engine)))
         audit.emptiness(self)

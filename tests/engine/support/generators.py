@@ -36,7 +36,7 @@ _FAST, _SLOW, _TWO = (Claim((ClaimRequest(NIC, *pick),)) for pick in ((1, "fast"
 CLAIMS = (_FAST,), (_FAST, _TWO), (_TWO, _SLOW)
 
 
-class Chance(Random):
+class EventGenerator(Random):
     """For one partition. The ids of its nodes, jobs and foreign users begin with `prefix`."""
 
     def __init__(self, seed, features=PLAIN, prefix=""):
@@ -194,13 +194,13 @@ class Chance(Random):
         return builders.gang(id, *groups, **fields)
 
 
-def over_seeds(promise, count):
-    """Hold each seed to a promise, and add up what it says that it has seen."""
+def over_seeds(holds, count):
+    """Check a property for each seed, and add up what it says that it has seen."""
     seen = Counter()
     for seed in range(count):
         try:
-            seen.update(promise(seed))
+            seen.update(holds(seed))
         except Exception as failure:
-            failure.add_note(f"in {promise.__name__}({seed})")
+            failure.add_note(f"in {holds.__name__}({seed})")
             raise
     return seen

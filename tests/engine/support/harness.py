@@ -39,7 +39,7 @@ class World:
         self.now = 0.0
         self.log = []
         self.runs = {}
-        self._agenda = []
+        self._due_events = []
         self._serial = count()
         self.apply(*events)
 
@@ -118,7 +118,7 @@ class World:
 
     def check(self):
         if self.checked:
-            audit.books(self.engine, self.runs)
+            audit.full_recount(self.engine, self.runs)
 
     def start(self, place):
         assert place.task not in self.runs, f"{place.task} is placed twice"
@@ -136,7 +136,7 @@ class World:
 
     def later(self, run, event):
         """The event happens only if the run is still going on by then."""
-        heappush(self._agenda, (event.at, next(self._serial), run, event))
+        heappush(self._due_events, (event.at, next(self._serial), run, event))
 
     def go_to(self, time):
         """Play all the instants before `time`, and at `time` end what is due but schedule nothing yet."""
@@ -149,13 +149,13 @@ class World:
             self._do_what_is_due()
 
     def _next_instant(self):
-        while self._agenda and self.runs.get((run := self._agenda[0][2]).task) is not run:
-            heappop(self._agenda)
+        while self._due_events and self.runs.get((run := self._due_events[0][2]).task) is not run:
+            heappop(self._due_events)
         wakeup = self.engine.next_wakeup()
-        return min(inf if wakeup is None else wakeup, self._agenda[0][0] if self._agenda else inf)
+        return min(inf if wakeup is None else wakeup, self._due_events[0][0] if self._due_events else inf)
 
     def _do_what_is_due(self):
-        while self._agenda and self._agenda[0][0] <= self.now:
-            _, _, run, event = heappop(self._agenda)
+        while self._due_events and self._due_events[0][0] <= self.now:
+            _, _, run, event = heappop(self._due_events)
             if self.runs.get(run.task) is run:
                 self.deliver(event)

@@ -24,9 +24,9 @@ from tests.engine.support.reference_rules import fits, total
 MOST_VICTIMS_TRIED = 3
 
 
-class Court(World):
+class PreemptionOracle(World):
     def __init__(self, *events, **options):
-        self.filter_cache = defaultdict(int)
+        self.plans_checked = defaultdict(int)
         super().__init__(*events, **options)
 
     @property
@@ -40,7 +40,7 @@ class Court(World):
             if isinstance(decision, Preempt) and decision.cause != "broken-gang":
                 plans[decision.cause, decision.for_job, decision.queue, decision.short].append(self._task(decision))
         for (cause, for_job, path, short), evicted in plans.items():
-            self.filter_cache[cause] += 1
+            self.plans_checked[cause] += 1
             staying = [task for task in self.tasks if task.node and task.state is not TERMINATING]
             victims = whole_gangs(evicted)
             assert not any(task.spec.required_node for task in evicted), "a tied task is evicted"
@@ -49,7 +49,7 @@ class Court(World):
             assert not any((task.gang or task.elastic_gang) in gangs for task in staying), "a gang is split"
             if cause == "quota":
                 queue = self.engine.partitions["default"].tree.by_path[path]
-                judge_cut(queue, victims, short, staying, alone=len(plans) == 1)
+                judge_quota_eviction(queue, victims, short, staying, alone=len(plans) == 1)
             else:
                 last_plan = decisions[max(i for i, d in enumerate(decisions) if isinstance(d, Preempt)) :]
                 unit = [self._task(d) for d in last_plan if isinstance(d, Nominate) and d.node and d.job == for_job]
@@ -85,7 +85,7 @@ def stays_guaranteed(queues, types, left):
     return all(usage(q, left)[name] >= q.policy.guaranteed.get(name, 0) for q in queues for name in types)
 
 
-def seats_hold(node, tasks, others):
+def node_holds(node, tasks, others):
     if not fits(total(tasks), room(node, others)):
         return False
     busy = node.foreign_device_usage + sum(task.grant.load for task in others if task.node is node and task.grant)
@@ -99,29 +99,29 @@ def seats_hold(node, tasks, others):
 def judge_plan(unit, victims, staying):
     assert unit and not (unit[0].gang and unit[0].gang.waiting()), "room is made for less than the whole unit"
     others = [task for task in staying if task not in unit]
-    seats = {task.node: [other for other in unit if other.node is task.node] for task in unit}
-    accounts, need = unit[0].job.quotas, total(unit)
-    for node, tasks in seats.items():
+    by_node = {task.node: [other for other in unit if other.node is task.node] for task in unit}
+    quotas, need = unit[0].job.quotas, total(unit)
+    for node, tasks in by_node.items():
         assert fits(total(tasks), room(node, others)), "the victims are not enough"
         busy = node.foreign_device_usage + sum(task.grant.load for task in staying if task.node is node and task.grant)
         assert not any(task.grant and node.machine.overbooked(busy, task.grant) for task in tasks)
-    assert not over_quota(accounts, need, others), "the quota is still short"
+    assert not over_quota(quotas, need, others), "the quota is still short"
     for victim in victims:
         spared = others + victim
-        is_needed = over_quota(accounts, need, spared) or not all(seats_hold(*s, spared) for s in seats.items())
+        is_needed = over_quota(quotas, need, spared) or not all(node_holds(*s, spared) for s in by_node.items())
         assert is_needed, f"{victim} need not go"
 
 
 def judge_rights(unit, victims, short, staying, cause, capacity):
     before = [task for task in staying if task not in unit] + [task for victim in victims for task in victim]
-    assert cause in causes_of(unit, before), "the asker has no such right"
+    assert cause in causes_of(unit, before), "the preemptor has no such right"
     for victim in victims:
         assert may_reach(cause, unit, victim, before), f"{victim} is out of reach"
     straddling = capacity if cause == "guarantee" else None
     assert cause == "required-node" or keeps_guarantees(unit, victims, set(short), before, straddling)
 
 
-def judge_cut(queue, victims, short, staying, alone):
+def judge_quota_eviction(queue, victims, short, staying, alone):
     for victim in victims:
         leaf = victim[0].job.queue
         assert queue in leaf.path_to_root and is_exposed(leaf)
@@ -144,23 +144,23 @@ def entitled_plan(unit, candidates, running, nodes):
                 is_fair = cause == "required-node" or all(
                     stays_guaranteed(apart(v, unit), total(v), left) for v in victims
                 )
-                if is_fair and not over_quota(job.quotas, need, left) and can_be_seated(unit, nodes, left):
+                if is_fair and not over_quota(job.quotas, need, left) and can_be_placed(unit, nodes, left):
                     # By priority alone, a unit that fits beside everybody waits for the reservation that holds it back.
                     return (
                         None
                         if cause == "priority"
-                        and can_be_seated(unit, nodes, running)
+                        and can_be_placed(unit, nodes, running)
                         and not over_quota(job.quotas, need, running)
                         else victims
                     )
     return None
 
 
-def can_be_seated(unit, nodes, others):
+def can_be_placed(unit, nodes, others):
     same = unit[0].gang and unit[0].gang.rules.same
-    options = [[n for n in nodes if n.penalty(t.shape) is not None and seats_hold(n, [t], others)] for t in unit]
+    options = [[n for n in nodes if n.penalty(t.shape) is not None and node_holds(n, [t], others)] for t in unit]
     return any(
-        all(seats_hold(node, [t for t, on in zip(unit, choice, strict=True) if on is node], others) for node in choice)
+        all(node_holds(node, [t for t, on in zip(unit, choice, strict=True) if on is node], others) for node in choice)
         for choice in product(*options)
         if not same or len({node.labels[same] for node in choice}) == 1
     )

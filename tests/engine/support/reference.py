@@ -1,7 +1,7 @@
 """The scheduling rules, done the slow and obvious way: no index, no running sum, and a fresh sort for every choice.
 
 It shares only the reading of a configuration and the placement rules with the engine. It leaves out preemption,
-devices, holds and constraints, which have properties of their own. `reference_rules` has the choices; this, the facts.
+devices, holds and constraints, which have properties of their own. `reference_rules` chooses; this applies events.
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ from moorage.config.dynamic import after_reload, dynamic_queue
 from moorage.config.load import ConfigError, default_policy, load_policy
 from moorage.config.placement import RECOVERY_QUEUE, Refused, place
 from moorage.model import decisions, events
-from tests.engine.support.reference_rules import DAY, Round, lineage, reserve_after, share, total
+from tests.engine.support.reference_rules import DAY, Round, path_to_root, reserve_after, share, total
 
 LINGER = 30
 HALF_LIFE = 24 * 3600
@@ -73,7 +73,7 @@ class Task:
     follows: Gang | None = None
     node: Node | None = None
     started: float | None = None
-    booking: int = 0
+    allocation_serial: int = 0
     leaving_since: float | None = None
     reservation: object = None
 
@@ -82,7 +82,7 @@ class Reference:
     def __init__(self):
         self.now = 0.0
         self.queues, self.nodes, self.foreign, self.jobs, self.numbers = {}, {}, {}, {}, {}
-        self.met_a_toss_up = False
+        self.met_a_near_tie = False
         """The rules have left a choice open, so the engine may rightly have chosen otherwise."""
         self.seen = Counter()
         """How often the rarer rules came into play."""
@@ -139,7 +139,7 @@ class Reference:
         return None if due == inf else due
 
     def start(self, task, node):
-        task.node, task.started, task.booking, task.job.has_slot = node, self.now, next(self._serial), True
+        task.node, task.started, task.allocation_serial, task.job.has_slot = node, self.now, next(self._serial), True
         task.reservation = None
         self._decide(decisions.Place, task.job.id, task.name, node.id)
 
@@ -159,7 +159,9 @@ class Reference:
 
     def _on_remove_node(self, event):
         node = self.nodes.pop(event.id, None)
-        for task in sorted((task for task in self.tasks() if node and task.node is node), key=lambda t: t.booking):
+        for task in sorted(
+            (task for task in self.tasks() if node and task.node is node), key=lambda t: t.allocation_serial
+        ):
             self._decide(decisions.Lost, task.job.id, task.name, node.id)
             self._wait_again(task)
         self.foreign = {id: use for id, use in self.foreign.items() if use.node != event.id}
@@ -273,7 +275,7 @@ class Reference:
 
     def _release(self, task):
         self._something_ended(task.node)
-        for path in lineage(task.job.path):
+        for path in path_to_root(task.job.path):
             self.last_ends[path] = self.last_ends[path, "user", task.job.user] = self.now
         self.last_ends |= dict.fromkeys(Round(self).quotas(task.job), self.now)
         task.node = task.leaving_since = None
@@ -301,7 +303,7 @@ class Reference:
 
     def _drop_the_impatient(self):
         impatient = [task for task in self.tasks() if task.started is None and task.gives_up <= self.now]
-        self.met_a_toss_up |= len({task.job for task in impatient}) > 1
+        self.met_a_near_tie |= len({task.job for task in impatient}) > 1
         for task in impatient:
             self._decide(decisions.Drop, task.job.id, task.name, "patience")
             self._end(task)

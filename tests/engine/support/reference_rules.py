@@ -48,7 +48,7 @@ def is_service(task):
 
 
 @cache
-def lineage(path):
+def path_to_root(path):
     """From the queue up to the root."""
     return [path.rsplit(".", up)[0] for up in range(path.count(".") + 1)]
 
@@ -58,7 +58,7 @@ def cluster(state):
 
 
 def share(state, path, used):
-    sources = [state.queues[path].policy.guaranteed, *(state.queues[p].policy.max for p in lineage(path))]
+    sources = [state.queues[path].policy.guaranteed, *(state.queues[p].policy.max for p in path_to_root(path))]
     sources.append(cluster(state))
     wholes = {name: next((source[name] for source in sources if name in source), None) for name in positive(used)}
     return max([used[name] / whole if whole else 1 for name, whole in wholes.items() if whole is not None], default=0)
@@ -102,14 +102,14 @@ class Unit:
 class Reservation:
     asked: list
     start: float
-    seats: dict
+    node_shares: dict
     awaited: int
     waiting_since: float
     since: float = 0
 
     def expiry(self):
-        last_end = max(node.last_end for node in self.seats)
-        since = max(self.since, *(node.joined for node in self.seats))
+        last_end = max(node.last_end for node in self.node_shares)
+        since = max(self.since, *(node.joined for node in self.node_shares))
         return stalls_at(since, self.waiting_since, last_end) if self.start == inf else inf
 
 
@@ -132,13 +132,13 @@ class Round:
 
     def recount(self):
         """Nothing changes between two starts, so that long these answers may be kept."""
-        for name in "booked", "free", "on", "emptied", "quotas", "charged", "policy_key":
+        for name in "allocated", "free", "on", "emptied", "quotas", "charged", "policy_key":
             setattr(self, name, cache(getattr(Round, name).__get__(self)))
 
     def run(self):
         """Says whether anything started."""
         started, passed = False, set()
-        overdue = [unit for unit in self.in_line() if (unit.record, unit.record.since) == self.state.overdue]
+        overdue = [unit for unit in self.pending() if (unit.record, unit.record.since) == self.state.overdue]
         for unit in self.broken_gangs() + overdue:
             if not self.admitted(unit):
                 self.reserve_all_quotas(unit)
@@ -147,7 +147,7 @@ class Round:
             else:
                 self.ahead_of_all.append(unit)
         while True:
-            ranked = self.ranked("root", self.in_line())
+            ranked = self.ranked("root", self.pending())
             for place, unit in enumerate(ranked):
                 if unit.record in passed:
                     continue
@@ -168,11 +168,11 @@ class Round:
         def latest(unit):
             return midnight - max(DAY, reserve_after(self.state.queues[unit.job.path]))
 
-        units = [unit for unit in self.in_line() if unit.record.since <= latest(unit) and self.is_feasible(unit)]
+        units = [unit for unit in self.pending() if unit.record.since <= latest(unit) and self.is_feasible(unit)]
         unit = min(units, key=lambda unit: (unit.record.since, unit.job.serial, unit.record.number), default=None)
         return unit and (unit.record, unit.record.since)
 
-    def booked(self):
+    def allocated(self):
         return [task for task in self.state.tasks() if task.node]
 
     # Order
@@ -185,7 +185,7 @@ class Round:
         ]
         return sorted(broken, key=lambda unit: (unit.gang.broken_since, unit.job.serial, unit.gang.number))
 
-    def in_line(self):
+    def pending(self):
         gangs = self.state.gangs()
         whole = [Unit(members) for members in gangs.values() if not any(task.node for task in members)]
         return whole + [
@@ -201,7 +201,7 @@ class Round:
             return self.ranked_in_leaf(path, units, swap)
 
         def key(child):
-            used = total(task for task in self.booked() if child in lineage(task.job.path))
+            used = total(task for task in self.allocated() if child in path_to_root(task.job.path))
             keys = [-self.priority(child, children[child]), share(self.state, child, used)]
             return keys[::-1] if swap else keys, min(unit.job.serial for unit in children[child]), child
 
@@ -225,7 +225,7 @@ class Round:
         queue = self.state.queues[path]
         pasts = {unit.job.user: self.policy_key(unit) for unit in units if queue.usage.get(unit.job.user)}
         keys = sorted(pasts.values())
-        self.state.met_a_toss_up |= any(map(isclose, keys, keys[1:]))
+        self.state.met_a_near_tie |= any(map(isclose, keys, keys[1:]))
         return sorted(units, key=key)
 
     def policy_key(self, unit):
@@ -236,9 +236,9 @@ class Round:
             case "fair":
                 return share(self.state, job.path, total(task for task in job.tasks.values() if task.node))
             case "user-fair":
-                present = total(t for t in self.booked() if (t.job.path, t.job.user) == (job.path, job.user))
+                present = total(t for t in self.allocated() if (t.job.path, t.job.user) == (job.path, job.user))
                 return queue.usage.get(job.user, 0) + 600 * share(self.state, job.path, present)
-        if self.is_ripe(unit):
+        if self.has_waited_to_reserve(unit):
             return 0, unit.record.since
         limit, runs = min(unit.time_limit, YEAR), queue.last_runs.get(job.user, [])[-2:]
         expected = min(sum(runs) / len(runs), limit) if runs else limit
@@ -248,7 +248,7 @@ class Round:
 
     def quotas(self, job):
         """What each queue, user and group that the job is charged to may have."""
-        policies = [self.state.queues[path].policy for path in lineage(job.path)]
+        policies = [self.state.queues[path].policy for path in path_to_root(job.path)]
         group = next((g for policy in policies for g in policy.group_limits if g in (*job.groups, "*")), None)
         found = {}
         for policy in policies:
@@ -281,7 +281,7 @@ class Round:
         return not self.is_capped(unit) and not self.refusing(unit)
 
     def tasks_in(self, whose):
-        return sorted((task for task in self.booked() if whose in self.quotas(task.job)), key=deadline)
+        return sorted((task for task in self.allocated() if whose in self.quotas(task.job)), key=deadline)
 
     def reserve_quota(self, whose, unit):
         tasks = self.tasks_in(whose)
@@ -303,7 +303,9 @@ class Round:
     def is_held_by_a_quota(self, unit, ahead):
         for whose, quota in self.quotas(unit.job).items():
             if whose not in self.quotas_for_refused:
-                refused = (each for each in ahead if self.is_ripe(each) and self.refusing(each)[:1] == [whose])
+                refused = (
+                    each for each in ahead if self.has_waited_to_reserve(each) and self.refusing(each)[:1] == [whose]
+                )
                 holder = next((each for each in refused if not self.is_capped(each) and self.is_feasible(each)), None)
                 if holder and (reservation := self.reserve_quota(whose, holder)):
                     self.quotas_for_refused[whose] = reservation
@@ -333,7 +335,9 @@ class Round:
     # Nodes
 
     def on(self, node):
-        return sorted((task for task in self.booked() if task.node is node), key=lambda t: (deadline(t), t.booking))
+        return sorted(
+            (task for task in self.allocated() if task.node is node), key=lambda t: (deadline(t), t.allocation_serial)
+        )
 
     def emptied(self, node):
         return minus(node.capacity, *(use.resources for use in self.state.foreign.values() if use.node == node.id))
@@ -376,9 +380,9 @@ class Round:
         choices = sorted(self.domains(unit, label), key=copies) if label else []
         for nodes in choices if unit.same else [*choices, self.nodes]:
             if plan := self.plan_on(unit, nodes, room):
-                self.state.met_a_toss_up |= bool(label) and nodes is self.nodes  # Any fewest domains would do.
+                self.state.met_a_near_tie |= bool(label) and nodes is self.nodes  # Any fewest domains would do.
                 return plan
-            self.state.met_a_toss_up |= len(unit.tasks) > 1 and self.could_be_packed(unit, nodes, room)
+            self.state.met_a_near_tie |= len(unit.tasks) > 1 and self.could_be_packed(unit, nodes, room)
         return None
 
     def plan_on(self, unit, nodes, room):
@@ -404,7 +408,7 @@ class Round:
 
         plan = self.plan(unit, room())
         if plan and not self.is_held_by_a_quota(unit, self.ahead):
-            self.draw_up()
+            self.make_reservations()
             if any(node in self.reserved for node in plan.values()):
                 plan = self.plan(unit, room())
                 self.state.seen["held back"] += not plan
@@ -417,10 +421,10 @@ class Round:
 
     # Reservations
 
-    def is_ripe(self, unit):
+    def has_waited_to_reserve(self, unit):
         return self.now >= unit.record.since + reserve_after(self.state.queues[unit.job.path])
 
-    def without_mortals(self, node):
+    def with_only_services(self, node):
         return minus(self.emptied(node), total(task for task in self.on(node) if not will_end(task)))
 
     def pool(self, unit):
@@ -433,7 +437,7 @@ class Round:
         for whose, quota in self.quotas(unit.job).items():
             if exceeds(unit.need, total(filter(is_service, self.tasks_in(whose))), quota):
                 return False
-        room = {node: self.without_mortals(node) for node in self.nodes}
+        room = {node: self.with_only_services(node) for node in self.nodes}
         domains = self.domains(unit, unit.same) if unit.same else [self.nodes]
         return any(self.could_be_packed(unit, nodes, room) for nodes in domains)
 
@@ -442,21 +446,21 @@ class Round:
         reservation = self.reserved.get(node)
         if reservation is None or self.now + unit.time_limit <= reservation.start < inf:
             return {}
-        seat = reservation.seats[node]
+        node_share = reservation.node_shares[node]
         if reservation.start < inf:
             awaited = [task for task in self.on(node) if deadline(task) <= reservation.start]
         else:
-            room = self.without_mortals(node)
-            awaited = [t for t in self.on(node) if will_end(t) and not fits(seat, minus(room, t.spec.resources))]
-        return positive(minus(seat, total(awaited)))
+            room = self.with_only_services(node)
+            awaited = [t for t in self.on(node) if will_end(t) and not fits(node_share, minus(room, t.spec.resources))]
+        return positive(minus(node_share, total(awaited)))
 
-    def draw_up(self):
+    def make_reservations(self):
         for unit in self.ahead_of_all:
             if not self.is_exhausted(unit):
                 self.hold_nodes(unit)
         for unit in self.passed_over:
             pools = self.pools.setdefault(unit.job.path, [])
-            may_reserve = self.is_ripe(unit) and self.admitted(unit) and not self.is_exhausted(unit)
+            may_reserve = self.has_waited_to_reserve(unit) and self.admitted(unit) and not self.is_exhausted(unit)
             may_reserve = may_reserve and all(map(self.pool(unit).isdisjoint, pools))
             ahead = list(takewhile(lambda other: other.record is not unit.record, self.ahead))  # noqa: B023
             if may_reserve and not self.is_held_by_a_quota(unit, ahead) and self.is_feasible(unit):
@@ -473,7 +477,7 @@ class Round:
         unit.record.reservation = reservation = self.reserve(unit)
         if reservation:
             self.holders.add(unit.record)
-            self.reserved |= dict.fromkeys(reservation.seats, reservation)
+            self.reserved |= dict.fromkeys(reservation.node_shares, reservation)
             for whose in self.quotas(unit.job):
                 self.quotas_for_nodes.setdefault(whose, QuotaReservation(unit, reservation.start))
 
@@ -483,13 +487,15 @@ class Round:
             before = None
         due = unit.record.since + reserve_after(self.state.queues[unit.job.path])
         since = self.now if before else min(self.now, due)
-        while reservation := self.earliest(unit, before.seats if before else {}):
-            reservation.since = before.since if before and before.seats.keys() == reservation.seats.keys() else since
+        while reservation := self.earliest(unit, before.node_shares if before else {}):
+            reservation.since = (
+                before.since if before and before.node_shares.keys() == reservation.node_shares.keys() else since
+            )
             since, before = reservation.expiry(), None
             self.state.seen["known start" if since == inf else "unknown start" if since > self.now else "stalled"] += 1
             if since > self.now:
                 return reservation
-            for node in reservation.seats:
+            for node in reservation.node_shares:
                 node.stalled = True
         return None
 
@@ -497,27 +503,31 @@ class Round:
         domains = self.domains(unit, unit.same) if unit.same else [self.nodes]
         domains = [[node for node in nodes if node not in self.reserved and not node.stalled] for nodes in domains]
         kept = [[node for node in nodes if node in held] for nodes in domains]
-        plans = [self.seat(unit, nodes, held) for nodes in (*kept, *domains)]
+        plans = [self.earliest_on(unit, nodes, held) for nodes in (*kept, *domains)]
         return min(
-            filter(None, plans), key=lambda p: (p.start, not p.seats.keys() <= set(held), p.awaited), default=None
+            filter(None, plans), key=lambda p: (p.start, not p.node_shares.keys() <= set(held), p.awaited), default=None
         )
 
-    def seat(self, unit, nodes, held):
-        start, seats, awaited = self.now, {}, {}
+    def earliest_on(self, unit, nodes, held):
+        start, node_shares, awaited = self.now, {}, {}
         for task in self.largest_first(unit):
-            outlooks = {n: self.outlook(task, n, seats.get(n, {})) for n in nodes if self.suits(task, n)}
-            offers = [(seen[0], n not in held, seen[1], n.id, n) for n, seen in outlooks.items() if seen]
+            availabilities = {
+                n: self.availability(task, n, node_shares.get(n, {})) for n in nodes if self.suits(task, n)
+            }
+            offers = [(seen[0], n not in held, seen[1], n.id, n) for n, seen in availabilities.items() if seen]
             if not offers:
-                self.state.met_a_toss_up |= kind(task) != kind(self.largest_first(unit)[0])
+                self.state.met_a_near_tie |= kind(task) != kind(self.largest_first(unit)[0])
                 return None
             ready, _, count, _, node = min(offers)
             awaited[node] = count
-            start, seats[node] = max(start, ready), plus(seats.get(node, {}), task.spec.resources)
-        return Reservation([kind(task) for task in unit.tasks], start, seats, sum(awaited.values()), unit.record.since)
+            start, node_shares[node] = max(start, ready), plus(node_shares.get(node, {}), task.spec.resources)
+        return Reservation(
+            [kind(task) for task in unit.tasks], start, node_shares, sum(awaited.values()), unit.record.since
+        )
 
-    def outlook(self, task, node, seat):
-        """When the node has room for the task beside `seat`, and how many tasks must end first."""
-        need, room, awaited = task.spec.resources, minus(self.free(node), seat), []
+    def availability(self, task, node, node_share):
+        """When the node has room for the task beside `node_share`, and how many tasks must end first."""
+        need, room, awaited = task.spec.resources, minus(self.free(node), node_share), []
         for other in filter(will_end, self.on(node)):
             if any(room[name] < amount and name in other.spec.resources for name, amount in need.items()):
                 awaited.append(other)
@@ -528,5 +538,5 @@ class Round:
 def by_child(path, units):
     children = {}
     for unit in units:
-        children.setdefault(lineage(unit.job.path)[-path.count(".") - 2], []).append(unit)
+        children.setdefault(path_to_root(unit.job.path)[-path.count(".") - 2], []).append(unit)
     return children

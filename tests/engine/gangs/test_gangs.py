@@ -55,7 +55,7 @@ def test_a_gang_fits_its_quota_whole_or_leaves_it_to_others():
     assert World(config(a=queue(max=3)), nodes(8), gang("g", count=4), job("j", count=3)).running() == {"j": 3}
 
 
-def test_a_gang_that_only_packing_can_seat_does_not_starve():
+def test_a_gang_that_only_packing_can_place_does_not_starve():
     small = [job(f"j{at}", at=at, count=12, duration=100) for at in range(50, 500, 50)]
     mixed = gang("g", tasks(2, cpu=3), tasks(3, cpu=2), at=1)
     world = World(config(), nodes(6, 6), job("first", tasks(6, duration=70), tasks(6, duration=90)), mixed, small)
@@ -74,7 +74,7 @@ def test_a_lost_member_has_first_claim_on_new_room():
     assert world.apply(node("n3", at=3, cpu=2)).running() == {"g": 2}
 
 
-def test_the_gang_that_broke_first_is_mended_first():
+def test_the_gang_that_broke_first_is_completed_first():
     gangs = gang("early", count=3), gang("late", count=2)
     losses = remove("n1", at=1), remove("n4", at=2), remove("n2", at=3)
     world = World(config(), nodes(1, 1, 1, 1, 1), *gangs, *losses, node("n6", at=4, cpu=2))
@@ -118,7 +118,7 @@ def test_holds_outlive_their_driver_only_briefly():
     audit.emptiness(world)
 
 
-def test_a_task_with_a_role_and_no_hold_stays_in_line_when_it_changes_its_claim():
+def test_a_task_with_a_role_and_no_hold_stays_pending_when_it_changes_its_claim():
     jobs = job("old", claims=CLAIMS[0]), job("j", at=1, role="worker", claims=CLAIMS[1])
     assert World(config(), node("n1", cpu=4, devices=NICS), *jobs).running() == {"old": 1, "j": 1}
 

@@ -79,25 +79,25 @@ def test_constraints_survive_a_recording():
         assert (copy, hash(copy)) == (task, hash(task))
 
 
-def open_nodes(neighbours, task, nodes):
-    gate = neighbours.filter_for(task)
+def open_nodes(inter_task, task, nodes):
+    gate = inter_task.filter_for(task)
     return [name for name, site in nodes.items() if not gate or not gate(site)]
 
 
-def compare(random, neighbours, probes, nodes, placed):
+def compare(random, inter_task, probes, nodes, placed):
     pairs = [(task, nodes[name]) for task, name in placed]
     for task in random.sample(probes, 4):
         expected = [name for name, site in nodes.items() if admits(task, site, nodes.values(), pairs)]
-        assert open_nodes(neighbours, task, nodes) == expected
+        assert open_nodes(inter_task, task, nodes) == expected
 
 
-def move_a_task(random, neighbours, kinds, nodes, placed):
+def move_a_task(random, inter_task, kinds, nodes, placed):
     if random.random() < len(placed) / 12:
         task, name = placed.pop(random.randrange(len(placed)))
-        neighbours.remove(task, nodes[name])
+        inter_task.remove(task, nodes[name])
     else:
         placed.append((random.choice(kinds), random.choice(list(nodes))))
-        neighbours.add(placed[-1][0], nodes[placed[-1][1]])
+        inter_task.add(placed[-1][0], nodes[placed[-1][1]])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -105,25 +105,25 @@ def test_running_counts_agree_with_counting_afresh(seed, monkeypatch):
     if seed % 3 == 0:
         monkeypatch.setattr(inter_task_module, "MAX_QUERIES", 2)
         monkeypatch.setattr(inter_task_module, "MAX_LAYOUTS", 1)
-    random, neighbours, nodes, placed = Random(seed), InterTaskState(), {}, []
+    random, inter_task, nodes, placed = Random(seed), InterTaskState(), {}, []
     kinds = [random_constraints(random) for _ in range(12)]
     for _ in range(80):
         name, roll = f"n{random.randrange(6)}", random.random()
         if roll < 0.2 or len(nodes) < 3:
             nodes[name] = random_node(random, name)
-            neighbours.set_node(nodes[name])
+            inter_task.set_node(nodes[name])
         elif roll < 0.25 and name in nodes:
-            neighbours.remove_node(nodes.pop(name))
+            inter_task.remove_node(nodes.pop(name))
             placed = [pair for pair in placed if pair[1] != name]
         elif roll < 0.4:
-            trial, on_trial = neighbours, list(placed)
+            overlay, on_overlay = inter_task, list(placed)
             for step in range(8):
-                trial = trial.overlay() if step % 4 == 0 else trial
-                move_a_task(random, trial, kinds, nodes, on_trial)
-                compare(random, trial, kinds, nodes, on_trial)
+                overlay = overlay.overlay() if step % 4 == 0 else overlay
+                move_a_task(random, overlay, kinds, nodes, on_overlay)
+                compare(random, overlay, kinds, nodes, on_overlay)
         else:
-            move_a_task(random, neighbours, kinds, nodes, placed)
-        compare(random, neighbours, kinds, nodes, placed)
+            move_a_task(random, inter_task, kinds, nodes, placed)
+        compare(random, inter_task, kinds, nodes, placed)
 
 
 def test_every_task_whose_removal_opens_a_node_is_said_to_block():
@@ -131,15 +131,15 @@ def test_every_task_whose_removal_opens_a_node_is_said_to_block():
     for random in map(Random, range(300)):
         nodes = {name: random_node(random, name) for name in ("n1", "n2", "n3")}
         placed = [(random_constraints(random), random.choice(list(nodes.values()))) for _ in range(3)]
-        neighbours, task = InterTaskState(), random_constraints(random)
+        inter_task, task = InterTaskState(), random_constraints(random)
         for site in nodes.values():
-            neighbours.set_node(site)
+            inter_task.set_node(site)
         for pair in placed:
-            neighbours.add(*pair)
+            inter_task.add(*pair)
         for other, site in placed:
-            trial = neighbours.overlay()
-            trial.remove(other, site)
-            if site.id in set(open_nodes(trial, task, nodes)) - set(open_nodes(neighbours, task, nodes)):
+            overlay = inter_task.overlay()
+            overlay.remove(other, site)
+            if site.id in set(open_nodes(overlay, task, nodes)) - set(open_nodes(inter_task, task, nodes)):
                 opened += 1
-                assert neighbours.blocks(task, other)
+                assert inter_task.blocks(task, other)
     assert opened > 50

@@ -66,18 +66,18 @@ def test_a_gang_evicts_in_the_fewest_domains(count, racks, blocks):
     assert (len({each["rack"] for each in used}), len({each["block"] for each in used})) == (racks, blocks)
 
 
-def unlike(chance, name, **fields):
-    return job(name, cpu=chance.randint(1, 5), mem=chance.randint(1, 40), **fields)
+def unlike(generator, name, **fields):
+    return job(name, cpu=generator.randint(1, 5), mem=generator.randint(1, 40), **fields)
 
 
 def test_nodes_come_in_the_order_of_their_prices_although_few_are_priced():
-    chance = random.Random(1)
+    generator = random.Random(1)
     world = World(config(**OWNER), cluster(30, mem=64), checked=False)
     partition = world.engine.partitions["default"]
     for number in range(300):
-        traits = {"priority": chance.choice([0, 0, 0, -1, 1]), "originator": chance.random() < 0.2}
-        world.apply(unlike(chance, f"old{number}", count=2, gang=number % 5 == 0, **traits))
-        world.deliver(unlike(chance, f"new{number}", queue="b", priority=chance.choice([0, 1])))
+        traits = {"priority": generator.choice([0, 0, 0, -1, 1]), "originator": generator.random() < 0.2}
+        world.apply(unlike(generator, f"old{number}", count=2, gang=number % 5 == 0, **traits))
+        world.deliver(unlike(generator, f"new{number}", queue="b", priority=generator.choice([0, 1])))
         (task,), base = world.engine.job(f"new{number}").tasks.values(), after_terminations(partition)
         (rights,) = rights_of(partition, task, base, claim_of(task, base))
         fresh = node_prices.NodePrices(partition.victims, partition.tree.root)
@@ -90,11 +90,11 @@ def test_nodes_come_in_the_order_of_their_prices_although_few_are_priced():
 @pytest.mark.parametrize("priorities", [1, 10**6])
 def test_ten_times_the_nodes_cost_a_preemption_no_more_prices(monkeypatch, priorities):
     def prices_worked_out(size):
-        chance, calls = random.Random(1), []
-        lent = [job(f"old{n}", count=8, priority=-chance.randrange(priorities)) for n in range(size)]
+        generator, calls = random.Random(1), []
+        lent = [job(f"old{n}", count=8, priority=-generator.randrange(priorities)) for n in range(size)]
         world = World(config(**OWNER), cluster(size, mem=1000), lent, checked=False)
         monkeypatch.setattr(node_prices, "victims_on", lambda *arguments: calls.append(0) or victims_on(*arguments))
-        world.apply([unlike(chance, f"new{n}", at=1, queue="b") for n in range(50)]).until(100)
+        world.apply([unlike(generator, f"new{n}", at=1, queue="b") for n in range(50)]).until(100)
         assert sum(name.startswith("new") for name in world.running()) == 50
         return len(calls)
 

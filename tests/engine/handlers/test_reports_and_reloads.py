@@ -1,4 +1,4 @@
-"""Facts, quotas, job states, partitions and reloads."""
+"""Reports, quotas, job states, partitions and reloads."""
 
 import json
 
@@ -39,7 +39,7 @@ def queues_of(world):
     return world.engine.partitions["default"].tree.by_path
 
 
-def test_a_running_task_is_always_booked_and_a_chosen_one_is_checked():
+def test_a_running_task_is_always_allocated_and_a_chosen_one_is_checked():
     """YUNIKORN-2788."""
     limited = queue(max=2, jobs=1, limits=[limit(user="*", max=1)])
     world = World(config(a=limited), nodes(4), job("found", cpu=6, node="n1"), job("also", cpu=1, node="n1"))
@@ -79,7 +79,7 @@ def test_a_running_job_that_no_rule_takes_goes_to_the_recovery_queue():
     assert [reject.job for reject in world.decided(Reject)] == ["new"]
 
 
-def test_use_of_a_node_is_booked_before_the_node_is_known():
+def test_use_of_a_node_is_counted_before_the_node_is_known():
     world = World(config(), job("found", cpu=2, node="n1"), foreign("f", "n1", cpu=1), nodes(4), job("j", count=4))
     assert world.running() == {"found": 1, "j": 1}
 
@@ -90,7 +90,7 @@ def test_a_task_reported_by_its_name_does_not_swallow_a_later_one():
 
 
 # name: (what happens to a running task j-0 of 2 cores on n1, where it then is, what the queue then uses)
-FACTS = {
+REPORTS = {
     "it grows past its node": ([update("j-0", cpu=6, node="n1")], ["n1"], 6),
     "it is found on another node": ([update("j-0", cpu=2, node="n2")], ["n2"], 2),
     "its node shrinks": ([node("n1", cpu=1)], ["n1"], 2),
@@ -103,9 +103,9 @@ FACTS = {
 }
 
 
-@pytest.mark.parametrize(("facts", "where", "used"), FACTS.values(), ids=FACTS)
-def test_facts(facts, where, used):
-    world = World(config(), nodes(4, 4), job("j", cpu=2)).apply(facts)
+@pytest.mark.parametrize(("reports", "where", "used"), REPORTS.values(), ids=REPORTS)
+def test_reports(reports, where, used):
+    world = World(config(), nodes(4, 4), job("j", cpu=2)).apply(reports)
     assert (world.where("j"), world.used("root.a")) == (where, resources(cpu=used))
 
 
@@ -220,7 +220,7 @@ def test_time_never_runs_backwards():
     assert engine.apply(remove("n1", at=10)) == [Lost(50, "j", "j-0", "n1")]
 
 
-# name: how to spoil the books of a partition in which j-0 runs and j-1 waits
+# name: how to spoil the accounting of a partition in which j-0 runs and j-1 waits
 CORRUPTIONS = {
     "a node's room": lambda p: setattr(p.node_set.nodes["n1"], "free", 7),
     "a queue's use": lambda p: setattr(p.tree.root, "used", 7),

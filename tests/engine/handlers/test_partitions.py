@@ -1,4 +1,4 @@
-"""A node, and whatever runs on it, is in the books of one partition only."""
+"""A node, and whatever runs on it, is in the accounting of one partition only."""
 
 from moorage.engine.engine import Engine
 from moorage.model.decisions import Notice, Reject, RejectConfig, RejectNode
@@ -21,22 +21,22 @@ def test_partitions_share_nothing():
 def test_a_task_cannot_be_reported_on_the_node_of_another_partition():
     world = World(TWO, node("g1", cpu=2, partition="gpu"), job("stray", node="g1"), job("j"))
     world.apply(update("j-0", node="g1"), job("own", count=2, partition="gpu"))
-    fault = "node g1 belongs to partition gpu, not to default"
-    assert [reject.reason for reject in world.decided(Reject)] == [fault]
-    assert [notice.message for notice in world.decided(Notice)] == [fault]
+    error = "node g1 belongs to partition gpu, not to default"
+    assert [reject.reason for reject in world.decided(Reject)] == [error]
+    assert [notice.message for notice in world.decided(Notice)] == [error]
     assert world.running() == {"own": 2}
 
 
 def test_foreign_use_follows_a_node_that_names_its_partition_later():
-    world = World(TWO, foreign("rival", "g1", cpu=1), node("g1", cpu=2, partition="gpu"))
+    world = World(TWO, foreign("outside", "g1", cpu=1), node("g1", cpu=2, partition="gpu"))
     assert world.apply(job("j", count=2, partition="gpu")).running() == {"j": 1}
     assert not world.engine.partitions["default"].node_set.nodes
 
 
 def test_foreign_use_that_moves_to_another_partition_frees_its_old_room():
-    world = World(TWO, node("n1", cpu=1), node("g1", cpu=1, partition="gpu"), foreign("rival", "n1", cpu=1), job("j"))
+    world = World(TWO, node("n1", cpu=1), node("g1", cpu=1, partition="gpu"), foreign("outside", "n1", cpu=1), job("j"))
     assert not world.running()
-    assert world.apply(foreign("rival", "g1", cpu=1), job("k", partition="gpu")).running() == {"j": 1}
+    assert world.apply(foreign("outside", "g1", cpu=1), job("k", partition="gpu")).running() == {"j": 1}
 
 
 def test_a_node_with_tasks_cannot_join_another_partition():

@@ -9,7 +9,7 @@ from moorage.model.decisions import Preempt
 from moorage.model.events import Configure
 from tests.engine.support.builders import config, finish, gang, job, machine, node, nodes, queue, tasks
 from tests.engine.support.harness import World
-from tests.engine.support.preemption_oracle import Court
+from tests.engine.support.preemption_oracle import PreemptionOracle
 from tests.support import PROJECT
 
 GPU_BOX = node("n1", cpu=16, gpu=8)
@@ -50,7 +50,7 @@ DEVICES = {
 
 @pytest.mark.parametrize(("queues", "jobs", "evicted"), DEVICES.values(), ids=DEVICES)
 def test_a_guarantee_of_devices(queues, jobs, evicted):
-    world = Court(config(**queues), GPU_BOX, jobs, shutdown=5).until()
+    world = PreemptionOracle(config(**queues), GPU_BOX, jobs, shutdown=5).until()
     assert (len(world.victims()), "new" in world.running()) == (evicted, evicted > 0)
 
 
@@ -109,7 +109,7 @@ PRIORITIES = {
 
 @pytest.mark.parametrize(("queues", "jobs", "times"), PRIORITIES.values(), ids=PRIORITIES)
 def test_preemption_by_priority(queues, jobs, times):
-    world = Court(config(**queues), nodes(4), jobs, shutdown=5).until()
+    world = PreemptionOracle(config(**queues), nodes(4), jobs, shutdown=5).until()
     assert [(each.at, each.cause) for each in world.decided(Preempt)] == [(at, "priority") for at in times]
     assert ("new" in world.running()) == bool(times)
 
@@ -117,7 +117,7 @@ def test_preemption_by_priority(queues, jobs, times):
 def test_a_queue_takes_back_what_it_has_lent_before_it_evicts_its_own():
     queues = config(a=queue(), b=queue(guaranteed=4, evict_lower="enabled"))
     jobs = job("lent", cpu=2), job("own", queue="b", cpu=2, priority=-5), new(cpu=2, priority=1)
-    assert Court(queues, nodes(4), *jobs).until().victims() == ["lent-0"]
+    assert PreemptionOracle(queues, nodes(4), *jobs).until().victims() == ["lent-0"]
 
 
 def test_the_right_to_evict_lower_priorities_does_not_let_small_jobs_starve_a_large_one():

@@ -19,10 +19,10 @@ from tests.engine.support.builders import (
     update,
 )
 from tests.engine.support.harness import World
-from tests.engine.support.preemption_oracle import Court
+from tests.engine.support.preemption_oracle import PreemptionOracle
 
 OWNER = {"a": queue(), "b": queue(guaranteed=4)}
-ASKER = job("new", at=10, queue="b", cpu=2)
+PREEMPTOR = job("new", at=10, queue="b", cpu=2)
 FOUR = [job("old", count=4)]
 
 
@@ -33,33 +33,37 @@ def each(*traits):
 
 # name: (queues, jobs on one node of four cores, the victims)
 GUARANTEES = {
-    "the newest go, and no more than needed": (OWNER, [*FOUR, ASKER], "old-3 old-2"),
-    "free room counts first": (OWNER, [job("old", count=3), ASKER], "old-2"),
-    "a needless small one is put back": (OWNER, [*each({"cpu": 3}, {"cpu": 1}), ASKER], "v0-0"),
-    "the lowest priority first": (OWNER, [*each({"priority": -1}, {}), ASKER], "v0-0"),
-    "never a higher one": (OWNER, [job("old", count=4, priority=1), ASKER], ""),
+    "the newest go, and no more than needed": (OWNER, [*FOUR, PREEMPTOR], "old-3 old-2"),
+    "free room counts first": (OWNER, [job("old", count=3), PREEMPTOR], "old-2"),
+    "a needless small one is put back": (OWNER, [*each({"cpu": 3}, {"cpu": 1}), PREEMPTOR], "v0-0"),
+    "the lowest priority first": (OWNER, [*each({"priority": -1}, {}), PREEMPTOR], "v0-0"),
+    "never a higher one": (OWNER, [job("old", count=4, priority=1), PREEMPTOR], ""),
     "unless an offset makes up for it": (
         OWNER | {"b": queue(guaranteed=4, offset=1)},
-        [job("old", cpu=4, priority=1), ASKER],
+        [job("old", cpu=4, priority=1), PREEMPTOR],
         "old-0",
     ),
-    "a driver after others": (OWNER, [*each({}, {"originator": True}), ASKER], "v0-0"),
-    "who opted out after a driver": (OWNER, [*each({"originator": True}, {"preemptible": False}), ASKER], "v0-0"),
-    "never a tied task": (OWNER, [job("old", cpu=4, required_node="n1"), ASKER], ""),
-    "a gang goes whole": (OWNER, [gang("old", count=4), ASKER], "old-0 old-1 old-2 old-3"),
-    "but its extras go first": (OWNER, [gang("old", count=4, min=2), ASKER], "old-3 old-2"),
-    "not below the victim's guarantee": (OWNER | {"a": queue(guaranteed=3)}, [*FOUR, ASKER], ""),
+    "a driver after others": (OWNER, [*each({}, {"originator": True}), PREEMPTOR], "v0-0"),
+    "who opted out after a driver": (OWNER, [*each({"originator": True}, {"preemptible": False}), PREEMPTOR], "v0-0"),
+    "never a tied task": (OWNER, [job("old", cpu=4, required_node="n1"), PREEMPTOR], ""),
+    "a gang goes whole": (OWNER, [gang("old", count=4), PREEMPTOR], "old-0 old-1 old-2 old-3"),
+    "but its extras go first": (OWNER, [gang("old", count=4, min=2), PREEMPTOR], "old-3 old-2"),
+    "not below the victim's guarantee": (OWNER | {"a": queue(guaranteed=3)}, [*FOUR, PREEMPTOR], ""),
     "nor below its parent's": (
         {"p": queue(guaranteed=3, x=queue()), "b": queue(guaranteed=4)},
-        [job("old", count=4, queue="p.x"), ASKER],
+        [job("old", count=4, queue="p.x"), PREEMPTOR],
         "",
     ),
-    "not beyond the asker's": (OWNER | {"b": queue(guaranteed=1)}, [*FOUR, ASKER], ""),
-    "nor its user's limit": (OWNER | {"b": queue(guaranteed=4, limits=[limit(user="*", max=1)])}, [*FOUR, ASKER], ""),
-    "not from a disabled queue": (OWNER | {"a": queue(preemption="disabled")}, [*FOUR, ASKER], ""),
-    "not out of a fence": (OWNER | {"b": queue(guaranteed=4, preemption="fence")}, [*FOUR, ASKER], ""),
-    "but into one": (OWNER | {"a": queue(preemption="fence")}, [*FOUR, ASKER], "old-3 old-2"),
-    "not when switched off": (OWNER | {"preempt": False}, [*FOUR, ASKER], ""),
+    "not beyond the preemptor's": (OWNER | {"b": queue(guaranteed=1)}, [*FOUR, PREEMPTOR], ""),
+    "nor its user's limit": (
+        OWNER | {"b": queue(guaranteed=4, limits=[limit(user="*", max=1)])},
+        [*FOUR, PREEMPTOR],
+        "",
+    ),
+    "not from a disabled queue": (OWNER | {"a": queue(preemption="disabled")}, [*FOUR, PREEMPTOR], ""),
+    "not out of a fence": (OWNER | {"b": queue(guaranteed=4, preemption="fence")}, [*FOUR, PREEMPTOR], ""),
+    "but into one": (OWNER | {"a": queue(preemption="fence")}, [*FOUR, PREEMPTOR], "old-3 old-2"),
+    "not when switched off": (OWNER | {"preempt": False}, [*FOUR, PREEMPTOR], ""),
     "a parent's maximum is made room in": (
         {"p": queue(max=2, x=queue(), y=queue(guaranteed=1))},
         [job("old", count=2, queue="p.x"), job("new", at=10, queue="p.y")],
@@ -75,68 +79,74 @@ GUARANTEES = {
 
 
 @pytest.mark.parametrize(("queues", "jobs", "victims"), GUARANTEES.values(), ids=GUARANTEES)
-def test_victims_for_an_asker(queues, jobs, victims):
-    world = Court(config(**queues), nodes(4), jobs, shutdown=5).until()
+def test_victims_for_a_preemptor(queues, jobs, victims):
+    world = PreemptionOracle(config(**queues), nodes(4), jobs, shutdown=5).until()
     assert world.victims() == victims.split()
     assert ("new" in world.running()) == bool(victims)
 
 
 def test_an_eviction_says_for_whom_and_why():
-    world = Court(config(**OWNER), nodes(2), job("old", cpu=2), ASKER).until()
+    world = PreemptionOracle(config(**OWNER), nodes(2), job("old", cpu=2), PREEMPTOR).until()
     assert world.decided(Preempt) == [Preempt(40, "old", "old-0", "n1", "guarantee", "new", "root.b", ("vcore",))]
 
 
 def test_a_parent_at_its_guarantee_still_loses_a_task_that_holds_none_of_it():
     queues = {"p": queue(guaranteed=4, x=queue()), "b": queue(guaranteed={"mem": 4})}
     running = job("cores", queue="p.x", cpu=4), job("memory", queue="p.x", mem=4)
-    world = Court(config(**queues), node("n1", cpu=4, mem=4), *running, job("new", at=10, queue="b", mem=4))
+    world = PreemptionOracle(config(**queues), node("n1", cpu=4, mem=4), *running, job("new", at=10, queue="b", mem=4))
     assert world.until().victims() == ["memory-0"]
 
 
 @pytest.mark.parametrize("running", [0, 1])
-def test_an_asker_that_needs_only_held_room_starts_without_a_promise(running):
+def test_a_preemptor_that_needs_only_held_room_starts_without_a_nomination(running):
     holder = gang("old", tasks(cpu=2, role="worker", hold=True), tasks(running))
-    world = World(config(**OWNER), nodes(2, 1), holder, ASKER, shutdown=5).until(100)
+    world = World(config(**OWNER), nodes(2, 1), holder, PREEMPTOR, shutdown=5).until(100)
     assert (world.starts()["new"], world.decided(Nominate)) == (40, [])
 
 
 def test_only_a_victim_that_aligns_the_devices_goes():
     running = [job(f"v{index}", gpu=1, node="n1", devices=(f"gpu{index}",), priority=-index) for index in (0, 2)]
     cluster = machine("n1", gpus=4, cpu=4, topology_policy="single-numa-node")
-    world = Court(config(a=queue(), b=queue(guaranteed={"gpu": 2})), cluster, running, job("new", queue="b", gpu=2))
+    world = PreemptionOracle(
+        config(a=queue(), b=queue(guaranteed={"gpu": 2})), cluster, running, job("new", queue="b", gpu=2)
+    )
     assert (world.until().victims(), world.runs["new-0"].devices) == (["v2-0"], ("gpu2", "gpu3"))
 
 
 @pytest.mark.parametrize("shutdown", [30, 500])
-def test_the_free_part_of_promised_room_is_kept_too(shutdown):
+def test_the_free_part_of_nominated_capacity_is_kept_too(shutdown):
     jobs = job("old", cpu=2), job("new", queue="b", cpu=4, at=1), job("thief", at=40, cpu=2, priority=9)
-    world = Court(config(**OWNER), nodes(4), *jobs, shutdown=shutdown).until()
+    world = PreemptionOracle(config(**OWNER), nodes(4), *jobs, shutdown=shutdown).until()
     assert (world.victims(), world.starts()) == (["old-0"], {"old": 0, "new": 31 + shutdown})
     assert [each.node for each in world.decided(Nominate)] == ["n1"]
 
 
-def test_a_later_asker_does_not_start_in_the_room_of_an_earlier_one():
-    askers = job("first", at=1, queue="b", cpu=4), job("second", at=32, queue="b", cpu=2)
-    world = Court(config(a=queue(), b=queue(guaranteed=6)), nodes(6), job("old", count=2, cpu=2), *askers, shutdown=60)
+def test_a_later_preemptor_does_not_start_in_the_room_of_an_earlier_one():
+    preemptors = job("first", at=1, queue="b", cpu=4), job("second", at=32, queue="b", cpu=2)
+    world = PreemptionOracle(
+        config(a=queue(), b=queue(guaranteed=6)), nodes(6), job("old", count=2, cpu=2), *preemptors, shutdown=60
+    )
     assert world.until().starts() == {"old": 0, "first": 91, "second": 122}
 
 
 @pytest.mark.parametrize("submit", [job, gang])
-def test_an_asker_whose_victim_hangs_takes_room_that_opens_elsewhere(submit):
+def test_a_preemptor_whose_victim_hangs_takes_room_that_opens_elsewhere(submit):
     jobs = job("old", cpu=2), submit("new", at=10, queue="b", cpu=2)
-    world = Court(config(**OWNER), nodes(2), *jobs, node("n2", at=200, cpu=2), shutdown=10_000).until(1000)
+    world = PreemptionOracle(config(**OWNER), nodes(2), *jobs, node("n2", at=200, cpu=2), shutdown=10_000).until(1000)
     assert (world.starts()["new"], world.where("new"), world.victims()) == (200, ["n2"], ["old-0"])
 
 
 def test_a_task_that_is_shutting_down_no_longer_uses_up_its_guarantee():
     jobs = job("own", queue="b", cpu=4, node="n1"), job("old", cpu=2), job("new", queue="b", cpu=2)
     tied = job("tied", at=100, cpu=4, required_node="n1")
-    world = Court(config(**OWNER), nodes(4, 2), *jobs, tied, shutdown=500)
+    world = PreemptionOracle(config(**OWNER), nodes(4, 2), *jobs, tied, shutdown=500)
     assert [(each.at, each.job) for each in world.decided(Preempt)] == [(100, "own"), (100, "old")]
 
 
-def test_a_promise_ends_with_its_asker():
-    world = Court(config(**OWNER), nodes(2), job("old", cpu=2), ASKER, cancel("new", at=45), shutdown=30).until()
+def test_a_nomination_ends_with_its_preemptor():
+    world = PreemptionOracle(
+        config(**OWNER), nodes(2), job("old", cpu=2), PREEMPTOR, cancel("new", at=45), shutdown=30
+    ).until()
     assert (world.running(), [each.node for each in world.decided(Nominate)]) == ({"old": 1}, ["n1", None])
 
 
@@ -161,7 +171,7 @@ def test_victims_of_a_quota_cut_are_chosen_for_what_is_over(first, second, at, v
     """YUNIKORN-3233."""
     jobs = job("first", **{"cpu": 2} | first), job("second", at=at, **{"cpu": 2} | second)
     cut = config(at=at + 10, a=queue(max={"cpu": 2, "mem": 16}, grace="20s"))
-    world = Court(config(), node("n1", cpu=8, mem=16), *jobs, cut).until()
+    world = PreemptionOracle(config(), node("n1", cpu=8, mem=16), *jobs, cut).until()
     assert [(each.at, each.job) for each in world.decided(Preempt)] == [(at + 30, victim)]
 
 
@@ -180,33 +190,35 @@ GRACES = {
 
 @pytest.mark.parametrize(("events", "times"), GRACES.values(), ids=GRACES)
 def test_grace(events, times):
-    assert [each.at for each in Court(config(), nodes(8), FOUR, events).until().decided(Preempt)] == times
+    assert [each.at for each in PreemptionOracle(config(), nodes(8), FOUR, events).until().decided(Preempt)] == times
 
 
 def test_a_parent_sheds_in_proportion_to_use_above_guarantees():
     children = {"x": queue(guaranteed=2), "y": queue(), "z": queue(guaranteed=2)}
     jobs = [job(name, tasks(count), queue=f"p.{name}") for name, count in (("x", 4), ("y", 4), ("z", 2))]
-    world = Court(config(p=queue(**children)), nodes(16), jobs, config(at=1, p=queue(max=7, grace="1s", **children)))
+    world = PreemptionOracle(
+        config(p=queue(**children)), nodes(16), jobs, config(at=1, p=queue(max=7, grace="1s", **children))
+    )
     assert world.until().running() == {"x": 3, "y": 2, "z": 2}
 
 
 def test_a_task_that_changes_at_once_does_not_keep_the_others_of_its_group_from_claiming():
-    asker = job("new", at=10, queue="b", count=3)
-    world = Court(config(**OWNER), nodes(4), *FOUR, asker, update("new-0", at=10, cpu=2)).until(100)
+    preemptor = job("new", at=10, queue="b", count=3)
+    world = PreemptionOracle(config(**OWNER), nodes(4), *FOUR, preemptor, update("new-0", at=10, cpu=2)).until(100)
     assert world.running() == {"new": 3}
 
 
 def contest(seed):
     """Two owners keep claiming room on twelve nodes, from work with and without guarantees of its own."""
-    chance = random.Random(seed)
+    generator = random.Random(seed)
     owners = {name: queue(guaranteed=24, delay="1s") for name in "bc"}
-    events = [config(a=queue(), d=queue(guaranteed=chance.choice([4, 12])), **owners), nodes(*[8] * 12)]
+    events = [config(a=queue(), d=queue(guaranteed=generator.choice([4, 12])), **owners), nodes(*[8] * 12)]
     for number in range(70):
-        kind = {"queue": chance.choice("aaaaaaad"), "priority": chance.choice([0, 0, 0, 0, 0, 1])}
-        events.append(job(f"old{number}", cpu=chance.choice([1, 1, 2, 4]), gang=number % 30 == 0, **kind))
+        kind = {"queue": generator.choice("aaaaaaad"), "priority": generator.choice([0, 0, 0, 0, 0, 1])}
+        events.append(job(f"old{number}", cpu=generator.choice([1, 1, 2, 4]), gang=number % 30 == 0, **kind))
     for at in range(1, 60):
-        kind = {"queue": chance.choice("bc"), "priority": chance.choice([0, 1])}
-        events.append(job(f"new{at}", at=at, cpu=chance.choice([3, 4]), duration=chance.randint(1, 6), **kind))
+        kind = {"queue": generator.choice("bc"), "priority": generator.choice([0, 1])}
+        events.append(job(f"new{at}", at=at, cpu=generator.choice([3, 4]), duration=generator.randint(1, 6), **kind))
     return events
 
 

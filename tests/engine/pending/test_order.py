@@ -64,9 +64,9 @@ PLACEMENTS = {
 }
 
 
-@pytest.mark.parametrize(("partition", "facts", "submit", "expected"), PLACEMENTS.values(), ids=PLACEMENTS)
-def test_placement(partition, facts, submit, expected):
-    assert World(config(**partition), nodes(4, 8), facts, submit).where("j") == [f"n{digit}" for digit in expected]
+@pytest.mark.parametrize(("partition", "reports", "submit", "expected"), PLACEMENTS.values(), ids=PLACEMENTS)
+def test_placement(partition, reports, submit, expected):
+    assert World(config(**partition), nodes(4, 8), reports, submit).where("j") == [f"n{digit}" for digit in expected]
 
 
 def test_a_queue_is_reached_again_after_it_and_its_parent_have_emptied():

@@ -89,8 +89,8 @@ def test_a_long_chain_fails_at_once_and_so_does_a_dependency_on_nothing():
 
 def test_a_gang_passes_its_gate_whole_and_a_preview_sees_through_dependencies():
     world = World(config(), nodes(4), job("first", time_limit=60), gang("g", count=3, after=after("first")))
-    trial = try_job(pickle.loads(pickle.dumps(world.engine)), job("next", after=after("first")), 0, 1000)
-    assert trial.start.at == 60
+    dry_run = try_job(pickle.loads(pickle.dumps(world.engine)), job("next", after=after("first")), 0, 1000)
+    assert dry_run.start.at == 60
     assert [place.at for place in world.until(100).decided(Place)] == [0, 60, 60, 60]
 
 
@@ -169,29 +169,29 @@ def test_a_queue_fills_in_what_a_task_leaves_open_and_caps_its_time():
 
 @pytest.mark.parametrize("seed", range(25))
 def test_no_mix_of_gates_breaks_a_rule_or_strands_a_task(seed):
-    chance = random.Random(seed)
-    world = World(TWO_QUEUES, nodes(3, 2), shutdown=chance.choice([0, 7]), budget=chance.choice([None, 2]))
+    generator = random.Random(seed)
+    world = World(TWO_QUEUES, nodes(3, 2), shutdown=generator.choice([0, 7]), budget=generator.choice([None, 2]))
     names, held, throttles, follows = [], set(), {}, {}
     for step in range(60):
-        now, seen, name = step * 3, len(world.log), chance.choice(names or ["none"])
-        match chance.randrange(7):
+        now, seen, name = step * 3, len(world.log), generator.choice(names or ["none"])
+        match generator.randrange(7):
             case 0 | 1 | 2:
-                new, fields = f"j{step}", {"count": chance.randint(1, 3), "duration": chance.randint(1, 40)}
-                follows[new] = chance.sample(names, min(len(names), chance.choice([0, 0, 2])))
-                fields |= {"after": after(*follows[new], on="any"), "queue": chance.choice("ab"), "time_limit": 40}
-                is_gang = chance.random() < 0.3
-                throttles[new] = None if is_gang else chance.choice([None, 1, 2])
+                new, fields = f"j{step}", {"count": generator.randint(1, 3), "duration": generator.randint(1, 40)}
+                follows[new] = generator.sample(names, min(len(names), generator.choice([0, 0, 2])))
+                fields |= {"after": after(*follows[new], on="any"), "queue": generator.choice("ab"), "time_limit": 40}
+                is_gang = generator.random() < 0.3
+                throttles[new] = None if is_gang else generator.choice([None, 1, 2])
                 event = (gang if is_gang else job)(new, max_running=throttles[new], at=now, **fields)
                 names.append(new)
             case 3:
                 event = change(name, held=name not in held, at=now)
             case 4:
                 event = change(
-                    name, priority=chance.randrange(3), queue=chance.choice([None, "root.a", "root.b"]), at=now
+                    name, priority=generator.randrange(3), queue=generator.choice([None, "root.a", "root.b"]), at=now
                 )
             case 5:
-                event = chance.choice(
-                    [Drain(f"n{chance.randint(1, 2)}", start=now + 50 * (step % 2), at=now), Resume("n1", at=now)]
+                event = generator.choice(
+                    [Drain(f"n{generator.randint(1, 2)}", start=now + 50 * (step % 2), at=now), Resume("n1", at=now)]
                 )
             case _:
                 event = cancel(name, at=now)

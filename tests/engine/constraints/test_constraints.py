@@ -71,10 +71,10 @@ def engine(request):
 
 
 def test_a_task_waits_for_a_neighbour_to_leave_and_says_so(engine):
-    rival = SetForeign(at=0, id="rival", node="a1", constraints=APART)
-    assert placed(run(engine, node("a1"), rival, job("web", Constraints(WEB)))) == []
+    outside = SetForeign(at=0, id="outside", node="a1", constraints=APART)
+    assert placed(run(engine, node("a1"), outside, job("web", Constraints(WEB)))) == []
     assert engine.explain("web").waits[0].cause.ruled_out == {"another pod's anti-affinity": 1}
-    assert placed(run(engine, RemoveForeign(at=0, id="rival"))) == ["a1"]
+    assert placed(run(engine, RemoveForeign(at=0, id="outside"))) == ["a1"]
 
 
 def test_a_task_waits_for_a_neighbour_to_come(engine):
@@ -117,7 +117,7 @@ def test_followers_are_planned_after_the_member_that_they_follow(engine):
     assert placed(run(engine, node("a1", 4), node("b1", 3), node("b2", 2), gang)) == ["b1", "b1", "b2"]
 
 
-def test_a_gang_reserves_only_seats_that_its_members_could_take_together(engine):
+def test_a_gang_reserves_only_nodes_that_its_members_could_take_together(engine):
     run(engine, node("a1", 4), node("a2", 1), job("filler", None, 5), job("web", APART, 2, gang=True))
     run(engine, at=3000)
     assert engine.explain("web").waits[0].reserved_nodes == ("a1", "a2")
@@ -138,10 +138,10 @@ CONFLICTS = {
 }
 
 
-@pytest.mark.parametrize(("asker", "victim"), CONFLICTS.values(), ids=CONFLICTS)
-def test_preemption_cures_a_conflict_by_evicting_only_its_cause(engine, asker, victim):
+@pytest.mark.parametrize(("preemptor", "victim"), CONFLICTS.values(), ids=CONFLICTS)
+def test_preemption_cures_a_conflict_by_evicting_only_its_cause(engine, preemptor, victim):
     run(engine, node("a1"), job("in-the-way", victim), job("bystander", None, 2), node("b1", cores=0))
-    assert placed(run(engine, job("asker", asker, queue="root.owner"))) == []
+    assert placed(run(engine, job("preemptor", preemptor, queue="root.owner"))) == []
     (eviction,) = (each for each in run(engine, at=31) if isinstance(each, Preempt))
     assert eviction.job == "in-the-way"
     assert placed(run(engine, End(at=31, job=eviction.job, task=eviction.task))) == ["a1"]

@@ -133,7 +133,7 @@ def test_before_its_turn_nothing_is_in_its_way():
     assert world.why("j") == "Nothing is in its way; it is about to start."
 
 
-def test_each_job_in_line_has_a_place_and_an_expected_start_that_comes_true():
+def test_each_pending_job_has_a_position_and_an_expected_start_that_comes_true():
     names = ["first", "second", "third"]
     world = World(config(), nodes(4), [job(name, cpu=3, time_limit=100) for name in ("old", *names)])
     told = [world.engine.explain(name) for name in names]

@@ -14,23 +14,27 @@ from tests.engine.support.harness import World
 
 def full_cluster(seed, jobs):
     """Four queues near their guarantees, with a backlog of unlike jobs."""
-    chance = random.Random(seed)
-    share = chance.choice([20, 24, 30])
-    guarantee = chance.choice([share, share, {"cpu": share, "mem": 150}, {"gpu": 6}, {"cpu": share, "gpu": 6}])
-    traits = chance.choice([{}, {}, {}, {"evict_lower": "enabled"}, {"max": {"cpu": 40}}])
+    generator = random.Random(seed)
+    share = generator.choice([20, 24, 30])
+    guarantee = generator.choice([share, share, {"cpu": share, "mem": 150}, {"gpu": 6}, {"cpu": share, "gpu": 6}])
+    traits = generator.choice([{}, {}, {}, {"evict_lower": "enabled"}, {"max": {"cpu": 40}}])
     a, b, x, y = [queue(guaranteed=guarantee, delay="5s", offset=n * (seed % 7 == 0), **traits) for n in range(4)]
-    parent = queue(x=x, y=y, **chance.choice([{}, {}, {"max": {"cpu": 64}}]))
+    parent = queue(x=x, y=y, **generator.choice([{}, {}, {"max": {"cpu": 64}}]))
     events = [config(a=a, b=b, p=parent), *(node(f"n{n}", cpu=16, mem=100, gpu=4) for n in range(6))]
-    priorities, has_gangs = chance.choice([1, 3, 1000]), chance.random() < 0.5
+    priorities, has_gangs = generator.choice([1, 3, 1000]), generator.random() < 0.5
     for number in range(jobs):
-        fields = {"cpu": chance.randint(1, 8), "mem": chance.randint(1, 50), "priority": chance.randrange(priorities)}
+        fields = {
+            "cpu": generator.randint(1, 8),
+            "mem": generator.randint(1, 50),
+            "priority": generator.randrange(priorities),
+        }
         if isinstance(guarantee, dict) and "gpu" in guarantee:
-            fields["gpu"] = chance.choice([0, 1, 1, 2])
-        if has_gangs and chance.random() < 0.2:
-            fields |= {"count": chance.randint(2, 3), "gang": True}
-        leaf = chance.choice(["a", "b", "p.x", "p.y"])
-        at = 0 if leaf in ("a", "p.x") else chance.choice([20, number * 5])
-        events.append(job(f"j{number}", at=at, queue=leaf, duration=chance.randint(20, 200), **fields))
+            fields["gpu"] = generator.choice([0, 1, 1, 2])
+        if has_gangs and generator.random() < 0.2:
+            fields |= {"count": generator.randint(2, 3), "gang": True}
+        leaf = generator.choice(["a", "b", "p.x", "p.y"])
+        at = 0 if leaf in ("a", "p.x") else generator.choice([20, number * 5])
+        events.append(job(f"j{number}", at=at, queue=leaf, duration=generator.randint(20, 200), **fields))
     return sorted(events, key=lambda event: event.at)
 
 
