@@ -52,7 +52,7 @@ def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool]
             # No node that is left out has anything ending sooner than the next deadline.
             if found and found.start < (deadlines[seen][0] if seen < len(deadlines) else inf):
                 return found
-    usable, count = filter(is_usable, pool), MAX_NODES_COMPARED + shape.count
+    usable, count = (node for node in pool if node not in held and is_usable(node)), MAX_NODES_COMPARED + shape.count
     compared = {node: None for node in held if node in pool and is_usable(node)}
     if not shape.members:  # The search for one task often ends at its first few nodes.
         searches = (chain(compared, islice(usable, count)) for _ in range(0, len(pool), count))
