@@ -128,7 +128,8 @@ class _Sqlite(Database):
 
     def given(self, kind: type[Row], columns: Sequence[str] = ()) -> str:
         fields = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns or kind.__struct_fields__)
-        return f"(SELECT {fields} FROM json_each(:rows)) AS given"
+        # Without the OFFSET, SQLite would merge the two queries and write out each row's text again for each column.
+        return f"(SELECT {fields} FROM (SELECT value FROM json_each(:rows) LIMIT -1 OFFSET 0)) AS given"
 
     def _as_json(self, sql: str, columns: Sequence[str]) -> str:
         fields = ", ".join(f"'{name}', {name}" for name in columns)
