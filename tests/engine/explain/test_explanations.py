@@ -2,6 +2,7 @@
 
 import pytest
 
+from moorage.engine.preview import explain_at, try_job
 from moorage.model.text.durations import describe_duration
 from moorage.model.text.sentences import narrate
 from tests.engine.support.builders import config, gang, job, limit, machine, node, nodes, queue, tasks
@@ -156,3 +157,19 @@ def test_the_whole_story_of_a_victim():
 @pytest.mark.parametrize(("seconds", "told"), [(0, "0 s"), (59.6, "1 min"), (3605, "1 h"), (90_061, "1 d 1 h")])
 def test_spans(seconds, told):
     assert describe_duration(seconds) == told
+
+
+def test_the_expected_start_counts_other_queues_and_agrees_with_a_dry_run():
+    teams = config(a=queue(), b=queue())
+    waiting = job("first", count=3, time_limit=20), job("others", queue="b", count=3, time_limit=20, priority=1)
+    mine = job("mine", time_limit=20)
+    dry_run = try_job(World(teams, nodes(1), *waiting).engine, mine, now=0, until=1000)
+    world = World(teams, nodes(1), *waiting, mine)
+    assert world.wait("mine").expected_start == dry_run.start.at == world.until().starts()["mine"] == 120
+
+
+def test_no_time_is_shown_that_has_passed():
+    world = World(config(), nodes(4), job("old", cpu=2, time_limit=500), job("large", cpu=4), job("late", at=100))
+    assert world.wait("late").cause.start == world.wait("large").expected_start == 500
+    (wait,) = explain_at(world.engine, "late", now=600, look_ahead=True).waits
+    assert (wait.cause.start, wait.expected_start) == (None, None)
