@@ -30,8 +30,8 @@ def test_the_search_ends_when_more_nodes_do_not_help():
     assert max(search.late) <= 400
 
 
-@given(st.integers(50, 120))
+@given(st.integers(61, 120))
 def test_a_large_trace_takes_few_replays(answer):
-    search = searched(lambda size: max(0, 100 + 20 * (answer - size)), 100, 47, 156, 12, largest=10_000)
+    search = searched(lambda size: round(1000 * 1.15 ** (answer - size)), 1000, 47, 156, 12, largest=10_000)
     assert search.fewest == answer
-    assert len(search.late) <= 17
+    assert len(search.late) <= 12

@@ -1,11 +1,12 @@
 """Which cluster sizes to replay. More nodes can start fewer jobs in time, so a bisection alone would not do."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from math import ceil
+from math import ceil, log1p
 
 _GRID = 7
 _BATCH = 4
 """Sizes replayed at once. It does not depend on the number of cores, so neither does the answer."""
+_ESTIMATES = 3
 _CLEAR_MISSES_IN_A_ROW = 3
 _CLEAR_MISS = 1.1
 """So many times the late jobs that the target allows."""
@@ -43,6 +44,8 @@ class Search:
         self._grow()
         if self.fewest is None:
             return
+        if low > exhaustive_up_to:
+            self._try_estimates()
         self._narrow()
         if self.fewest <= exhaustive_up_to:
             self._try(range(self._smallest, self.fewest + 3))
@@ -59,10 +62,23 @@ class Search:
             if min(self.late.values()) == before:
                 return
 
+    def _last_failing(self, passing: int) -> int:
+        return max((size for size in self.late if size < passing), default=self._smallest - 1)
+
+    def _try_estimates(self) -> None:
+        """Late jobs tend to fall by a like factor with each node, which says about where the target is met."""
+        for _ in range(_ESTIMATES):
+            passing = self.fewest or 0
+            if (failing := self._last_failing(passing)) not in self.late:
+                return
+            before, target, after = map(log1p, (self.late[failing], self._allowed, self.late[passing]))
+            size = failing + ceil((passing - failing) * (before - target) / (before - after))
+            self._try([size - 1, size])
+
     def _narrow(self) -> None:
         while self.fewest is not None:
             passing = self.fewest
-            failing = max((size for size in self.late if size < passing), default=self._smallest - 1)
+            failing = self._last_failing(passing)
             if passing - failing == 1:
                 return
             self._try(failing + ceil((passing - failing) * step / (_BATCH + 1)) for step in range(1, _BATCH + 1))
