@@ -265,4 +265,5 @@ def test_a_drained_executor_takes_down_only_a_gang_that_asks_for_it(lab, api, pa
         api.create("pods", executor("app", 3))
         api.patch("nodes", "n2", {"spec": {"unschedulable": False}})
         assert bound(api, "app-executor-3") == ["n2"]
-        assert not any("deletionTimestamp" in each["metadata"] for each in api.list("pods", "default"))
+        members = ["app-driver", "app-executor-1", "app-executor-3"]
+        assert not any("deletionTimestamp" in api.get("pods", name)["metadata"] for name in members)

@@ -2,8 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from kubernetes.utils import parse_quantity
-
+from moorage.kubernetes.api.quantity import quantity_value
 from tests.kubernetes.support.builders import node, pod
 
 GPUS, NICS = "gpu.nvidia.com", "dra.net"
@@ -216,12 +215,12 @@ def _audit_consumption(results, listed):
         assert len(users) == 1 or all("shareID" in each for each in users), f"{address} is allocated twice"
         spec, device = listed.get(address, ({}, {}))
         for name, capacity in device.get("capacity", {}).items():
-            consumed = sum(parse_quantity(each.get("consumedCapacity", {}).get(name, 0)) for each in users)
-            excess[address, name] = consumed - parse_quantity(capacity["value"])
+            consumed = sum(quantity_value(each.get("consumedCapacity", {}).get(name, 0)) for each in users)
+            excess[address, name] = consumed - quantity_value(capacity["value"])
         totals = {each["name"]: each["counters"] for each in spec.get("sharedCounters", ())}
         for use in device.get("consumesCounters", ()):
             for name, amount in use["counters"].items():
                 key = address[:2], use["counterSet"], name
-                excess.setdefault(key, -parse_quantity(totals[use["counterSet"]][name]["value"]))
-                excess[key] += parse_quantity(amount["value"])
+                excess.setdefault(key, -quantity_value(totals[use["counterSet"]][name]["value"]))
+                excess[key] += quantity_value(amount["value"])
     assert not +excess
