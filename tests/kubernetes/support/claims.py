@@ -215,7 +215,7 @@ def _audit_consumption(results, listed):
         assert len(users) == 1 or all("shareID" in each for each in users), f"{address} is allocated twice"
         spec, device = listed.get(address, ({}, {}))
         for name, capacity in device.get("capacity", {}).items():
-            consumed = sum(quantity_value(each.get("consumedCapacity", {}).get(name, 0)) for each in users)
+            consumed = sum(quantity_value(each.get("consumedCapacity", {}).get(name, "0")) for each in users)
             excess[address, name] = consumed - quantity_value(capacity["value"])
         totals = {each["name"]: each["counters"] for each in spec.get("sharedCounters", ())}
         for use in device.get("consumesCounters", ()):
