@@ -9,7 +9,7 @@ from math import inf
 from moorage.engine.backfill.feasibility import Feasibility, is_feasible
 from moorage.engine.backfill.node_reservations import NodeReservations
 from moorage.engine.backfill.quota_reservations import QuotaReservation, reserve_quota
-from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.classes import PendingClass, QueueHeap, SortKey
 from moorage.engine.pending.quota_refusals import QuotaRefusals
@@ -67,10 +67,14 @@ class Reservations:
         while self._ahead_of_all:
             if not self.nodes.is_exhausted((unit := self._ahead_of_all.pop(0)).shape):
                 self._reserve_nodes(unit)
-        while eligible := index.may_reserve & ~(
-            self.settled | self._refusals.all | self._feasibility.infeasible | behind
+        while eligible := except_for(
+            index.may_reserve, self.settled | self._refusals.all | self._feasibility.infeasible | behind
         ):
-            if ahead_of is not None and ahead_of <= self._unconsidered[1] and not eligible & ~self._unconsidered[0]:
+            if (
+                ahead_of is not None
+                and ahead_of <= self._unconsidered[1]
+                and not except_for(eligible, self._unconsidered[0])
+            ):
                 break
             first = index.first(eligible, now)
             rank = first.rank(now)
@@ -95,9 +99,9 @@ class Reservations:
         """A class that a reservation on a quota holds back, with those of the classes behind it that it does too."""
         assert held.slot is not None
         index, bit = self._index, 1 << held.slot
-        if reservation.returned is None or not (others := behind & index.by_quota[reservation.quota] & ~bit):
+        if reservation.returned is None or not (others := except_for(behind & index.by_quota[reservation.quota], bit)):
             return bit
-        others &= ~index.maybe_ending_within(reservation.start - self._partition.now)
+        others = except_for(others, index.maybe_ending_within(reservation.start - self._partition.now))
         return bit | index.exceeding(others, reservation.spare(), reservation.types)
 
     def next_expiry(self) -> float:
@@ -150,7 +154,7 @@ class Reservations:
         if not index.may_reserve & index.by_quota[quota]:
             return
         refused = refusals.update(quota) & index.may_reserve
-        while eligible := refused & ~(refusals.before(quota.stage) | self._feasibility.infeasible):
+        while eligible := except_for(refused, refusals.before(quota.stage) | self._feasibility.infeasible):
             first = index.first(eligible, now)
             if first.rank(now) >= ahead_of:
                 break

@@ -30,9 +30,9 @@ def longest_waiting(partition: Partition, midnight: float) -> Unit | None:
     """Of the units that could start and had waited a day by then."""
     oldest: Unit | None = None
     for job in partition.jobs.values():
-        # Jobs are in the order of submission, and no wait begins before that.
+        # No wait begins before its job's submission.
         if job.submitted > midnight - DAY or (oldest and job.submitted >= oldest.since):
-            break
+            continue
         latest = midnight - max(DAY, job.queue.order.reserve_after)
         firsts = (min(each.units, key=_wait_order) for each in job.entries_by_class.values())
         for unit in sorted(firsts, key=_wait_order):

@@ -11,6 +11,11 @@ _MAX_LOOSE = 8
 _NEAR = 512
 
 
+def except_for(slots: Bitmap, others: Bitmap) -> Bitmap:
+    """`slots & ~others`, in a quarter of the time: Python copies a negative integer twice to combine it."""
+    return (slots | others) ^ others
+
+
 def slots_in(bitmap: Bitmap) -> Iterator[int]:
     """From the highest down."""
     while bitmap:
@@ -59,7 +64,8 @@ class SlotSet:
 
     def subtract(self, bitmap: Bitmap) -> None:
         self._bitmap ^= self._bitmap & bitmap
-        self._loose = tuple([slot for slot in self._loose if not bitmap >> slot & 1])
+        if self._loose:
+            self._loose = tuple([slot for slot in self._loose if not bitmap & 1 << slot])
 
     def intersects(self, bitmap: Bitmap, octets: bytes) -> bool:
         """`octets` is the same bitmap as bytes, lowest first, in which one bit can be read without a long shift."""

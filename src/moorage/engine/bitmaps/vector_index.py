@@ -16,7 +16,7 @@ from moorage.engine.vectors import ALL, GUARD, LANE, WIDTH, Demand, Types, Vecto
 
 T = TypeVar("T")
 
-SEGMENT_SLOTS = 2048
+SEGMENT_SLOTS = 4096
 """A segment's memory grows with the square of this, and the cost of a query falls with it."""
 MAX_ANSWERS = 4096
 MAX_ANSWER_BITS = 2**27

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import inf
 
 from moorage.engine.backfill.feasibility import Feasibility
-from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import (
@@ -70,7 +70,7 @@ class Candidates:
             self._startable_by_node.clear()
         if index.recycled:
             self.catch_up()
-        startable = index.all & ~(self.refusals.all | self.all_held | self.no_node | passed | held)
+        startable = except_for(index.all, self.refusals.all | self.all_held | self.no_node | passed | held)
         if no_room := startable & self.no_room:
             startable ^= no_room
             fitting = 0
@@ -86,12 +86,22 @@ class Candidates:
             ruled_out = self.refusals.beyond_preemption
             for failed in self._no_victims.values():
                 ruled_out |= failed
-            if index.may_preempt & ~ruled_out & self.victim_watch.classes:
+            if except_for(index.may_preempt, ruled_out) & self.victim_watch.classes:
                 ruled_out |= self.victim_watch.ruled_out()
-            found |= index.may_preempt & ~ruled_out
+            found |= except_for(index.may_preempt, ruled_out)
         if index.has_gang_timeout:
-            found |= index.has_gang_timeout & ~(self.no_member_fits | self.behind_timeout)
+            found |= except_for(index.has_gang_timeout, self.no_member_fits | self.behind_timeout)
         return found
+
+    def only_node(self, slot: int) -> Node | None:
+        """For one of the latest candidates: the one node that it could fit on, if that is known."""
+        bit, only = 1 << slot, None
+        for node, (_, fitting) in self._startable_by_node.items() if self.no_room & bit else ():
+            if fitting & bit:
+                if only:
+                    return None
+                only = node
+        return only
 
     def catch_up(self) -> None:
         """With the classes that have been added to the index."""
@@ -103,7 +113,7 @@ class Candidates:
     def forget(self, slots: Bitmap) -> None:
         self.retry_nodes(slots)
         self.refusals.forget(slots)
-        self.behind_timeout &= ~slots
+        self.behind_timeout = except_for(self.behind_timeout, slots)
         self.release_quotas([quota for quota, (held, _) in self._held.items() if held & slots])
 
     def retry_nodes(self, slots: Bitmap) -> None:
@@ -126,7 +136,7 @@ class Candidates:
             return
         if self.no_member_fits:
             for node in nodes:
-                self.no_member_fits &= ~self.fitting(node.free)
+                self.no_member_fits = except_for(self.no_member_fits, self.fitting(node.free))
         self.open_nodes.update(dict.fromkeys(nodes))
         if len(self.open_nodes) > MAX_OPEN_NODES:
             self.close_nodes(NOTHING_RESERVED, 0)
@@ -138,10 +148,10 @@ class Candidates:
         no_room = self.no_room & self._index.all
         for node in nodes if no_room else ():
             if fitting := no_room & self._startable_on(node, NOTHING_RESERVED):
-                if node in reserved and fitting & ~self.refusals.all:
+                if node in reserved and except_for(fitting, self.refusals.all):
                     self.open_nodes[node] = None
                 else:
-                    self.no_room &= failed | ~fitting
+                    self.no_room = except_for(self.no_room, except_for(fitting, failed))
 
     def fitting(self, free: Vector) -> Bitmap:
         """The classes of which a member may fit in so much."""
@@ -180,9 +190,9 @@ class Candidates:
 
     def roomless(self, reserved: ReservedNodes) -> Bitmap:
         """The classes that fit on no node, even with its reserved room."""
-        roomless = self.no_room & ~self.barred
+        roomless = except_for(self.no_room, self.barred)
         for node in *self.open_nodes, *reserved:
-            roomless &= ~self.fitting(node.free)
+            roomless = except_for(roomless, self.fitting(node.free))
         return roomless
 
     def lacks_victims(self) -> bool:
@@ -197,7 +207,7 @@ class Candidates:
     def release_quotas(self, quotas: Iterable[Quota]) -> None:
         for quota in quotas:
             if quota in self._held:
-                self.all_held &= ~self._held.pop(quota)[0]
+                self.all_held = except_for(self.all_held, self._held.pop(quota)[0])
                 del self._index.watched[quota]
 
     def release_changed_quotas(self, now: float) -> bool:

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
-from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import (
     by_constraints,
@@ -50,7 +50,7 @@ def kept_out_by_a_rule(partition: Partition, pending_class: PendingClass, wanted
             continue
         probe = TaskGroup(NOTHING, selector=spec.selector, required_node=spec.required_node, constraints=rule)
         empty = partition.shapes.of_task(probe, NOTHING)
-        sharing &= ~index.column(member_count).at_least(2)
+        sharing = except_for(sharing, index.column(member_count).at_least(2))
         if partition.choice.best(empty) is None:
             everywhere |= sharing
         elif excludes := partition.node_set.inter_task.filter_for(rule):
@@ -81,12 +81,12 @@ def without_victims(
     if failure.member_at_least is not None or failure.budgets is not None:
         alike = 0
         if failure.budgets is not None and not pending_class.shape.has_constraints:
-            alike = roomless & ~reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0)
+            alike = except_for(roomless, reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0))
         if failure.member_at_least is not None:
             alike |= index.column(smallest_member).at_least(failure.member_at_least)
         if failure.task_at_most:
             alike &= index.column(smallest_member).fitting(*failure.task_at_most)
-            alike &= ~index.column(member_count).at_least(2)
+            alike = except_for(alike, index.column(member_count).at_least(2))
         (constraints,) = by_constraints(pending_class)
         failing |= alike & index.grouping(by_constraints)[constraints]
     if failing:

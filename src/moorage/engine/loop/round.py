@@ -8,7 +8,7 @@ from math import inf
 
 from moorage.engine.backfill.quota_reservations import QuotaReservation
 from moorage.engine.backfill.reservations import Reservations
-from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.gangs.lifecycle import regroup_changed
 from moorage.engine.loop import failures
 from moorage.engine.loop.candidates import Candidates
@@ -116,7 +116,7 @@ class Round:
         """Start the class's first unit, or rule the class out. Returns the steps that this counts as."""
         unit, slot = pending_class.first(), pending_class.slot
         quota = first_refusing(pending_class.quotas, pending_class.shape, pending_class.needs_slot)
-        may_start = quota is None and (slot is None or self._candidates.startable >> slot & 1)
+        may_start = quota is None and (slot is None or self._candidates.startable & 1 << slot)
         outcome = self._start(unit, pending_class) if may_start else None
         if outcome is True:
             return unit.shape.count
@@ -151,7 +151,7 @@ class Round:
         partition = self._partition
         placement: Fit | Plan | None
         if type(unit) is Task:
-            placement = partition.choice.best(unit.shape, self._reserving().plan_for(unit) if self._reserved else None)
+            placement = self._best_node(unit, None if pending_class is None else pending_class.slot)
         else:
             placement = plan_unit(partition, unit, Plan.behind(partition.node_set, self._reserved, unit, partition.now))
         if placement is None:
@@ -184,6 +184,13 @@ class Round:
         if watched := self._index.watched:
             watched.update({quota: True for quota in unit.job.quotas if quota in watched})
         return True
+
+    def _best_node(self, task: Task, slot: int | None) -> Fit | None:
+        plan = self._reserving().plan_for(task) if self._reserved else None
+        # On a full cluster there is seldom a choice. On a node with devices, the node order also chooses among those.
+        if slot is not None and (node := self._candidates.only_node(slot)) and node.machine is None:
+            return (plan or Plan(self._partition.node_set)).admits(task.shape, node)
+        return self._partition.choice.best(task.shape, plan)
 
     def _start_task(self, task: Task, fit: Fit) -> None:
         partition = self._partition
@@ -235,7 +242,7 @@ class Round:
         held = self._reserving().also_held_back(reservation, pending_class, self._candidates.startable)
         own = index.by_quota[quota]
         # Within one leaf the order changes only with its classes, unless it goes by users and the quota has several.
-        is_in_one_leaf = not own & ~index.order.in_leaf(pending_class.leaf)
+        is_in_one_leaf = not except_for(own, index.order.in_leaf(pending_class.leaf))
         if reservation.is_for_nodes or not is_in_one_leaf or (holder.job.queue.order.ranks_users and not quota.user):
             self._held |= held
         else:

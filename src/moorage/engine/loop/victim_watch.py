@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from itertools import groupby
 from operator import itemgetter
 
-from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import after_terminations
 from moorage.engine.state.jobs import Unit
@@ -58,7 +58,7 @@ class VictimWatch:
         self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, unit.job.queue.path_to_root))
         self.classes |= classes
         if self._helped:
-            self._helped &= ~classes
+            self._helped = except_for(self._helped, classes)
         if has_priority_rights(unit) or unit.shape.required_node:
             self._unguarded |= classes
 
@@ -75,7 +75,7 @@ class VictimWatch:
             self._helped = self.classes & self._find_helped()
             if not self._helped:
                 self._start_afresh()
-        return self.classes & ~self._helped
+        return except_for(self.classes, self._helped)
 
     def end_round(self) -> None:
         self.classes = self.ruled_out()

@@ -1,5 +1,6 @@
 """Between rounds: bringing the order up to date, and making candidates of just the classes that a change may help."""
 
+from moorage.engine.bitmaps.slots import except_for
 from moorage.engine.loop.candidates import MAX_NODES_ASKED, Candidates
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.quota import Quota
@@ -68,7 +69,7 @@ class Wakeups:
                 if (own := index.by_quota[quota]) & candidates.refusals.all:
                     candidates.refusals.update(quota)
                 if candidates.no_member_fits:
-                    candidates.no_member_fits &= ~own
+                    candidates.no_member_fits = except_for(candidates.no_member_fits, own)
         if candidates.lacks_victims():
             candidates.retry_preemption(0, [queue for job in jobs for queue in job.queue.path_to_root])
 
@@ -83,7 +84,7 @@ class Wakeups:
         if len(changed) > MAX_NODES_ASKED or partition.service_changes != self._service_changes:
             feasibility.infeasible = 0
         for node in changed if feasibility.infeasible else ():
-            feasibility.infeasible &= ~candidates.fitting(node.allocatable)
+            feasibility.infeasible = except_for(feasibility.infeasible, candidates.fitting(node.allocatable))
         feasibility.feasible = 0
         candidates.release_quotas(list(self._index.watched))
         if node_set.version != self._version:

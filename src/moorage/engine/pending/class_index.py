@@ -6,7 +6,7 @@ first?" takes a few operations on integers, however many classes wait and howeve
 
 from math import inf
 
-from moorage.engine.bitmaps.slots import Bitmap, Grouping, slots_in
+from moorage.engine.bitmaps.slots import Bitmap, Grouping, except_for, slots_in
 from moorage.engine.bitmaps.vector_index import VectorIndex
 from moorage.engine.pending.class_order import ClassOrder
 from moorage.engine.pending.class_traits import (
@@ -151,7 +151,7 @@ class ClassIndex:
     def exceeding(self, among: Bitmap, budget: Vector, types: int) -> Bitmap:
         """The classes whose total need is above `budget` in any of these types."""
         if among.bit_count() > MAX_TESTED:
-            return among & ~self.column(total_need).fitting(budget, types)
+            return except_for(among, self.column(total_need).fitting(budget, types))
         found = 0
         for slot in slots_in(among):
             pending_class = self.classes[slot]

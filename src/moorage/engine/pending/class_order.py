@@ -2,10 +2,10 @@
 
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import cast
 
 from moorage.engine.bitmaps.order_index import GroupOrder
-from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.bitmaps.slots import Bitmap, slots_in
 from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.pending.leaf_order import LeafOrder
 from moorage.engine.state.job_orders import Responsive
@@ -22,7 +22,7 @@ _sibling_key = attrgetter("key")
 class ClassOrder:
     def __init__(self, root: QueueHeap, classes: list[PendingClass | None]) -> None:
         self._root = root
-        self._classes: list[Any] = classes
+        self._classes = cast(list[PendingClass], classes)  # Only the slots of candidates are read.
         self._children: dict[QueueHeap, GroupOrder[QueueHeap]] = {}
         self._leaves: dict[QueueHeap, LeafOrder] = {}
 
@@ -92,16 +92,12 @@ class ClassOrder:
     def first(self, candidates: Bitmap, now: float) -> PendingClass:
         """There must be a candidate."""
         classes, parent = self._classes, self._root
-        while (count := candidates.bit_count()) > MAX_COMPARED:
+        while candidates != 1 << (last := candidates.bit_length() - 1):
+            if last < MAX_UNPLACED_SLOT and candidates.bit_count() <= MAX_COMPARED:
+                return min([classes[slot] for slot in slots_in(candidates)], key=lambda each: each.rank(now))
             # A parent that a reload has made a leaf keeps its children while they have jobs, after its own.
-            if parent.classes and (own := self.in_leaf(parent) & candidates):
+            if parent.classes and (own := self.in_leaf(parent) & candidates if parent.queue.children else candidates):
                 return self._leaves[parent].first(own, classes, now)
             candidates = self._children[parent].lowest(candidates, _sibling_key)
             parent = classes[candidates.bit_length() - 1].leaf.path[len(parent.path)]
-        first: PendingClass = classes[candidates.bit_length() - 1]
-        if count > 1:
-            lowest = first.rank(now)
-            while candidates := candidates ^ 1 << candidates.bit_length() - 1:
-                if (rank := (other := classes[candidates.bit_length() - 1]).rank(now)) < lowest:
-                    first, lowest = other, rank
-        return first
+        return classes[last]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from moorage.engine.bitmaps.order_index import GroupOrder, OrderIndex, one_slot
-from moorage.engine.bitmaps.slots import Bitmap, SlotSet, slots_in
+from moorage.engine.bitmaps.slots import Bitmap, SlotSet, except_for, slots_in
 from moorage.engine.pending.classes import PendingClass
 from moorage.engine.state.job_orders import JobOrder, Responsive
 
@@ -69,17 +69,23 @@ class LeafOrder:
             self.misplaced ^= misplaced
             for slot in slots_in(misplaced):
                 self.place(slot, classes[slot], now)
+        order = classes[candidates.bit_length() - 1].leaf.queue.order
+        if order.ranks_users and len(self._by_priority) == 1 and self._all_have_users():
+            return self._of_first_user(candidates, classes, order, now)
         first = classes[self._by_key.first(candidates)]
-        order = first.leaf.queue.order
         if not first.user or first.generation != first.leaf.generation:
             return first
         # Priority comes before a user's history.
         candidates &= self._by_priority[first.key[0]].bitmap()
-        if not candidates & candidates - 1:
+        if candidates == 1 << candidates.bit_length() - 1:
             return first
         if order.ranks_users:
             return self._of_first_user(candidates, classes, order, now)
         return first if first.may_reserve else self._shortest(first, candidates, classes, order, now)
+
+    def _all_have_users(self) -> bool:
+        """After a reload has changed the leaf's order, the classes that are yet to be refiled have none."""
+        return next(iter(self._by_priority.values())).bitmap() == self.slots.bitmap()
 
     def _of_first_user(
         self, candidates: Bitmap, classes: list[PendingClass], order: JobOrder, now: float
@@ -108,5 +114,5 @@ class LeafOrder:
             for each in smallest, theirs:
                 if (key := each.leaf_key(each.key, now)) < lowest:
                     best, lowest = each, key
-            candidates &= ~(shortest_users | self.users.groups[smallest.user].bitmap())
+            candidates = except_for(candidates, shortest_users | self.users.groups[smallest.user].bitmap())
         return best

@@ -1,6 +1,6 @@
 """The indexed classes that a quota is known to refuse."""
 
-from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.pending.class_index import ClassIndex
 from moorage.engine.state.quota import Quota, Stage
 
@@ -25,10 +25,10 @@ class QuotaRefusals:
         index, stage = self._index, quota.stage
         own = index.by_quota[quota]
         above = index.exceeding(own, quota.max_vector - quota.used, quota.limited_mask) if quota.limited_mask else 0
-        self._above_max[stage] = self._above_max.get(stage, 0) & ~own | above
+        self._above_max[stage] = except_for(self._above_max.get(stage, 0), own) | above
         if quota.max_jobs:
             capped = own & index.needs_slot if quota.has_no_slot() else 0
-            self._at_job_limit[stage] = self._at_job_limit.get(stage, 0) & ~own | capped
+            self._at_job_limit[stage] = except_for(self._at_job_limit.get(stage, 0), own) | capped
         self._combine()
         return above
 
@@ -43,7 +43,7 @@ class QuotaRefusals:
     def forget(self, slots: Bitmap) -> None:
         for by_stage in self._above_max, self._at_job_limit:
             for stage in by_stage:
-                by_stage[stage] &= ~slots
+                by_stage[stage] = except_for(by_stage[stage], slots)
         self._combine()
 
     def _combine(self) -> None:
