@@ -144,10 +144,15 @@ class Candidates:
     def close_nodes(self, reserved: ReservedNodes, failed: Bitmap) -> None:
         """A round has ended, in which the classes in `failed` found no room. Only reserved nodes stay open."""
         self.catch_up()
+        if self._index.has_grown:
+            self._startable_by_node.clear()
         nodes, self.open_nodes = self.open_nodes | dict.fromkeys(reserved) if failed else self.open_nodes, {}
         no_room = self.no_room & self._index.all
         for node in nodes if no_room else ():
-            if fitting := no_room & self._startable_on(node, NOTHING_RESERVED):
+            free, fitting = self._startable_by_node.get(node) or (None, 0)
+            if free != node.free or node in reserved:
+                fitting = self._startable_on(node, NOTHING_RESERVED)
+            if fitting := no_room & fitting:
                 if node in reserved and except_for(fitting, self.refusals.all):
                     self.open_nodes[node] = None
                 else:

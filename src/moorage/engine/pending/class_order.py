@@ -94,10 +94,18 @@ class ClassOrder:
         classes, parent = self._classes, self._root
         while candidates != 1 << (last := candidates.bit_length() - 1):
             if last < MAX_UNPLACED_SLOT and candidates.bit_count() <= MAX_COMPARED:
-                return min([classes[slot] for slot in slots_in(candidates)], key=lambda each: each.rank(now))
+                return self._first_of_few(candidates, now)
             # A parent that a reload has made a leaf keeps its children while they have jobs, after its own.
             if parent.classes and (own := self.in_leaf(parent) & candidates if parent.queue.children else candidates):
                 return self._leaves[parent].first(own, classes, now)
             candidates = self._children[parent].lowest(candidates, _sibling_key)
             parent = classes[candidates.bit_length() - 1].leaf.path[len(parent.path)]
         return classes[last]
+
+    def _first_of_few(self, candidates: Bitmap, now: float) -> PendingClass:
+        ranked = []
+        while candidates:
+            pending_class = self._classes[last := candidates.bit_length() - 1]
+            ranked.append((pending_class.rank(now), pending_class))
+            candidates ^= 1 << last
+        return min(ranked)[1]
