@@ -110,7 +110,8 @@ def test_a_drained_node_or_device_takes_no_new_task():
     assert [place.devices for place in world.decided(Place)] == [("gpu1",)]
     assert (
         world.why("j")
-        == "No task starts on gpu0 of m (fan), which is drained. Preemption does not help: " + NO_GUARANTEE
+        == "No task starts on gpu0 of m (fan), which is drained. Too few of the other devices are free. "
+        + f"Preemption does not help: {NO_GUARANTEE}"
     )
     assert world.apply(job("both", gpu=2)).wait("both").cause.parts == (reasons.DrainedPart("m", "gpu0", "fan"),)
     world.apply(Drain("m", at=1), Resume("m", ("gpu0",), at=1), job("cpu", at=1))

@@ -124,7 +124,9 @@ def _describe_drains(cause: reasons.Drained, clock: Clock | None) -> str:
         when = f" at {clock(cause.start)}" if clock else ""
         return f"By its time limit it would still be running when the drain of {_nodes(tuple(parts))} begins{when}."
     drained = f"No task starts on {_nodes(tuple(parts))}, which {'is' if len(parts) == 1 else 'are'} drained."
-    return f"{drained} {describe(cause.blocker, clock)}" if cause.blocker else drained
+    if cause.blocker:
+        return f"{drained} {describe(cause.blocker, clock)}"
+    return f"{drained} Too few of the other devices are free." if all(part.device for part in cause.parts) else drained
 
 
 def _describe_no_room(cause: reasons.NoRoom) -> str:
