@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import cast
 
 from moorage.engine.bitmaps.order_index import GroupOrder
-from moorage.engine.bitmaps.slots import Bitmap, slots_in
+from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.pending.leaf_order import LeafOrder
 from moorage.engine.state.job_orders import Responsive
