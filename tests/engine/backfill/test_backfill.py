@@ -2,7 +2,7 @@ import pytest
 
 from moorage.engine.backfill.starvation import DAY
 from moorage.model.constraints import Constraints, HostPort
-from tests.engine.support.builders import cancel, config, finish, job, node, nodes, queue, tasks
+from tests.engine.support.builders import cancel, config, finish, gang, job, node, nodes, queue, tasks
 from tests.engine.support.harness import World
 
 TIMED, UNTIMED = job("old", cpu=2, time_limit=1000), job("old", cpu=2, duration=1000)
@@ -94,6 +94,12 @@ def test_what_a_reservation_on_a_quota_holds_back_keeps_no_node_idle():
 def test_scheduling_comes_to_rest_when_all_that_a_quota_held_back_is_cancelled():
     jobs = job("old", cpu=2), job("large", cpu=4), job("late", at=100), cancel("late", at=200), cancel("large", at=200)
     assert World(config(a=queue(max=4)), nodes(8), *jobs).until(10_000).engine.next_wakeup() is None
+
+
+def test_a_gang_keeps_its_reservation_on_all_the_nodes_when_its_start_moves_back():
+    old = job("old", count=2, cpu=3, time_limit=500)
+    world = World(config(), nodes(4, 4), old, gang("large", count=2, cpu=4), job("late", at=100))
+    assert world.apply(job("urgent", at=200, priority=1, time_limit=600)).running() == {"old": 2, "urgent": 1}
 
 
 def test_why_names_the_holder_of_a_quota():

@@ -57,12 +57,12 @@ def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool]
     if not shape.members:  # The search for one task often ends at its first few nodes.
         searches = (chain(compared, islice(usable, count)) for _ in range(0, len(pool), count))
         return next(filter(None, (_for_task(partition, shape, nodes, held) for nodes in searches)), None)
-    while more := dict.fromkeys(islice(usable, count)):
+    compared |= dict.fromkeys(islice(usable, count))
+    while (found := earliest_among(partition, unit, compared, held)) is None:
+        if not (more := dict.fromkeys(islice(usable, count := 3 * count))):
+            break
         compared |= more
-        if found := earliest_among(partition, unit, compared, held):
-            return found
-        count *= 3
-    return None
+    return found
 
 
 def earliest_among(partition: Partition, unit: Unit, nodes: Iterable[Node], held: Held) -> EarliestStart | None:
