@@ -24,6 +24,10 @@ def decides_as_the_reference(seed):
     return Counter(type(decision).__name__ for decision in world.log) + reference.engine.seen
 
 
+def test_a_holder_is_found_that_an_elastic_task_has_moved_forward_within_a_round():
+    assert decides_as_the_reference(285)["Place"]
+
+
 def test_the_engine_decides_as_the_reference_does():
     seen = over_seeds(decides_as_the_reference, 100)
     assert seen["excused"] <= 2

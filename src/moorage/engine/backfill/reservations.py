@@ -58,6 +58,10 @@ class Reservations:
         elif not (needs_slot and any(map(Quota.has_no_slot, quotas))) and is_feasible(self._partition, unit):
             self._reserve_quotas(unit)
 
+    def forget_ranks(self) -> None:
+        """Units have been enqueued, which can move a job or a queue forward."""
+        self._unconsidered = 0, []
+
     def reserve_nodes(self, ahead_of: Rank | None, behind: Bitmap = 0) -> bool:
         """For the holders ahead of a rank, where nothing can start, or for all. Says whether any is new.
 

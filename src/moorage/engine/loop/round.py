@@ -122,7 +122,7 @@ class Round:
             return unit.shape.count
         partition = self._partition
         if unit.shape.alternatives and choose_alternatives(partition):
-            regroup_changed(partition)
+            self._regroup()
             self._found = None
             return 1
         if slot is None:
@@ -173,7 +173,7 @@ class Round:
                 return held
         if isinstance(placement, Plan):
             commit.start(partition, unit, placement)
-            regroup_changed(partition)
+            self._regroup()
             self._found = None
         elif type(unit) is Task:
             found, self._found = self._found, None
@@ -184,6 +184,11 @@ class Round:
         if watched := self._index.watched:
             watched.update({quota: True for quota in unit.job.quotas if quota in watched})
         return True
+
+    def _regroup(self) -> None:
+        regroup_changed(self._partition)
+        if self._reservations:
+            self._reservations.forget_ranks()
 
     def _best_node(self, task: Task, slot: int | None) -> Fit | None:
         plan = self._reserving().plan_for(task) if self._reserved else None
@@ -263,7 +268,7 @@ class Round:
         if candidates.is_without_victims(bit):
             return False
         if (failure := try_preempt(partition, unit)) is None:
-            regroup_changed(partition)
+            self._regroup()
             return True
         roomless = candidates.roomless(self._reserved) if failure.budgets is not None else 0
         if failure.budgets is not None and len(unit.shape.members) == 1:
