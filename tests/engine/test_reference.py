@@ -28,6 +28,10 @@ def test_a_holder_is_found_that_an_elastic_task_has_moved_forward_within_a_round
     assert decides_as_the_reference(285)["Place"]
 
 
+def test_a_quota_holds_nothing_back_for_a_holder_that_maxapplications_has_come_to_refuse():
+    assert decides_as_the_reference(622)["held by a quota"]
+
+
 def test_the_engine_decides_as_the_reference_does():
     seen = over_seeds(decides_as_the_reference, 100)
     assert seen["excused"] <= 2

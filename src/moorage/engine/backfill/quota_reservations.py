@@ -36,6 +36,10 @@ class QuotaReservation(Struct):
         """Whether one more job would put the holder past `maxapplications`."""
         return not self.holder.job.counts_as_running and 0 < self.quota.max_jobs < self.quota.running_jobs + 2
 
+    def has_lost_holder(self) -> bool:
+        """Whether the holder now waits for another quota first."""
+        return refusing_earlier(self.holder, self.quota) is not None
+
     def holds_back(self, partition: Partition, unit: Unit) -> bool:
         limit = unit.spec.time_limit
         if unit is self.holder or (limit is not None and partition.now + limit <= self.start < inf):
@@ -57,6 +61,15 @@ def reserve_quota(partition: Partition, quota: Quota, unit: Unit) -> QuotaReserv
             return QuotaReservation(quota, unit, max(task.deadline, partition.now))
     expiry = stalls_at(unit.since + unit.job.queue.order.reserve_after, unit.since, quota.last_end)
     return QuotaReservation(quota, unit, inf, expiry) if expiry > partition.now else None
+
+
+def refusing_earlier(unit: Unit, quota: Quota) -> Quota | None:
+    """A quota that refuses the unit by `maxapplications`, or that comes before this one and refuses it."""
+    for other in unit.job.limiting_quotas:
+        is_full = other.stage < quota.stage and other.short(unit.shape, other.used)
+        if is_full or (other.has_no_slot() and not unit.job.counts_as_running):
+            return other
+    return None
 
 
 def _returned(partition: Partition, reservation: QuotaReservation) -> Vector:

@@ -8,7 +8,7 @@ from math import inf
 
 from moorage.engine.backfill.feasibility import Feasibility, is_feasible
 from moorage.engine.backfill.node_reservations import NodeReservations
-from moorage.engine.backfill.quota_reservations import QuotaReservation, reserve_quota
+from moorage.engine.backfill.quota_reservations import QuotaReservation, refusing_earlier, reserve_quota
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.classes import PendingClass, QueueHeap, SortKey
@@ -162,18 +162,9 @@ class Reservations:
             first = index.first(eligible, now)
             if first.rank(now) >= ahead_of:
                 break
-            if earlier := _refusing_earlier(first, quota):
+            if earlier := refusing_earlier(first.first(), quota):
                 refusals.update(earlier)
             elif self._feasibility(first):
                 if reservation := reserve_quota(self._partition, quota, first.first()):
                     self._for_refused[quota] = reservation
                 break
-
-
-def _refusing_earlier(pending_class: PendingClass, quota: Quota) -> Quota | None:
-    """A quota that refuses the class by `maxapplications`, or that comes before this one and refuses it."""
-    for other in pending_class.quotas:
-        is_full = other.stage < quota.stage and other.short(pending_class.shape, other.used)
-        if is_full or (pending_class.needs_slot and other.has_no_slot()):
-            return other
-    return None

@@ -5,6 +5,7 @@ from functools import lru_cache
 from math import inf
 
 from moorage.engine.backfill.feasibility import Feasibility
+from moorage.engine.backfill.quota_reservations import QuotaReservation
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.partition.partition import Partition
@@ -52,7 +53,7 @@ class Candidates:
         self._no_victims: dict[Types | Queue, Bitmap] = {}
         """By what must change before they try again."""
         self.victim_watch = VictimWatch(partition, self.fitting)
-        self._held: dict[Quota, tuple[Bitmap, float]] = {}
+        self._held: dict[Quota, tuple[Bitmap, QuotaReservation]] = {}
         """Behind a reservation on a quota, with its expiry."""
         self.all_held: Bitmap = 0
         self._startable_by_node: dict[Node, tuple[Vector, Bitmap]] = {}
@@ -203,9 +204,10 @@ class Candidates:
     def lacks_victims(self) -> bool:
         return bool(self._no_victims or self.victim_watch.classes)
 
-    def hold(self, classes: Bitmap, quota: Quota, expiry: float) -> None:
-        """They stay behind the quota's reservation until it expires, or the quota's usage or classes change."""
-        self._held[quota] = self._held.get(quota, (0, inf))[0] | classes, expiry
+    def hold(self, classes: Bitmap, reservation: QuotaReservation) -> None:
+        """They stay behind it until it expires or loses its holder, or the quota's usage or classes change."""
+        quota = reservation.quota
+        self._held[quota] = self._held.get(quota, (0, None))[0] | classes, reservation
         self.all_held |= classes
         self._index.watched.setdefault(quota, False)
 
@@ -219,12 +221,16 @@ class Candidates:
         """Says whether any classes have been released."""
         self._index.catch_up()
         watched = self._index.watched
-        changed = [quota for quota, (_, expiry) in self._held.items() if watched[quota] or expiry <= now]
+        changed = [
+            quota
+            for quota, (_, reservation) in self._held.items()
+            if watched[quota] or reservation.expiry <= now or reservation.has_lost_holder()
+        ]
         self.release_quotas(changed)
         return bool(changed)
 
     def next_expiry(self) -> float:
-        return min([expiry for _, expiry in self._held.values()], default=inf)
+        return min([reservation.expiry for _, reservation in self._held.values()], default=inf)
 
     def _startable_on(self, node: Node, reserved: ReservedNodes) -> Bitmap:
         fitting = self.fitting_on(node, reserved)

@@ -251,7 +251,7 @@ class Round:
         if reservation.is_for_nodes or not is_in_one_leaf or (holder.job.queue.order.ranks_users and not quota.user):
             self._held |= held
         else:
-            self._candidates.hold(held, quota, reservation.expiry)
+            self._candidates.hold(held, reservation)
 
     def _preempt(self, pending_class: PendingClass) -> bool:
         from moorage.engine.preemption.preempt import try_preempt  # Most runs never preempt, and start sooner so.
