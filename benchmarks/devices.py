@@ -59,7 +59,7 @@ def milliseconds(host, rng):
     request = Request(Resources({name: amount * UNIT for name, amount in amounts.items()}))
     times = []
     for _ in range(3):
-        for memo in machine._ask, machine._choose, allocator.width:
+        for memo in machine._slot_request, machine._choose, allocator.width:
             memo.cache_clear()
         start = time.thread_time()
         host.choose(usage, request)
