@@ -206,6 +206,11 @@ class Node(Object):
     spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
 
+    @property
+    def placement_fields(self) -> object:
+        """What decides whether a pod may run here, to compare two versions of the node by."""
+        return self.spec, self.status.allocatable, self.metadata.labels
+
 
 class Namespace(Object):
     pass

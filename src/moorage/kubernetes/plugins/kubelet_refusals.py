@@ -77,7 +77,7 @@ class KubeletRefusals(Plugin):
                     self._remove(old.spec.node_name, key, refusal)
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
-        if old and old.key in self._refusals and not (new and _admission_fields(new) == _admission_fields(old)):
+        if old and old.key in self._refusals and not (new and new.placement_fields == old.placement_fields):
             for key, refusal in list(self._refusals[old.key].items()):
                 self._remove(old.key, key, refusal)
 
@@ -140,7 +140,3 @@ def _was_refused(before: Pod, pod: Pod) -> bool:
     has_reason = status.reason not in ("", "DeadlineExceeded")
     is_rejected = (has_reason and not has_started) or status.message.startswith("Pod was rejected")
     return status.phase == "Failed" and bool(pod.spec.node_name) and is_rejected
-
-
-def _admission_fields(node: Node) -> object:
-    return node.spec, node.status.allocatable, node.metadata.labels

@@ -117,7 +117,7 @@ class Reconciler:
         node = new or old
         assert node
         self._cluster.retranslate_node(node.key)
-        if old and new and self._binder and _placement_fields(old) != _placement_fields(new):
+        if old and new and self._binder and old.placement_fields != new.placement_fields:
             self._binder.cancel_unsent(node.key)
 
     def _sync_node(self, name: str) -> None:
@@ -286,10 +286,6 @@ class Reconciler:
             self._foreign_preemptions.pod_removed(record)
         for plugin in self._translator.plugins:
             plugin.forget(pod)
-
-
-def _placement_fields(node: Node) -> object:
-    return node.spec, node.status.allocatable, node.metadata.labels
 
 
 def _id_fits(pod: Pod) -> bool:
