@@ -9,9 +9,7 @@ from moorage.engine.backfill.quota_reservations import QuotaReservation
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.class_traits import (
-    smallest_member,
-)
+from moorage.engine.pending.class_traits import smallest_member
 from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.node import Node
 from moorage.engine.state.queues import Queue
@@ -54,7 +52,7 @@ class Candidates:
         """By what must change before they try again."""
         self.victim_watch = VictimWatch(partition, self.fitting)
         self._held: dict[Quota, tuple[Bitmap, QuotaReservation]] = {}
-        """Behind a reservation on a quota, with its expiry."""
+        """The classes that each quota's reservation holds back, with that reservation."""
         self.all_held: Bitmap = 0
         self._startable_by_node: dict[Node, tuple[Vector, Bitmap]] = {}
         """For this round, with what was free on each open node."""
@@ -69,8 +67,7 @@ class Candidates:
         if index.has_grown:
             index.has_grown = False
             self._startable_by_node.clear()
-        if index.recycled:
-            self.catch_up()
+        self.catch_up()
         startable = except_for(index.all, self.refusals.all | self.all_held | self.no_node | passed | held)
         if no_room := startable & self.no_room:
             startable ^= no_room
