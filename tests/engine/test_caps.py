@@ -23,20 +23,24 @@ from tests.engine.support.harness import World
 
 CACHES = (
     "backfill.earliest_start.MAX_POOL_SCANNED",
-    "bitmaps.order_index.MAX_UNINDEXED_GROUPS",
+    "bitmaps.group_order.MAX_UNINDEXED_GROUPS",
+    "bitmaps.order_index.BLOCK_BUCKETS",
+    "bitmaps.order_index.MAX_ASCENDING_KEYS",
     "bitmaps.order_index.MIN_BUCKET_KEYS",
     "bitmaps.slots._MAX_LOOSE",
     "bitmaps.slots._NEAR",
+    "bitmaps.vector_index.MAX_LATEST_AMOUNTS",
     "bitmaps.vector_index.SEGMENT_SLOTS",
     "constraints.inter_task.MAX_CHANGES_KEPT",
     "loop.candidates.MAX_OPEN_NODES",
     "loop.round.MIN_CANDIDATES_GENERALISED",
+    "loop.round.MIN_FAILURES_IN_A_ROW",
     "pending.class_index.MAX_TESTED",
     "pending.class_index.MAX_LAZY_SLOTS",
     "pending.class_index._SLOTS_BETWEEN_INDEXES",
     "pending.class_index.MIN_RECYCLED",
-    "pending.class_order.MAX_COMPARED",
-    "pending.class_order.MAX_UNPLACED_SLOT",
+    "pending.leaf_order.MAX_UNPLACED_SLOT",
+    "pending.leaf_order.MAX_UNPLACED_USERS",
     "pending.node_pools.MAX_EMPTY_POOLS",
     "constraints.inter_task.MAX_LAYOUTS",
     "engine.MAX_UNSCHEDULED",
@@ -61,6 +65,7 @@ SHORTCUTS = (
     "placement.fragmentation.scores.MAX_TYPES",
     "placement.fragmentation.prices.MAX_SIZES",
     "state.shapes.MAX_IDLE",
+    "state.shapes.MAX_NUMBERED",
 )
 """They may change which task or node comes first, but never whether work can run."""
 

@@ -16,6 +16,7 @@ from moorage.model.resources import UNLIMITED, Limit
 QUOTA_TAG = "namespace.resourcequota"
 GUARANTEE_TAG = "namespace.resourceguaranteed"
 MAX_JOBS_TAG = "namespace.resourcemaxapps"
+NAMESPACE_TAGS = frozenset((QUOTA_TAG, GUARANTEE_TAG, MAX_JOBS_TAG))
 
 
 class _Quantity(Struct):
@@ -50,8 +51,6 @@ def after_reload(old: QueuePolicy, parent: QueuePolicy) -> QueuePolicy:
 
 def with_namespace_tags(policy: QueuePolicy, tags: Mapping[str, str]) -> QueuePolicy:
     """A dynamic leaf once a job with `tags` has arrived, or `policy` itself if that changes nothing."""
-    if not tags:
-        return policy
     changed = policy
     quota, guarantee = _amounts(tags.get(QUOTA_TAG, "")), effective_guarantee(_amounts(tags.get(GUARANTEE_TAG, "")))
     if quota or guarantee:

@@ -251,7 +251,7 @@ def _peak(containers: Iterable[tuple[Amounts, bool]]) -> Resources:
     return Resources(peak)
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
+@lru_cache(maxsize=8 * _CACHE_SIZE)
 def _choose(machine: Machine, usage: Usage, wanted: SlotRequest) -> Grant | None:
     layout = machine.layout
     in_use = layout.unpack(usage)

@@ -6,7 +6,7 @@ exactly in the lanes that had enough.
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 from moorage.model.errors import MoorageError
 from moorage.model.quantity import UNIT
@@ -155,6 +155,7 @@ def one_of_each(need: Vector) -> Vector:
     return join(map(bool, split(need)))
 
 
+@lru_cache(maxsize=1024)
 def rounded_down(need: Vector) -> Vector:
     """Each amount to a power of two, in whole units where there are any, as most requests are exactly that."""
     rounded = 0

@@ -1,7 +1,6 @@
 """What has to end before one node can take a task."""
 
 from collections.abc import Iterable
-from operator import attrgetter
 
 from moorage.engine.constraints.conflicts import CLUSTER, NODE, Domain, conflict_scopes, domain_of
 from moorage.engine.constraints.filters import CountCheck, Filter
@@ -14,41 +13,34 @@ from moorage.engine.state.reservation import NO_SHARE, is_expected_to_end
 from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import UNCONSTRAINED
 
-_deadline = attrgetter("deadline")
-
 
 def availability(shape: Shape, node: Node, beside: NodeShare = NO_SHARE) -> Availability | None:
     """When the node has capacity and devices for one more task, beside those that the same holder has reserved."""
-    cache, key = (node.cache or node.cached()).availability, (shape, beside)
+    cache, key = (node.cache or node.cached()).availability, shape if beside is NO_SHARE else (shape, beside)
     return cache[key] if key in cache else cache.put(key, _look_ahead(shape, node, beside))
 
 
 def _look_ahead(shape: Shape, node: Node, beside: NodeShare) -> Availability | None:
-    machine = node.machine
     if not shape.fits(node.allocatable - beside[0]) or node.penalty(shape) is None or shape in node.refused:
         return None
-    free, device_usage = node.free - beside[0], node.device_usage + beside[1]
-    short, grant = shape.short(free), machine.choose(device_usage, shape.request) if machine else None
-    if not short and (grant or not machine):
+    machine, free, device_usage = node.machine, node.free - beside[0], node.device_usage + beside[1]
+    short, count = shape.short(free), 0
+    grant = machine.choose(device_usage, shape.request) if machine else None
+    lacks_devices = machine is not None and grant is None
+    if not (short or lacks_devices):
         return 0.0, 0, grant
-    count = 0
-    for task in _by_deadline(node) if node.deadline_count else node.tasks:
-        holds_devices = machine and not grant and task.grant and task.grant.load
-        if (task.shape.types & short or holds_devices) and is_expected_to_end(task):
+    for task in node.tasks_by_deadline() if node.deadline_count else node.tasks:
+        holds = task.shape.types & short or (lacks_devices and task.grant and task.grant.load)
+        if holds and (not task.spec.service or is_expected_to_end(task)):
             free += task.shape.need
             count += 1
+            short = shape.short(free)
             if machine:
                 device_usage -= task.grant.load if task.grant else 0
-                grant = machine.choose(device_usage, shape.request)
-            if not (short := shape.short(free)) and (grant or not machine):
+                lacks_devices = (grant := machine.choose(device_usage, shape.request)) is None
+            if not (short or lacks_devices):
                 return task.deadline, count, grant
     return None
-
-
-def _by_deadline(node: Node) -> list[Task]:
-    cache = node.cached()
-    cache.by_deadline = cache.by_deadline or sorted(node.tasks, key=_deadline)
-    return cache.by_deadline
 
 
 class Blockers:
@@ -60,6 +52,16 @@ class Blockers:
         self._in_domain: dict[Domain, list[Task]] = {}
         self._without: dict[tuple[Task, ...], Filter | None] = {}
         self._excludes = node_set.inter_task.filter_for(shape.constraints)
+
+    def not_before(self) -> float:
+        """When the tasks will have ended that keep it off every node, by a volume that it must have alone."""
+        node_set, latest = self._node_set, 0.0
+        for volume in (self._shape.constraints or UNCONSTRAINED).volumes:
+            for node_id in node_set.inter_task.nodes_using(volume.id) if volume.exclusive == "cluster" else ():
+                for task in node_set.nodes[node_id].tasks:
+                    if any(each.id == volume.id for each in (task.spec.constraints or UNCONSTRAINED).volumes):
+                        latest = max(latest, task.deadline)
+        return latest
 
     def of(self, node: Node) -> tuple[Task, ...] | None:
         """None if the node would stay closed without all of them that are expected to end."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from math import inf
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -24,6 +25,7 @@ MAX_NODES_COMPARED = 128
 """Where no start is known, nodes differ only in how many tasks must end, and so many are enough to choose from."""
 
 Held = dict[Node, NodeShare]
+_node_of = itemgetter(4)
 
 
 class _Offer(Struct, order=True):
@@ -43,12 +45,17 @@ def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool]
     pool = node_set.pool_of(shape)
     if len(pool) > MAX_POOL_SCANNED and partition.deadline_count:
         with_room = [node for member in shape.members or (shape,) for node in node_set.nodes_with_room(member)]
-        nodes = {*held, *(with_room if shape.members else sorted(with_room)[:MAX_NODES_COMPARED])}
+        unasked = {*held, *(with_room if shape.members else sorted(with_room)[:MAX_NODES_COMPARED])}
         deadlines, seen, step = partition.deadlines(), 0, 8 * shape.count
+        asked, nodes, found = set[Node](), list[Node](), None
         while seen < len(deadlines):
-            nodes.update([task.node for _, _, _, task in deadlines[seen : seen + step] if task.node])
-            seen, step = seen + step, 3 * step
-            found = earliest_among(partition, unit, [node for node in nodes if node in pool and is_usable(node)], held)
+            unasked.update(map(_node_of, deadlines[seen : seen + step]))
+            seen, step, unasked = seen + step, 3 * step, unasked - asked
+            asked |= unasked
+            # For one task, only the best of the nodes so far can win.
+            nodes = nodes if shape.members else list(found.shares) if found else []
+            nodes += filter(is_usable, pool.keys() & unasked)
+            found = earliest_among(partition, unit, nodes, held)
             # No node that is left out has anything ending sooner than the next deadline.
             if found and found.start < (deadlines[seen][0] if seen < len(deadlines) else inf):
                 return found
@@ -91,11 +98,12 @@ def _for_task(partition: Partition, shape: Shape, nodes: Iterable[Node], held: H
     """Where no task has a deadline, the nodes must be those held and then the others by name."""
     now, excludes = partition.now, partition.node_set.inter_task.filter_for(shape.constraints)
     blockers = excludes and Blockers(partition.node_set, shape)
+    soonest = max(now, blockers.not_before()) if blockers else now
     best: _Offer | None = None
     for node in nodes:
         if (found := availability(shape, node)) is None or (best and found[0] > best.start):
             continue
-        offer = _Offer(max(found[0], now), node not in held, found[1], node.id, node, found[2])
+        offer = _Offer(found[0] if found[0] > soonest else soonest, node not in held, found[1], node.id, node, found[2])
         if (best is None or offer < best) and blockers and excludes and excludes(node):
             if (tasks := blockers.of(node)) is None:
                 continue

@@ -1,7 +1,9 @@
 """Whether a unit could start once the tasks that are expected to end had ended. Only then may it reserve."""
 
-from moorage.engine.backfill.earliest_start import earliest
-from moorage.engine.bitmaps.slots import Bitmap
+from itertools import islice
+
+from moorage.engine.backfill.earliest_start import earliest, earliest_among
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.classes import PendingClass
 from moorage.engine.planning.planner import is_possible
@@ -10,13 +12,16 @@ from moorage.engine.state.jobs import Unit
 
 def is_feasible(partition: Partition, unit: Unit) -> bool:
     shape, node_set = unit.shape, partition.node_set
-    if any(quota.short(shape, quota.used_by_services) for quota in unit.job.limiting_quotas):
-        return False
+    for quota in unit.job.limiting_quotas:
+        if quota.short(shape, quota.used_by_services):
+            return False
     if not is_possible(node_set, shape):
         return False
     if not (partition.tree.root.used_by_services or shape.has_constraints or node_set.inter_task.barred):
         return True
-    return earliest(partition, unit, bool, {}) is not None
+    # Any start will do, and nearly always the first few nodes have one.
+    few = islice(node_set.pool_of(shape), shape.count)
+    return bool(earliest_among(partition, unit, few, {}) or earliest(partition, unit, bool, {}))
 
 
 class Feasibility:
@@ -27,7 +32,7 @@ class Feasibility:
         self.feasible: Bitmap = 0
         self.infeasible: Bitmap = 0
 
-    def __call__(self, pending_class: PendingClass) -> bool:
+    def holds_for(self, pending_class: PendingClass) -> bool:
         assert pending_class.slot is not None
         bit = 1 << pending_class.slot
         if not self.feasible & bit:
@@ -38,5 +43,5 @@ class Feasibility:
         return True
 
     def forget(self, slots: Bitmap) -> None:
-        self.feasible &= ~slots
-        self.infeasible &= ~slots
+        self.feasible = except_for(self.feasible, slots)
+        self.infeasible = except_for(self.infeasible, slots)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from math import inf
-from operator import attrgetter
 
 from msgspec import Struct
 
 from moorage.engine.partition.partition import Partition
-from moorage.engine.state.jobs import Task, Unit
+from moorage.engine.state.jobs import Task, Unit, by_deadline
 from moorage.engine.state.quota import Quota
 from moorage.engine.state.reservation import is_expected_to_end, stalls_at
 from moorage.engine.vectors import Types, Vector
@@ -88,9 +87,8 @@ def _returned(partition: Partition, reservation: QuotaReservation) -> Vector:
     return returned
 
 
-def _charged_to(partition: Partition, quota: Quota) -> Iterator[Task]:
-    for job_id in quota.running_job_ids:
-        yield from (task for task in partition.jobs[job_id].tasks.values() if task.node)
+def _charged_to(partition: Partition, quota: Quota) -> list[Task]:
+    return [task for job_id in quota.running_job_ids for task in partition.jobs[job_id].tasks.values() if task.node]
 
 
 def _by_deadline(partition: Partition, quota: Quota) -> Iterator[Task]:
@@ -98,8 +96,5 @@ def _by_deadline(partition: Partition, quota: Quota) -> Iterator[Task]:
     if not partition.deadline_count:
         return iter(())
     if quota.running_jobs**2 > partition.deadline_count:
-        return (task for _, _, _, task in partition.deadlines() if quota in task.job.quotas)
-    return iter(sorted([task for task in _charged_to(partition, quota) if task.deadline < inf], key=_deadline))
-
-
-_deadline = attrgetter("deadline")
+        return (task for _, _, _, task, _ in partition.deadlines() if quota in task.job.quotas)
+    return iter(sorted([task for task in _charged_to(partition, quota) if task.deadline < inf], key=by_deadline))

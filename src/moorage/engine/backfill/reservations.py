@@ -4,8 +4,6 @@ Reservations follow from the order and are not owned, so each round has its own.
 ranks behind their holders fits beside those made so far.
 """
 
-from math import inf
-
 from moorage.engine.backfill.feasibility import Feasibility, is_feasible
 from moorage.engine.backfill.node_reservations import NodeReservations
 from moorage.engine.backfill.quota_reservations import QuotaReservation, refusing_earlier, reserve_quota
@@ -37,8 +35,8 @@ class Reservations:
         """Classes that have had their turn to reserve nodes, or will get none."""
         self._unconsidered: tuple[Bitmap, Rank] = 0, []
         """Classes that were behind the latest unit in hand, and the rank of their first. Starts only move them back."""
-        self._pools: dict[QueueHeap, list[dict[Node, None]]] = {}
-        """The pools of each leaf's holders."""
+        self._claimed: dict[QueueHeap, dict[Node, None]] = {}
+        """The nodes that each leaf's holders could use."""
         self._for_refused: dict[Quota, QuotaReservation] = {}
         self._for_nodes: dict[Quota, QuotaReservation] = {}
 
@@ -69,11 +67,11 @@ class Reservations:
         """
         index, now, made = self._index, self._partition.now, len(self.nodes.by_unit)
         while self._ahead_of_all:
-            if not self.nodes.is_exhausted((unit := self._ahead_of_all.pop(0)).shape):
-                self._reserve_nodes(unit)
-        while eligible := except_for(
-            index.may_reserve, self.settled | self._refusals.all | self._feasibility.infeasible | behind
-        ):
+            unit = self._ahead_of_all.pop(0)
+            if not self.nodes.is_exhausted(pool := self._partition.node_set.pool_of(unit.shape)):
+                self._reserve_nodes(unit, pool)
+        eligible = except_for(index.may_reserve, behind)
+        while eligible := except_for(eligible, self._feasibility.infeasible | self._refusals.all | self.settled):
             if (
                 ahead_of is not None
                 and ahead_of <= self._unconsidered[1]
@@ -109,36 +107,36 @@ class Reservations:
         return bit | index.exceeding(others, reservation.spare(), reservation.types)
 
     def next_expiry(self) -> float:
-        on_quotas = (*self._for_refused.values(), *self._for_nodes.values())
-        expiries = [each.expiry() for each in self.nodes.by_unit.values()] + [each.expiry for each in on_quotas]
-        return min(expiries, default=inf)
+        expiry = self.nodes.next_expiry
+        for each in *self._for_refused.values(), *self._for_nodes.values():
+            expiry = min(expiry, each.expiry)
+        return expiry
 
     def _consider(self, pending_class: PendingClass, rank: Rank, eligible: Bitmap) -> None:
         """In each leaf the first class reserves, and so does the first that competes with no holder for a node."""
         index, node_set, shape = self._index, self._partition.node_set, pending_class.shape
-        if quota := first_refusing(pending_class.quotas, shape, pending_class.needs_slot):
+        if pending_class.quotas and (quota := first_refusing(pending_class.quotas, shape, pending_class.needs_slot)):
             self._refusals.update(quota)
             return
-        pool, leaf = node_set.pool_of(shape), pending_class.leaf
-        pools = self._pools.setdefault(leaf, [])
-        covers_all = len(pool) == len(node_set.by_name())
-        if self.nodes.is_exhausted(shape):
+        pool, leaf, unit = node_set.pool_of(shape), pending_class.leaf, pending_class.first()
+        if self.nodes.is_exhausted(pool):
             self.settled |= index.pools[shape]
-        elif any(not pool.keys().isdisjoint(other.keys()) for other in pools):
+        elif leaf in self._claimed and not self._claimed[leaf].keys().isdisjoint(pool.keys()):
             self.settled |= index.order.in_leaf(leaf) & index.pools[shape]
-        elif pending_class.quotas and (held := self.holding_back(pending_class.first(), rank)):
+        elif pending_class.quotas and (held := self.holding_back(unit, rank)):
             # It waits for a quota, and would only keep a node idle.
             self.settled |= self.also_held_back(held, pending_class, eligible)
-        elif self._feasibility(pending_class):
-            pools.append(pool)
-            self.settled |= index.order.in_leaf(leaf) & (-1 if covers_all else index.pools[shape])
-            if pending_class.first() not in self.nodes.by_unit:
-                self._reserve_nodes(pending_class.first())
-            if self.nodes.is_exhausted(shape):
+        elif self._feasibility.holds_for(pending_class):
+            self._claimed[leaf] = self._claimed[leaf] | pool if leaf in self._claimed else pool
+            in_leaf = index.order.in_leaf(leaf)
+            self.settled |= in_leaf if len(pool) == len(node_set.nodes) else in_leaf & index.pools[shape]
+            if unit not in self.nodes.by_unit:
+                self._reserve_nodes(unit, pool)
+            if self.nodes.is_exhausted(pool):
                 self.settled |= index.pools[shape]
 
-    def _reserve_nodes(self, unit: Unit) -> None:
-        if reservation := self.nodes.reserve(unit):
+    def _reserve_nodes(self, unit: Unit, pool: dict[Node, None]) -> None:
+        if reservation := self.nodes.reserve(unit, pool):
             for quota in unit.job.limiting_quotas:
                 if quota not in self._for_nodes:
                     self._for_nodes[quota] = QuotaReservation(quota, unit, reservation.start, is_for_nodes=True)
@@ -164,7 +162,7 @@ class Reservations:
                 break
             if earlier := refusing_earlier(first.first(), quota):
                 refusals.update(earlier)
-            elif self._feasibility(first):
+            elif self._feasibility.holds_for(first):
                 if reservation := reserve_quota(self._partition, quota, first.first()):
                     self._for_refused[quota] = reservation
                 break

@@ -13,7 +13,7 @@ _NEAR = 512
 
 def except_for(slots: Bitmap, others: Bitmap) -> Bitmap:
     """`slots & ~others`, in a quarter of the time: Python copies a negative integer twice to combine it."""
-    return (slots | others) ^ others
+    return slots ^ (slots & others)
 
 
 def slots_in(bitmap: Bitmap) -> Iterator[int]:
@@ -29,9 +29,9 @@ class SlotSet:
 
     __slots__ = ("_bitmap", "_loose")
 
-    def __init__(self) -> None:
+    def __init__(self, *slots: int) -> None:
         self._bitmap: Bitmap = 0
-        self._loose: tuple[int, ...] = ()
+        self._loose = slots
         """Slots that would make the bitmap much longer."""
 
     def __bool__(self) -> bool:
@@ -43,6 +43,15 @@ class SlotSet:
             bitmap |= 1 << slot
         return bitmap
 
+    def among(self, bitmap: Bitmap) -> Bitmap:
+        """Those of its slots that are in the bitmap."""
+        return (self.bitmap() if self._loose else self._bitmap) & bitmap
+
+    def copy(self) -> "SlotSet":
+        other = SlotSet(*self._loose)
+        other._bitmap = self._bitmap
+        return other
+
     def add(self, slot: int) -> None:
         if slot < self._bitmap.bit_length() + _NEAR:
             self._bitmap |= 1 << slot
@@ -51,28 +60,30 @@ class SlotSet:
         else:
             self._bitmap, self._loose = self.bitmap() | 1 << slot, ()
 
-    def remove(self, slot: int) -> None:
-        if slot in self._loose:
-            self._loose = tuple([other for other in self._loose if other != slot])
+    def remove(self, slot: int) -> bool:
+        """Says whether any slot is left."""
+        if slot in (loose := self._loose):
+            at = loose.index(slot)
+            self._loose = loose[:at] + loose[at + 1 :]
         else:
             self._bitmap ^= 1 << slot
+        return self._bitmap != 0 or self._loose != ()
 
     def merge(self, other: "SlotSet") -> None:
         self._bitmap |= other._bitmap
         for slot in other._loose:
             self.add(slot)
 
-    def subtract(self, bitmap: Bitmap) -> None:
-        self._bitmap ^= self._bitmap & bitmap
-        if self._loose:
-            self._loose = tuple([slot for slot in self._loose if not bitmap & 1 << slot])
-
-    def intersects(self, bitmap: Bitmap, octets: bytes) -> bool:
-        """`octets` is the same bitmap as bytes, lowest first, in which one bit can be read without a long shift."""
-        for slot in self._loose:
-            if slot >> 3 < len(octets) and octets[slot >> 3] >> (slot & 7) & 1:
-                return True
-        return bool(self._bitmap & bitmap)
+    def subtract(self, subset: "SlotSet") -> bool:
+        """Says whether any slot is left."""
+        if subset._bitmap:
+            self._bitmap, self._loose = self.bitmap() ^ subset._bitmap, ()
+        elif subset._loose == self._loose:
+            self._loose = ()
+            return self._bitmap != 0
+        for slot in subset._loose:
+            self.remove(slot)
+        return bool(self)
 
 
 class Grouping(Generic[T]):
@@ -95,9 +106,7 @@ class Grouping(Generic[T]):
 
     def remove(self, slot: int, item: T) -> None:
         for key in self._keys_of(item):
-            group = self.groups[key]
-            group.remove(slot)
-            if not group:
+            if not self.groups[key].remove(slot):
                 del self.groups[key]
                 self._group_removed(key)
 

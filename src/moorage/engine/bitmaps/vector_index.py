@@ -1,147 +1,165 @@
 """Which items fit in a budget, or need at least some amount, in every resource type at once.
 
-Slots are divided into segments. For each type, a segment keeps its items' amounts in order, each with the bitmap of
-the items that need no more than that. A query is then one binary search and one AND for each type and segment.
+A table keeps, for each type, its items' amounts in order, each with the bitmap of the items that need no more than
+that. A query is then one binary search and one AND for each type. A table's size grows with the square of its items, so
+slots are divided into segments. Each has a large table that is sorted at one go, and a small one for the latest items.
 """
 
+from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from functools import reduce
 from itertools import accumulate
 from operator import or_
 from typing import Generic, TypeVar
 
 from moorage.engine.bitmaps.slots import Bitmap
-from moorage.engine.vectors import ALL, GUARD, LANE, WIDTH, Demand, Types, Vector, at_least_zero, lanes_of
+from moorage.engine.vectors import LANE, WIDTH, Types, Vector, at_least_zero, lanes_of
 
 T = TypeVar("T")
 
 SEGMENT_SLOTS = 4096
-"""A segment's memory grows with the square of this, and the cost of a query falls with it."""
-MAX_ANSWERS = 4096
-MAX_ANSWER_BITS = 2**27
-_MAX_PATCHED = 8
-"""An earlier answer is brought up to date if no more items than this have come since."""
-_TESTS_PER_SORTED_ITEM = 6
-"""Sorting an item into its segment costs about as much as testing it this many times."""
+MAX_LATEST_AMOUNTS = 192
+"""Inserting an item takes a step for each amount in its table."""
+MAX_ANSWER_BITS = 2**25
+_ANSWER_OVERHEAD = 2048
 
 
-class _Segment:
-    __slots__ = ("columns", "sorted", "tests", "unsorted")
+class _Table:
+    __slots__ = ("columns", "items")
 
-    def __init__(self) -> None:
-        self.columns: dict[int, tuple[list[int], list[Bitmap]]] = {}
-        """By lane: the distinct amounts in order, and for each prefix of them the items that need one of those."""
-        self.sorted: Bitmap = 0
-        self.unsorted: dict[Bitmap, Demand] = {}
-        """Items that came after the columns were made. They are tested one by one until it pays to sort again."""
-        self.tests = 0
-
-    def sort(self, needs: dict[Bitmap, Vector]) -> None:
-        self.columns, self.sorted, self.unsorted, self.tests = {}, sum(needs), {}, 0
+    def __init__(self, needs: dict[Bitmap, Vector]) -> None:
+        self.items: Bitmap = sum(needs)
+        self.columns: list[tuple[int, MutableSequence[int], list[Bitmap]]] = []
+        """The shift of a lane, its distinct amounts in order, and for each prefix of them the items that need one."""
         used = reduce(or_, needs.values(), 0)
         for shift in range(0, used.bit_length(), WIDTH):
             if used >> shift & LANE:
                 by_amount: dict[int, Bitmap] = {}
                 for bit, need in needs.items():
                     amount = need >> shift & LANE
-                    by_amount[amount] = by_amount.get(amount, 0) | bit
+                    by_amount[amount] = by_amount[amount] | bit if amount in by_amount else bit
                 amounts = sorted(by_amount)
-                self.columns[shift] = amounts, list(accumulate(map(by_amount.__getitem__, amounts), or_, initial=0))
+                prefixes = [*accumulate(map(by_amount.pop, amounts), or_, initial=0)]
+                # A search through a long list of integers would miss the processor's cache at most steps.
+                is_long = len(amounts) > MAX_LATEST_AMOUNTS and amounts[-1] < 2**64
+                self.columns.append((shift, array("Q", amounts) if is_long else amounts, prefixes))
+
+    def insert(self, bit: Bitmap, need: Vector) -> int:
+        """The item must not be in the table. Returns the most amounts that a column has."""
+        most, rest = 0, need
+        for shift, amounts, prefixes in self.columns:
+            amount = need >> shift & LANE
+            rest -= amount << shift
+            at = bisect_left(amounts, amount)
+            if at == len(amounts) or amounts[at] != amount:
+                amounts.insert(at, amount)
+                prefixes.insert(at, prefixes[at])
+                most = len(amounts) if len(amounts) > most else most
+            prefixes[at + 1 :] = map(bit.__or__, prefixes[at + 1 :])
+        for shift in range(0, rest.bit_length(), WIDTH) if rest else ():
+            if amount := rest >> shift & LANE:
+                self.columns.append((shift, [0, amount], [0, self.items, self.items | bit]))
+        self.items |= bit
+        return most
+
+    def erase(self, slots: Bitmap) -> None:
+        self.items &= ~slots
+        for _, _, prefixes in self.columns:
+            prefixes[:] = map(self.items.__and__, prefixes)
+
+    def fitting(self, budget: Vector) -> Bitmap:
+        found = self.items
+        for shift, amounts, prefixes in self.columns:
+            found &= prefixes[bisect_right(amounts, budget >> shift & LANE)]
+        return found
+
+    def at_least(self, need: Vector) -> Bitmap:
+        found = self.items
+        for shift, amounts, prefixes in self.columns:
+            amount = need >> shift & LANE
+            need -= amount << shift
+            found ^= found & prefixes[bisect_left(amounts, amount)]
+        return 0 if need else found
 
 
 class VectorIndex(Generic[T]):
     """An index of `items`, a list by slot that its owner changes. Results may include slots that have become empty."""
 
-    def __init__(self, items: list[T | None], demand_of: Callable[[T], Demand]) -> None:
+    def __init__(self, items: list[T | None], need_of: Callable[[T], Vector]) -> None:
         self._items = items
-        self._demand_of = demand_of
-        self._segments: list[_Segment] = []
-        self._with_unsorted: dict[int, None] = {}
-        self._shifts: set[int] = set()
-        """The lanes that any segment has a column for."""
-        self._filled = list(range(len(items)))
-        """The slots in the order in which they were filled."""
-        self._in_segments = 0
-        """How many of those the segments know."""
-        self._answers: dict[tuple[Vector, Types], tuple[Bitmap, int]] = {}
-        """Of `fitting`, each with how many of those it knows."""
+        self._need_of = need_of
+        self._segments: list[tuple[_Table, _Table]] = []
+        """Each one's sorted table, and that of its latest items."""
+        self._added = list(range(len(items)))
+        """The slots that no table knows yet."""
+        self._answers: dict[Vector | tuple[Vector, Types], Bitmap] = {}
+        """Of `fitting`, since the last item was added."""
 
     def add(self, slot: int) -> None:
-        self._filled.append(slot)
-        if len(self._filled) >= SEGMENT_SLOTS:
+        """The slot must be new, or have been erased."""
+        self._added.append(slot)
+        if not (slot + 1) % SEGMENT_SLOTS or len(self._added) >= SEGMENT_SLOTS:
             self.catch_up()
-            self._filled, self._in_segments, self._answers = [], 0, {}
 
-    def fitting(self, budget: Vector, types: Types = ALL) -> Bitmap:
-        """The items that need no more than `budget` of each of these types."""
-        if types != ALL:
-            budget = at_least_zero(budget) & lanes_of(types)
-        found, known = self._answers.get(key := (budget, types)) or (0, -_MAX_PATCHED - 1)
-        if known == len(self._filled):
-            return found
-        if len(self._filled) - known > _MAX_PATCHED:
-            found = self._search(budget, types)
-        else:
-            for slot in self._filled[known:]:
-                if (item := self._items[slot]) is not None:
-                    found = found & ~(1 << slot) if self._demand_of(item).short(budget) & types else found | 1 << slot
-        if len(self._answers) * len(self._items) > MAX_ANSWER_BITS or len(self._answers) > MAX_ANSWERS:
+    def erase(self, slots: Bitmap) -> None:
+        """These slots are empty, and may now be filled again."""
+        self._added = [slot for slot in self._added if self._items[slot] is not None]
+        for large, latest in self._segments:
+            large.items &= ~slots
+            latest.erase(slots)
+            slots >>= SEGMENT_SLOTS
+
+    def fitting(self, budget: Vector) -> Bitmap:
+        """The items that need no more than `budget`."""
+        if self._added:
+            self.catch_up()
+        found = self._answers.get(budget)
+        return self._search(at_least_zero(budget), budget) if found is None else found
+
+    def fitting_in(self, budget: Vector, types: Types) -> Bitmap:
+        """The same in these types alone."""
+        if self._added:
+            self.catch_up()
+        lanes = lanes_of(types)
+        free = at_least_zero(budget) & lanes
+        found = self._answers.get((free, types))
+        return self._search(free | ~lanes, (free, types)) if found is None else found
+
+    def _search(self, free: Vector, question: Vector | tuple[Vector, Types]) -> Bitmap:
+        found = 0
+        for large, latest in reversed(self._segments):
+            found = found << SEGMENT_SLOTS | large.fitting(free) if large.items else found << SEGMENT_SLOTS
+            if latest.items:
+                found |= latest.fitting(free)
+        if len(self._answers) * (len(self._items) + _ANSWER_OVERHEAD) > MAX_ANSWER_BITS:
             self._answers.clear()
-        self._answers[key] = found, len(self._filled)
+        self._answers[question] = found
         return found
 
     def at_least(self, need: Vector) -> Bitmap:
         """The items that need at least this much of each type."""
         self.catch_up()
-        least, found = Demand(need), 0
-        lanes = [(shift, amount) for shift in range(0, need.bit_length(), WIDTH) if (amount := need >> shift & LANE)]
-        for segment in reversed(self._segments):
-            larger = segment.sorted
-            for shift, amount in lanes:
-                column = segment.columns.get(shift)
-                larger = larger ^ (larger & column[1][bisect_left(column[0], amount)]) if column else 0
-            for bit, demand in segment.unsorted.items():
-                if least.fits(demand.need):
-                    larger |= bit
-            found = found << SEGMENT_SLOTS | larger
-        return found
-
-    def _search(self, budget: Vector, types: Types) -> Bitmap:
-        self.catch_up()
-        free, found = at_least_zero(budget), 0
-        lanes = [(shift, free >> shift & LANE) for shift in self._shifts if types >> shift & GUARD]
-        for segment in reversed(self._segments):
-            fitting, columns = segment.sorted, segment.columns
-            for shift, amount in lanes:
-                if column := columns.get(shift):
-                    fitting &= column[1][bisect_right(column[0], amount)]
-            if segment.unsorted:
-                for bit, demand in segment.unsorted.items():
-                    if not demand.short(budget) & types:
-                        fitting |= bit
-            found = found << SEGMENT_SLOTS | fitting
+        found = 0
+        for large, latest in reversed(self._segments):
+            found = found << SEGMENT_SLOTS | large.at_least(need) | latest.at_least(need)
         return found
 
     def catch_up(self) -> None:
-        segments = self._segments
-        for slot in self._filled[self._in_segments :]:
-            if (item := self._items[slot]) is not None:
-                number, offset = divmod(slot, SEGMENT_SLOTS)
-                while len(segments) <= number:
-                    segments.append(_Segment())
-                segment, bit = segments[number], 1 << offset
-                segment.sorted &= ~bit
-                segment.unsorted[bit] = self._demand_of(item)
-                self._with_unsorted[number] = None
-        self._in_segments = len(self._filled)
-        for number in list(self._with_unsorted):
-            segment = segments[number]
-            segment.tests += len(segment.unsorted)
-            size = segment.sorted.bit_count() + len(segment.unsorted)
-            if segment.tests > _TESTS_PER_SORTED_ITEM * size or 4 * len(segment.unsorted) > SEGMENT_SLOTS:
-                items = self._items[number * SEGMENT_SLOTS : (number + 1) * SEGMENT_SLOTS]
-                filled = ((offset, each) for offset, each in enumerate(items) if each is not None)
-                segment.sort({1 << offset: self._demand_of(each).need for offset, each in filled})
-                self._shifts.update(segment.columns)
-                del self._with_unsorted[number]
+        added, self._added, unsorted = self._added, [], set[int]()
+        if added:
+            self._answers.clear()
+        while len(self._segments) * SEGMENT_SLOTS < len(self._items):
+            self._segments.append((_Table({}), _Table({})))
+        if len(added) > MAX_LATEST_AMOUNTS:
+            unsorted, added = {slot // SEGMENT_SLOTS for slot in added}, []
+        for slot in added:
+            number, offset = divmod(slot, SEGMENT_SLOTS)
+            if (item := self._items[slot]) is None or number in unsorted:
+                continue
+            if self._segments[number][1].insert(1 << offset, self._need_of(item)) > MAX_LATEST_AMOUNTS:
+                unsorted.add(number)
+        for number in unsorted:
+            items = self._items[number * SEGMENT_SLOTS : (number + 1) * SEGMENT_SLOTS]
+            needs = {1 << offset: self._need_of(item) for offset, item in enumerate(items) if item is not None}
+            self._segments[number] = _Table(needs), _Table({})

@@ -37,19 +37,16 @@ class _Snapshot(Struct, frozen=True):
     schedulable: bool = True
 
 
-class TaskChanges(list[tuple[Constraints, bool]]):
-    """The tasks that have come or gone since it was last cleared, each with whether it has come."""
+class TaskChanges(list[tuple[Constraints, NodeInfo, bool]]):
+    """The tasks that have come or gone since it was last cleared, each with its node and whether it has come."""
 
     @property
     def is_incomplete(self) -> bool:
         return len(self) >= MAX_CHANGES_KEPT
 
-    def note(self, constraints: Constraints, has_come: bool) -> None:
-        if not self.is_incomplete:
-            self.append((constraints, has_come))
-
-    def has_ended_anti_affinity(self) -> bool:
-        return any(constraints.anti_affinity and not has_come for constraints, has_come in self)
+    def note(self, constraints: Constraints, node: NodeInfo, has_come: bool) -> None:
+        if len(self) < MAX_CHANGES_KEPT:
+            self.append((constraints, node, has_come))
 
 
 class InterTaskState:
@@ -86,14 +83,14 @@ class InterTaskState:
             self.set_node(node)
         adjust(self._tasks_on.setdefault(node.id, {}), constraints, 1)
         self._count(constraints, self._nodes[node.id], 1)
-        self.changes.note(constraints, True)
+        self.changes.note(constraints, node, True)
 
     def remove(self, constraints: Constraints, node: NodeInfo) -> None:
         # The tasks of a removed node went with it.
         if node.id in self._nodes:
             adjust(self._tasks_on.setdefault(node.id, {}), constraints, -1)
             self._count(constraints, self._nodes[node.id], -1)
-            self.changes.note(constraints, False)
+            self.changes.note(constraints, node, False)
 
     def set_node(self, node: NodeInfo) -> None:
         """Note a new node, or a change of labels or taints. Every node counts: an empty domain limits a spread."""

@@ -1,10 +1,11 @@
 """Taking in jobs and their tasks."""
 
+from itertools import repeat
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from moorage.config.dynamic import with_namespace_tags
+from moorage.config.dynamic import NAMESPACE_TAGS, with_namespace_tags
 from moorage.config.placement import RECOVERY_QUEUE, Refused, place
 from moorage.engine.gangs.lifecycle import form_gang
 from moorage.engine.gangs.placeholders import replace_placeholder
@@ -36,7 +37,7 @@ def submit(partition: Partition, event: Submit) -> None:
         retire(partition, job, partition.now)
         job = None
     try:
-        shapes = [shape_of(partition, spec) for spec in event.tasks]
+        shapes = list(map(shape_of, repeat(partition), event.tasks))
         path = job.queue.path if job else _queue_for(partition, event)
         if not event.as_requested and (queue := policy_at(partition, path)).properties.limits_tasks:
             specs = [with_queue_defaults(queue, *each) for each in zip(event.tasks, shapes, strict=True)]
@@ -94,8 +95,11 @@ def _is_running(event: Submit) -> bool:
 
 
 def _queue_for(partition: Partition, event: Submit) -> str:
+    tree, request = partition.tree, (event.queue, event.user, event.groups, *event.tags.items())
     try:
-        return place(partition.policy.rules, partition.tree.by_path, event, event.groups or (event.user,))
+        return tree.placements.get(request) or tree.placements.put(
+            request, place(partition.policy.rules, tree.by_path, event, event.groups or (event.user,))
+        )
     except Refused:
         if _is_running(event):
             return RECOVERY_QUEUE
@@ -138,7 +142,7 @@ def _accept(partition: Partition, event: Submit, path: str) -> Job:
 
 
 def _apply_namespace_tags(partition: Partition, queue: Queue, tags: dict[str, str]) -> None:
-    if queue.managed or queue.path == RECOVERY_QUEUE:
+    if queue.managed or queue.path == RECOVERY_QUEUE or NAMESPACE_TAGS.isdisjoint(tags):
         return
     policy = with_namespace_tags(queue.policy, tags)
     if policy is queue.policy:

@@ -6,12 +6,12 @@ from operator import or_
 from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.candidates import Candidates
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import (
     by_constraints,
     by_rights,
     by_shape,
-    member_count,
     smallest_member,
     total_need,
 )
@@ -19,8 +19,6 @@ from moorage.engine.pending.classes import PendingClass
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import Constraints
-from moorage.model.events import TaskGroup
-from moorage.model.resources import NOTHING
 
 if TYPE_CHECKING:
     from moorage.engine.preemption.preempt import NoVictims
@@ -38,26 +36,40 @@ def with_same_shape(partition: Partition, shape: Shape) -> Bitmap:
     return partition.pending.index.grouping(by_shape)[shape]
 
 
-def kept_out_by_a_rule(partition: Partition, pending_class: PendingClass, wanted: Bitmap) -> tuple[Bitmap, Bitmap]:
-    """The classes that share a rule with a task which closes every node of its pool, or every one that has capacity."""
-    index, shape, spec = partition.pending.index, pending_class.shape, pending_class.first().spec
-    everywhere = where_free = 0
-    if shape.constraints is None or spec.claims or partition.node_set.inter_task.filter_for(None):
-        return 0, 0
+def kept_out_by_a_rule(partition: Partition, candidates: Candidates, pending_class: PendingClass) -> Bitmap:
+    """Rule out the classes that share a rule with a task, wherever that rule closes nodes.
+
+    Returns those for which it closes every node that has capacity.
+    """
+    index, node_set, shape, spec = (
+        partition.pending.index,
+        partition.node_set,
+        pending_class.shape,
+        pending_class.first().spec,
+    )
+    if shape.constraints is None or spec.claims or node_set.inter_task.filter_for(None):
+        return 0
+    assert pending_class.slot is not None
+    bit, where_free = 1 << pending_class.slot, 0
     for key, rule in _single_rules(shape.constraints):
-        sharing = index.rules[key] & index.pools[shape]
-        if (sharing & wanted).bit_count() < 2 and not rule.volumes:
+        sharing = except_for(index.rules[key], index.gangs)
+        if any(each.exclusive == "cluster" and node_set.inter_task.nodes_using(each.id) for each in rule.volumes):
+            candidates.no_node |= sharing
             continue
-        probe = TaskGroup(NOTHING, selector=spec.selector, required_node=spec.required_node, constraints=rule)
-        empty = partition.shapes.of_task(probe, NOTHING)
-        sharing = except_for(sharing, index.column(member_count).at_least(2))
-        if partition.choice.best(empty) is None:
-            everywhere |= sharing
-        elif excludes := partition.node_set.inter_task.filter_for(rule):
-            pool = partition.node_set.pool_of(shape)
-            if all(node not in pool or excludes(node) for node in partition.node_set.nodes_with_room(shape)):
-                where_free |= sharing & index.column(smallest_member).at_least(shape.need)
-    return everywhere, where_free
+        if not except_for(sharing & candidates.startable, bit) or not (
+            excludes := node_set.inter_task.filter_for(rule)
+        ):
+            continue
+        for node in filter(excludes, candidates.open_nodes):
+            candidates.exclude(sharing, node)
+        pool, sharing = node_set.pool_of(shape), sharing & index.pools[shape]
+        if not candidates.no_room & bit and all(
+            excludes(node) for node in node_set.nodes_with_room(shape) if node in pool
+        ):
+            where_free |= sharing & index.column(smallest_member).at_least(shape.need)
+            if all(map(excludes, pool)):
+                candidates.no_node |= sharing
+    return where_free
 
 
 def _single_rules(rules: Constraints) -> Iterator[tuple[Hashable, Constraints]]:
@@ -85,8 +97,8 @@ def without_victims(
         if failure.member_at_least is not None:
             alike |= index.column(smallest_member).at_least(failure.member_at_least)
         if failure.task_at_most:
-            alike &= index.column(smallest_member).fitting(*failure.task_at_most)
-            alike = except_for(alike, index.column(member_count).at_least(2))
+            alike &= index.column(smallest_member).fitting_in(*failure.task_at_most)
+            alike = except_for(alike, index.gangs)
         (constraints,) = by_constraints(pending_class)
         failing |= alike & index.grouping(by_constraints)[constraints]
     if failing:

@@ -4,46 +4,145 @@ Each gang has a binary counter, stored across bitmaps: one bitmap for each binar
 overflow as the gang has members. Each place for a member on a node adds one, so the gangs that could fit overflow.
 """
 
-from moorage.engine.bitmaps.slots import Bitmap
-from moorage.engine.loop.candidates import Candidates
+from collections.abc import Iterable
+from functools import lru_cache
+from math import inf
+
+from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import COUNTER_DIGITS, by_gang_size, smallest_member
-from moorage.engine.state.node import Node
-from moorage.engine.state.reservation import ReservedNodes
+from moorage.engine.state.node import Node, by_name
+from moorage.engine.state.node_cache import BoundedCache, NodeCache
+from moorage.engine.state.reservation import Reservation, ReservedNodes
 from moorage.engine.state.shapes import Shape
-from moorage.engine.vectors import Demand, one_of_each, rounded_down
+from moorage.engine.vectors import Demand, Vector, join, one_of_each, rounded_down, split
 
 MAX_PLACES_ON_A_NODE = 16
 """A gang with more places than this on one node is taken to fit."""
 MAX_NODES_COUNTED = 100
 """Where more nodes have something free, only the gangs are counted that are about as large as the one in hand."""
 
+Places = list[Bitmap]
+"""The gangs that have room on a node for one member, those that have it for two, and so on."""
 
-def gangs_without_capacity(
-    partition: Partition, candidates: Candidates, shape: Shape, reserved: ReservedNodes, among: Bitmap
-) -> Bitmap:
-    """Among those classes that have the pool of this gang of equal members, and its `same` if it has one."""
-    index, node_set = partition.pending.index, partition.node_set
-    grouping, (member,) = index.grouping(by_gang_size), shape.members
-    short = among & index.pools[shape] & grouping["same", shape.same]
-    nodes = node_set.with_room(Demand(one_of_each(member.need)))
-    if len(nodes) > MAX_NODES_COUNTED:
-        nodes = node_set.with_room(Demand(floor := rounded_down(member.need)))
-        short &= index.column(smallest_member).at_least(floor)
-    pool, domains = node_set.pool_of(shape), dict[str | None, list[Node]]()
-    for node in nodes:
-        if node in pool and (shape.same is None or shape.same in node.labels):
-            domains.setdefault(node.labels[shape.same] if shape.same else None, []).append(node)
-    start = [grouping[digit] for digit in range(COUNTER_DIGITS)]
-    for domain in domains.values():
-        counters = start.copy()
-        for node in domain:
-            for parts in range(1, MAX_PLACES_ON_A_NODE + 1):
-                if not (carry := short & candidates.fitting_on(node, reserved, parts)):
-                    break
-                for digit in range(COUNTER_DIGITS) if parts < MAX_PLACES_ON_A_NODE else ():
-                    counters[digit], carry = counters[digit] ^ carry, counters[digit] & carry
-                    if not carry:
+
+@lru_cache(maxsize=4096)
+def _divided(free: Vector, parts: int) -> Vector:
+    return join([amount // parts for amount in split(free)])
+
+
+class GangPlaces:
+    """The places on a pool's nodes for some gangs. It follows the nodes, but knows no gang that has come later."""
+
+    def __init__(self, partition: Partition, shape: Shape, gangs: Bitmap, nodes: Iterable[Node]) -> None:
+        self.gangs = gangs
+        self._partition = partition
+        self._members = partition.pending.index.column(smallest_member)
+        self.pool = partition.node_set.pool_of(shape)
+        self._change_seq = partition.node_set.change_seq
+        self.by_node: dict[Node, tuple[NodeCache, Places]] = {}
+        """Only the nodes that have any place, each with the state in which it had them."""
+        self._beside: dict[Node, tuple[Reservation, NodeCache, Places]] = {}
+        """The same for the capacity that a reservation leaves to tasks which end late."""
+        self._read(nodes)
+
+    def catch_up(self) -> None:
+        node_set = self._partition.node_set
+        self._read([node for node, (state, _) in self.by_node.items() if node.cache is not state])
+        if self._change_seq != node_set.change_seq:
+            self._read([node for node in node_set.changed_since(self._change_seq) if node not in self.by_node])
+            self._change_seq = node_set.change_seq
+
+    def nodes_for(self, gang: Bitmap) -> list[Node]:
+        return sorted([node for node, (_, places) in self.by_node.items() if places[0] & gang], key=by_name)
+
+    def short(self, same: str | None, reserved: ReservedNodes, among: Bitmap) -> Bitmap:
+        """Among the gangs that must stay within one value of that label, or among all if there is none."""
+        grouping = self._partition.pending.index.grouping(by_gang_size)
+        short = among & self.gangs & grouping["same", same]
+        domains: dict[str | None, list[Places]] = {}
+        for node, (_, places) in self.by_node.items():
+            if places[0] & short and (same is None or same in node.labels):
+                bound = self._bound(node, places, reserved[node]) if node in reserved else places
+                domains.setdefault(same and node.labels[same], []).append(bound)
+        start = [grouping[digit] & short for digit in range(COUNTER_DIGITS)] if domains else []
+        for domain in domains.values():
+            counters = start.copy()
+            for places in domain:
+                if len(places) == MAX_PLACES_ON_A_NODE:
+                    short = except_for(short, places[-1])
+                for carry in places:
+                    if not (carry := carry & short):
                         break
-                short ^= carry
-    return short
+                    for digit, counter in enumerate(counters):
+                        counters[digit] = counter ^ carry
+                        if not (carry := counter & carry):
+                            break
+                    else:
+                        short ^= carry
+        return short
+
+    def _read(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node in self.pool and (places := self._places_in(node.free)):
+                self.by_node[node] = node.cached(), places
+            elif self.by_node.pop(node, None):
+                self._beside.pop(node, None)
+
+    def _places_in(self, free: Vector) -> Places:
+        places, fitting = [], self._members.fitting(free) & self.gangs
+        while fitting:
+            places.append(fitting)
+            if len(places) == MAX_PLACES_ON_A_NODE:
+                break
+            fitting &= self._members.fitting(_divided(free, len(places) + 1))
+        return places
+
+    def _bound(self, node: Node, places: Places, reservation: Reservation) -> Places:
+        known = self._beside.get(node)
+        if not (known and known[0] is reservation and known[1] is node.cache):
+            spare = node.free - reservation.withheld(node, inf)[0]
+            known = self._beside[node] = reservation, node.cached(), self._places_in(spare)
+        in_time = self._partition.pending.index.maybe_ending_within(reservation.start - self._partition.now)
+        if not in_time:
+            return known[2]
+        beside = [*known[2], *[0] * (len(places) - len(known[2]))]
+        return [gangs & in_time | spare for gangs, spare in zip(places, beside, strict=False)]
+
+
+class GangCapacity:
+    """Keeps the places of the gangs that have lacked capacity, while few nodes have any."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._partition = partition
+        self._places: BoundedCache[tuple[int, Vector], GangPlaces] = BoundedCache()
+        """By pool, and by the least that the members need."""
+
+    def known(self, shape: Shape, bit: Bitmap) -> GangPlaces | None:
+        """The places that are kept for a gang of equal members."""
+        for key in ((shape.pool, 0), (shape.pool, _floor(shape))) if self._places else ():
+            if (places := self._places.get(key)) and places.gangs & bit:
+                if places.pool is self._partition.node_set.pool_of(shape):
+                    places.catch_up()
+                    if len(places.by_node) <= MAX_NODES_COUNTED:
+                        return places
+                del self._places[key]
+        return None
+
+    def find(self, shape: Shape) -> GangPlaces:
+        """The places of a gang of equal members, and of the others in its pool."""
+        index, node_set = self._partition.pending.index, self._partition.node_set
+        gangs, floor = index.pools[shape] & index.grouping(by_gang_size)["same", None], 0
+        nodes = node_set.with_room(Demand(one_of_each(shape.need)))
+        if len(nodes) > MAX_NODES_COUNTED:
+            nodes = node_set.with_room(Demand(floor := _floor(shape)))
+            gangs &= index.column(smallest_member).at_least(floor)
+        return self._places.put((shape.pool, floor), GangPlaces(self._partition, shape, gangs, nodes))
+
+    def forget(self, slots: Bitmap) -> None:
+        for places in self._places.values():
+            places.gangs = except_for(places.gangs, slots)
+
+
+def _floor(shape: Shape) -> Vector:
+    return rounded_down(next(iter(shape.members)).need)

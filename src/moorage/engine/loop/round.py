@@ -4,6 +4,7 @@ All that it allocates has passed its quotas, its nodes and the reservations ahea
 cannot start is ruled out, with all the classes that would fail for the same reason, until that reason changes.
 """
 
+from enum import Enum
 from math import inf
 
 from moorage.engine.backfill.quota_reservations import QuotaReservation
@@ -12,11 +13,11 @@ from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.gangs.lifecycle import regroup_changed
 from moorage.engine.loop import failures
 from moorage.engine.loop.candidates import Candidates
-from moorage.engine.loop.gang_capacity import gangs_without_capacity
+from moorage.engine.loop.gang_capacity import GangPlaces
 from moorage.engine.loop.gang_timeouts import GangTimeouts
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import begin
-from moorage.engine.pending.classes import PendingClass
+from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.planning import commit
 from moorage.engine.planning.claim_alternatives import choose_alternatives
 from moorage.engine.planning.planner import plan_unit
@@ -25,9 +26,23 @@ from moorage.engine.state.node import Fit
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import first_refusing
 from moorage.engine.state.reservation import NOTHING_RESERVED
+from moorage.engine.state.shapes import Shape
 
 MIN_CANDIDATES_GENERALISED = 4
 """With fewer candidates left, visiting each costs less than working out which of them must fail too."""
+MIN_FAILURES_IN_A_ROW = 32
+"""After so many active classes have failed, the next ones go to the index untried, where few visits rule out all."""
+UNTRIED_PER_FAILURE = 16
+
+
+class Outcome(Enum):
+    STARTED = "started"
+    NO_ROOM = "no room"
+    RULED_OUT = "ruled out"
+    """It has no room, and the candidates know that already."""
+
+
+STARTED, NO_ROOM, RULED_OUT = Outcome
 
 
 class Round:
@@ -46,11 +61,16 @@ class Round:
         """Classes that a reservation holds back for this round only."""
         self._allocations = partition.allocations
         self._allocations_when_reserved: int | None = None
+        self._blocked_since_start = 0, 0
+        """The partition's count of allocations, and how many classes have been blocked at that count."""
+        self._untried_to_block: tuple[QueueHeap, int] | None = None
+        self._counted: object = None
+        """What the latest count of gangs' places went by."""
 
     def start_ahead_of_all(self, unit: Unit) -> None:
         """Start a unit whatever its rank, or else have it reserve before any pending class."""
         is_refused = first_refusing(unit.job.limiting_quotas, unit.shape, needs_slot=not unit.job.counts_as_running)
-        if is_refused or self._start(unit, None) is not True:
+        if is_refused or self._start(unit, None) is not STARTED:
             self._reserving().put_ahead_of_all(unit)
 
     def walk(self, budget: float) -> tuple[float, bool]:
@@ -60,6 +80,9 @@ class Round:
             if budget <= 0 or partition.dirty:
                 return budget, False
             first = pending.first_active()
+            if self._untried_to_block and self._block_untried(first):
+                budget -= 1
+                continue
             if index.all and (found := self._find()):
                 blocked = index.first(found, partition.now)
                 if first is None or blocked.rank(partition.now) < first.rank(partition.now):
@@ -82,28 +105,29 @@ class Round:
     def finish(self) -> tuple[bool, bool, float]:
         """Returns whether reservations hold anything back, whether another round is needed, and their next expiry."""
         candidates, allocations = self._candidates, self._partition.allocations
-        if candidates.victim_watch.classes:
-            candidates.victim_watch.end_round()
+        if self._index.may_preempt:
+            candidates.preemptors.end_round()
         if candidates.open_nodes or self._reserved:
             candidates.close_nodes(self._reserved, self._failed)
         if not (candidates.open_nodes or self._held):
             return bool(self._index.watched), False, candidates.next_expiry() if self._index.watched else inf
         # A start may have moved a holder behind what it holds back.
         has_reordered = self._allocations_when_reserved not in (None, allocations)
-        return True, has_reordered, min(candidates.next_expiry(), self._reserving().next_expiry())
+        expiry = self._reservations.next_expiry() if self._reservations else inf
+        return True, has_reordered, min(expiry, candidates.next_expiry()) if self._index.watched else expiry
 
     def has_started_any(self) -> bool:
         return self._partition.allocations != self._allocations
 
     def _find(self) -> Bitmap:
         if self._found is None or self._index.has_grown:
-            self._found = self._candidates.find(self._reserved, self._failed, self._held)
+            self._found = self._candidates.find(self._reserved, self._failed | self._held)
         return self._found
 
     def _is_startable(self, slot: int) -> bool:
         self._found = None
         self._find()
-        return bool(self._candidates.startable >> slot & 1)
+        return bool(self._candidates.startable & 1 << slot)
 
     def _reserving(self) -> Reservations:
         if self._reservations is None:
@@ -115,10 +139,11 @@ class Round:
     def _visit(self, pending_class: PendingClass) -> int:
         """Start the class's first unit, or rule the class out. Returns the steps that this counts as."""
         unit, slot = pending_class.first(), pending_class.slot
-        quota = first_refusing(pending_class.quotas, pending_class.shape, pending_class.needs_slot)
+        quotas = pending_class.quotas
+        quota = first_refusing(quotas, pending_class.shape, pending_class.needs_slot) if quotas else None
         may_start = quota is None and (slot is None or self._candidates.startable & 1 << slot)
         outcome = self._start(unit, pending_class) if may_start else None
-        if outcome is True:
+        if outcome is STARTED:
             return unit.shape.count
         partition = self._partition
         if unit.shape.alternatives and choose_alternatives(partition):
@@ -126,15 +151,14 @@ class Round:
             self._found = None
             return 1
         if slot is None:
-            partition.pending.block(pending_class)
-            self._candidates.catch_up()
+            self._block(pending_class)
         if quota:
             self._candidates.refusals.update(quota)
         elif isinstance(outcome, QuotaReservation):
             self._hold_back(pending_class, outcome)
-        elif outcome is False and (slot is None or self._is_startable(slot)):
+        elif outcome is NO_ROOM and (slot is None or self._is_startable(slot)):
             self._found_no_room(pending_class, generalise=slot is not None)
-        elif outcome is None and may_start and not (pending_class.may_preempt or pending_class.has_gang_timeout):
+        elif outcome is RULED_OUT and not (pending_class.may_preempt or pending_class.has_gang_timeout):
             return 1
         self._found = None
         if pending_class.may_preempt and self._preempt(pending_class):
@@ -143,21 +167,49 @@ class Round:
             self._gang_timeouts.consider(pending_class)
         return 1
 
-    def _start(self, unit: Unit, pending_class: PendingClass | None) -> bool | QuotaReservation | None:
-        """Start a unit that its quotas admit, and say whether it had room.
+    def _block(self, pending_class: PendingClass) -> None:
+        partition = self._partition
+        partition.pending.block(pending_class)
+        self._candidates.catch_up()
+        allocations, count = self._blocked_since_start
+        count = count + 1 if allocations == partition.allocations else 1
+        self._blocked_since_start = partition.allocations, count
+        if count >= MIN_FAILURES_IN_A_ROW and not self._untried_to_block:
+            self._untried_to_block = pending_class.leaf, count * UNTRIED_PER_FAILURE
 
-        Or else return the reservation on a quota that is in its way, or None if new ones on nodes rule its class out.
-        """
+    def _block_untried(self, first: PendingClass | None) -> bool:
+        """Says whether the first active class was one of those to block."""
+        assert self._untried_to_block
+        leaf, count = self._untried_to_block
+        if first is None or first.leaf is not leaf or not count:
+            self._untried_to_block = None
+            return False
+        self._untried_to_block = leaf, count - 1
+        self._block(first)
+        return True
+
+    def _start(self, unit: Unit, pending_class: PendingClass | None) -> Outcome | QuotaReservation:
+        """Start a unit that its quotas admit, or return the reservation on a quota that is in its way."""
         partition = self._partition
         placement: Fit | Plan | None
-        if type(unit) is Task:
+        if isinstance(unit, Task):
             placement = self._best_node(unit, None if pending_class is None else pending_class.slot)
         else:
-            placement = plan_unit(partition, unit, Plan.behind(partition.node_set, self._reserved, unit, partition.now))
+            plan = Plan.behind(partition.node_set, self._reserved, unit, partition.now)
+            if pending_class and pending_class.slot is not None and len(unit.shape.members) == 1:
+                bit = 1 << pending_class.slot
+                if places := self._candidates.gang_capacity.known(unit.shape, bit):
+                    if self._count_places(places, unit.shape) & bit:
+                        return RULED_OUT
+                    # The order of domains goes by all that is free in them.
+                    if not (unit.shape.same or unit.shape.tied_by or unit.rules.levels):
+                        plan.candidate_nodes = places.nodes_for(bit)
+            placement = plan_unit(partition, unit, plan)
         if placement is None:
-            return False
+            return NO_ROOM
         if self._index.may_reserve or self._reservations:
-            reservations, rank = self._reserving(), [] if pending_class is None else pending_class.rank(partition.now)
+            reservations = self._reservations or self._reserving()
+            rank = [] if pending_class is None else pending_class.rank(partition.now)
             held = reservations.holding_back(unit, rank) if unit.job.limiting_quotas else None
             has_more = not held and reservations.reserve_nodes(rank, self._candidates.startable if self._found else 0)
             if self._allocations_when_reserved is None and (held or self._reserved):
@@ -167,7 +219,7 @@ class Round:
                 nodes = placement.touched if isinstance(placement, Plan) else placement[:1]
                 if self._reserved.with_constraints or not self._reserved.keys().isdisjoint(nodes):
                     slot = None if pending_class is None else pending_class.slot
-                    return self._start(unit, pending_class) if slot is None or self._is_startable(slot) else None
+                    return self._start(unit, pending_class) if slot is None or self._is_startable(slot) else RULED_OUT
                 held = reservations.holding_back(unit, rank) if unit.job.limiting_quotas else None
             if held:
                 return held
@@ -183,7 +235,19 @@ class Round:
                 self._found = found
         if watched := self._index.watched:
             watched.update({quota: True for quota in unit.job.quotas if quota in watched})
-        return True
+        return STARTED
+
+    def _count_places(self, places: GangPlaces, shape: Shape) -> Bitmap:
+        """Rule out and return the candidates that are short of places."""
+        state = places, shape.same, self._partition.allocations, len(self._reserved)
+        if state == self._counted:
+            return 0
+        self._counted, candidates = state, self._candidates
+        if short := places.short(shape.same, self._reserved, candidates.startable):
+            candidates.no_room |= short
+            self._failed |= short
+            self._found = None
+        return short
 
     def _regroup(self) -> None:
         regroup_changed(self._partition)
@@ -192,10 +256,15 @@ class Round:
 
     def _best_node(self, task: Task, slot: int | None) -> Fit | None:
         plan = self._reserving().plan_for(task) if self._reserved else None
-        # On a full cluster there is seldom a choice. On a node with devices, the node order also chooses among those.
-        if slot is not None and (node := self._candidates.only_node(slot)) and node.machine is None:
-            return (plan or Plan(self._partition.node_set)).admits(task.shape, node)
-        return self._partition.choice.best(task.shape, plan)
+        partition = self._partition
+        if slot is not None and (nodes := self._candidates.nodes_for(slot)):
+            plan = plan or partition.present
+            # On a full cluster there is seldom a choice. On a node with devices, the node order also chooses those.
+            if len(nodes) == 1 and nodes[0].machine is None:
+                return plan.admits(task.shape, nodes[0])
+            plan = plan.copy()
+            plan.candidate_nodes = nodes
+        return partition.choice.best(task.shape, plan)
 
     def _start_task(self, task: Task, fit: Fit) -> None:
         partition = self._partition
@@ -210,34 +279,38 @@ class Round:
         partition, candidates, index, shape = self._partition, self._candidates, self._index, pending_class.shape
         assert pending_class.slot is not None
         failed = 1 << pending_class.slot
-        plan = self._reserving().plan_for(pending_class.first()) if self._reserved else Plan(partition.node_set)
+        plan = self._reserving().plan_for(pending_class.first()) if self._reserved else partition.present
         has_room = True
         if generalise and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED:
-            if len(shape.members) == 1:
-                short = gangs_without_capacity(partition, candidates, shape, self._reserved, candidates.startable)
-                candidates.no_room |= short
-                self._failed |= short
-                if short & failed:
-                    return
-            alike = 0 if shape.members else failures.tasks_without_capacity(partition, shape, plan)
+            capacity = candidates.gang_capacity
+            if (
+                len(shape.members) == 1
+                and not capacity.known(shape, failed)
+                and self._count_places(capacity.find(shape), shape) & failed
+            ):
+                return
+            # A task that is a candidate for an open node has the capacity there.
+            is_searched = not (shape.members or candidates.no_room & failed)
+            alike = failures.tasks_without_capacity(partition, shape, plan) if is_searched else 0
             if has_room := not alike:
                 alike = failures.with_same_shape(partition, shape)
-                everywhere, where_free = failures.kept_out_by_a_rule(partition, pending_class, candidates.startable)
-                candidates.no_node |= everywhere
-                candidates.no_room |= where_free
-                self._failed |= where_free
+                if where_free := failures.kept_out_by_a_rule(partition, candidates, pending_class):
+                    candidates.no_room |= where_free
+                    candidates.kept_out |= where_free
+                    self._failed |= where_free
             if any(reservation.start < inf for reservation in self._reserved.values()):
                 alike &= index.lasting_at_least(pending_class.time_limit)
             failed |= alike
-        members = shape.members or (shape,)
+        members, inter_task = shape.members or (shape,), partition.node_set.inter_task
         if has_room and self._reserved.with_constraints and any(map(plan.reserved_domains, members)):
             self._held |= failed
             return
         self._failed |= failed
         candidates.no_room |= failed
-        inter_task = partition.node_set.inter_task
-        if has_room and inter_task.barred and any(inter_task.is_barred_by_others(each.constraints) for each in members):
-            candidates.barred |= failed
+        if has_room and (shape.has_constraints or inter_task.barred):
+            candidates.kept_out |= failed
+            if inter_task.barred and any(inter_task.is_barred_by_others(each.constraints) for each in members):
+                candidates.barred |= failed
 
     def _hold_back(self, pending_class: PendingClass, reservation: QuotaReservation) -> None:
         """All the candidates rank behind the class in hand, so the reservation binds them too."""
@@ -265,18 +338,20 @@ class Round:
             ):
                 candidates.refusals.update(quota)
                 return False
-        if candidates.is_without_victims(bit):
+        if candidates.preemptors.is_ruled_out(bit):
             return False
         if (failure := try_preempt(partition, unit)) is None:
             self._regroup()
             return True
         roomless = candidates.roomless(self._reserved) if failure.budgets is not None else 0
         if failure.budgets is not None and len(unit.shape.members) == 1:
-            roomless |= gangs_without_capacity(
-                partition, candidates, unit.shape, NOTHING_RESERVED, self._index.may_preempt
-            )
+            places = candidates.gang_capacity.known(unit.shape, bit) or candidates.gang_capacity.find(unit.shape)
+            roomless |= places.short(unit.shape.same, NOTHING_RESERVED, self._index.may_preempt)
         failing = bit | failures.without_victims(partition, pending_class, failure, roomless)
         if failure.is_local:
-            candidates.victim_watch.add(failing, unit)
-        candidates.found_no_victims(failing, failure.retry_queue or failure.retry_types)
+            candidates.preemptors.watch.add(failing, unit)
+        if failure.retry_queue:
+            candidates.preemptors.exceed_guarantee(failing, failure.retry_queue)
+        else:
+            candidates.preemptors.found_no_victims(failing, failure.retry_types)
         return False

@@ -19,7 +19,6 @@ from moorage.engine.planning.claim_alternatives import choose_alternatives
 from moorage.engine.planning.nominations import start_nominated
 from moorage.engine.preemption.over_quota import deadline_of, enforce_quotas, review_quotas
 from moorage.engine.state.queues import Queue
-from moorage.engine.state.timers import Timer
 from moorage.engine.vectors import Vector
 
 
@@ -42,10 +41,14 @@ class Scheduler:
         partition = self._partition
         if partition.dirty or self._round or partition.to_refile or partition.pending.without_timer:
             return partition.now
-        due = min(partition.timers.next_due(), partition.patience.next_due(), self._alarm)
-        if self._holds_back:
-            due = min(due, (partition.now // DAY + 1) * DAY)
-        return min(due, partition.reserve_timers.next_due()) if self._holds_back or housekeeping else due
+        due = self._alarm
+        if partition.timers.earliest < due or partition.patience.earliest < due:
+            due = min(partition.timers.next_due(), partition.patience.next_due(), due)
+        if self._holds_back and (midnight := (partition.now // DAY + 1) * DAY) < due:
+            due = midnight
+        if (self._holds_back or housekeeping) and partition.reserve_timers.earliest < due:
+            due = min(due, partition.reserve_timers.next_due())
+        return due
 
     def run(self, budget: float) -> None:
         """Schedule until nothing more can be done, the budget is spent, or a driver has to stop victims."""
@@ -53,10 +56,15 @@ class Scheduler:
         now, terminating = partition.now, len(partition.terminating)
         if self._alarm <= now:
             partition.dirty, self._alarm = True, inf
+        timers, reserve_timers, patience = partition.timers, partition.reserve_timers, partition.patience
         while budget > 0:
             if partition.to_refile:
                 budget -= refile_some(partition)
-            elif timer := self._due_timer():
+            elif (
+                (timers.earliest <= now and (timer := timers.pop_due(now)))
+                or (reserve_timers.earliest <= now and (timer := reserve_timers.pop_due(now)))
+                or (self._is_dropping and (timer := patience.pop_due(now)))
+            ):
                 budget -= fire(partition, timer)
             elif len(partition.terminating) > terminating:
                 break
@@ -66,7 +74,7 @@ class Scheduler:
                 budget, is_over = self._round.walk(budget)
                 if is_over:
                     self._end_round()
-            elif partition.patience.next_due() <= now:
+            elif patience.earliest <= now and patience.next_due() <= now:
                 self._is_dropping = True
             elif partition.pending.without_timer:
                 set_some_timers(partition)
@@ -96,17 +104,13 @@ class Scheduler:
         while partition.pending.without_timer:
             set_some_timers(partition)
 
-    def _due_timer(self) -> Timer | None:
-        partition, now = self._partition, self._partition.now
-        timer = partition.timers.pop_due(now) or partition.reserve_timers.pop_due(now)
-        return timer or (partition.patience.pop_due(now) if self._is_dropping else None)
-
     def _begin_round(self) -> None:
         partition = self._partition
         if self._round:
             self._round.finish()
         partition.dirty = self._is_dropping = False
-        regroup_changed(partition)
+        if partition.changed_gangs:
+            regroup_changed(partition)
         if partition.nominations:
             start_nominated(partition)
         if partition.replacements:
@@ -116,12 +120,16 @@ class Scheduler:
         if partition.over_quota or partition.maybe_over_quota:
             review_quotas(partition)
             enforce_quotas(partition, self._evictions_tried)
-        regroup_changed(partition)
+        if partition.changed_gangs:
+            regroup_changed(partition)
 
         self._wakeups.catch_up()
         partition.choice.learn()
         if self._gang_timeouts.timed:
             self._gang_timeouts.forget_departed()
+        if not (partition.pending.class_count or partition.degraded_gangs or partition.over_quota):
+            self._round, self._holds_back, self._alarm = None, False, inf
+            return
         self._round = Round(partition, self.candidates, self._gang_timeouts)
         for unit in units_ahead_of_all(partition) if partition.degraded_gangs or partition.longest_waiting else ():
             self._round.start_ahead_of_all(unit)

@@ -17,24 +17,25 @@ _TIMERS_PER_STEP = 8
 
 def set_some_timers(partition: Partition) -> None:
     """For pending units that will gain a right, so that they then move to another class."""
-    pending = partition.pending
-    for _ in range(min(len(pending.without_timer), _TIMERS_PER_STEP)):
-        job_entries, units = pending.without_timer.pop()
-        if job_entries.entry and (waiting := [unit for unit in units if unit.job_entries is job_entries]):
-            reserve_at, preempt_at = pending.eligible_at(waiting[0])
-            rights = job_entries.pending_class
-            timer = timers.Eligibility(waiting, job_entries)
-            if preempt_at < inf and not rights.may_preempt:
-                partition.timers.add(preempt_at if rights.may_reserve else min(reserve_at, preempt_at), timer)
-            elif not rights.may_reserve:
+    without_timer = partition.pending.without_timer
+    for _ in range(_TIMERS_PER_STEP):
+        if (timer := without_timer.pop()).job_entries.entry and timer.is_current():
+            pending_class = timer.job_entries.pending_class
+            reserve_at = timer.since + pending_class.leaf.queue.order.reserve_after
+            if pending_class.preemption_delay < inf and not pending_class.may_preempt:
+                preempt_at = timer.since + pending_class.preemption_delay
+                partition.timers.add(preempt_at if pending_class.may_reserve else min(reserve_at, preempt_at), timer)
+            elif not pending_class.may_reserve:
                 partition.reserve_timers.add(reserve_at, timer)
+        if not without_timer:
+            return
 
 
 def fire(partition: Partition, timer: timers.Timer) -> int:
     """Returns the steps that this counts as."""
     match timer:
         case timers.Eligibility():
-            partition.pending.refile(timer.waiting())
+            partition.pending.grant_rights(timer)
         case timers.GangTimeout():
             time_out(partition, timer.gang)
         case timers.DegradedTimeout():

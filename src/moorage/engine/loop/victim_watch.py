@@ -43,11 +43,14 @@ class VictimWatch:
         self._helped: Bitmap | None = 0
         """The classes that those changes may have helped. None if there are changes that it does not cover."""
         self._has_offsets = False
+        self._was_asked = False
+        """In this round."""
 
     def add(self, classes: Bitmap, unit: Unit) -> None:
         """The classes have the same leaf and rights as the unit."""
         partition, base = self._partition, after_terminations(self._partition)
         self._catch_up()
+        self.classes &= partition.pending.index.all
         if not self.classes:
             queues = partition.tree.by_path.values()
             self._used = {queue: base.used(queue) for queue in queues if queue.guarantee_mask}
@@ -69,6 +72,7 @@ class VictimWatch:
 
     def ruled_out(self) -> Bitmap:
         """The classes that nothing has helped so far."""
+        self._was_asked = True
         self._catch_up()
         if self._helped is None:
             self.classes &= self._partition.pending.index.all
@@ -77,9 +81,15 @@ class VictimWatch:
                 self._start_afresh()
         return except_for(self.classes, self._helped)
 
+    def is_up_to_date(self) -> bool:
+        return self._helped is not None and not self._partition.node_prices.has_changes()
+
     def end_round(self) -> None:
-        self.classes = self.ruled_out()
-        self._start_afresh()
+        """While no preemptor's turn comes, changes only pile up."""
+        if self._was_asked and self.classes:
+            self.classes = self.ruled_out()
+            self._start_afresh()
+        self._was_asked = False
         if len(self._used) > 2 * len(self._partition.tree.by_path):
             self.classes = 0  # Deleted queues have piled up, and `add` drops them.
 

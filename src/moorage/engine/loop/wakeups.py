@@ -1,6 +1,7 @@
 """Between rounds: bringing the order up to date, and making candidates of just the classes that a change may help."""
 
 from moorage.engine.bitmaps.slots import except_for
+from moorage.engine.constraints.conflicts import NODE
 from moorage.engine.loop.candidates import MAX_NODES_ASKED, Candidates
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.quota import Quota
@@ -24,8 +25,10 @@ class Wakeups:
         for job in partition.usage_changed:
             partition.pending.rerank(job)
         if self._index.all:
-            self._candidates.catch_up()
-            self._after_usage_changes()
+            if self._index.recycled:
+                self._candidates.catch_up()
+            if partition.usage_changed:
+                self._after_usage_changes()
             self._after_node_changes()
             self.after_task_changes()
         elif self._candidates.open_nodes or self._index.watched:
@@ -44,34 +47,47 @@ class Wakeups:
         """Follow what starts, too, can change for others. Says whether that has made any class a candidate."""
         partition, candidates, index = self._partition, self._candidates, self._index
         is_woken = bool(index.watched) and candidates.release_changed_quotas(partition.now)
-        if candidates.lacks_victims():
-            is_woken |= candidates.retry_preemption(partition.changed_types, ())
+        if index.may_preempt and partition.changed_types and candidates.preemptors.has_obstacles():
+            candidates.preemptors.note_types(partition.changed_types)
+            is_woken = True
         partition.changed_types = 0
-        if changes := partition.node_set.inter_task.changes:
-            concerned = candidates.barred if changes.is_incomplete or changes.has_ended_anti_affinity() else 0
-            if changes.is_incomplete:
-                concerned |= index.rules.with_any_rule()
-            for constraints, has_started in changes if index.rules.groups else ():
-                concerned |= index.rules.concerned_by(constraints, has_started)
-            changes.clear()
-            if concerned:
-                candidates.retry_nodes(concerned)
-                is_woken = True
+        if partition.node_set.inter_task.changes:
+            is_woken |= self._after_rule_changes()
         return is_woken
+
+    def _after_rule_changes(self) -> bool:
+        """Where a rule reaches no further than one node, that node is open anyway: a task has just left it."""
+        candidates, rules, node_set = self._candidates, self._index.rules, self._partition.node_set
+        changes = node_set.inter_task.changes
+        anywhere, on_its_node = rules.with_any_rule() | candidates.barred if changes.is_incomplete else 0, 0
+        for constraints, node, has_started in changes if rules.groups or candidates.barred else ():
+            if has_started:
+                anywhere |= rules.following(constraints)
+                continue
+            for scope, classes in rules.freed_by(constraints, candidates.barred):
+                if scope == NODE or len(node_set.domains(scope).get(node.labels.get(scope, ""), ())) == 1:
+                    on_its_node |= classes
+                else:
+                    anywhere |= classes
+        changes.clear()
+        if anywhere or on_its_node:
+            candidates.retry_rules(anywhere, on_its_node)
+        return bool(anywhere or on_its_node)
 
     def _after_usage_changes(self) -> None:
         candidates, index = self._candidates, self._index
         jobs = self._partition.usage_changed
         if index.by_quota.groups:
             quotas: dict[Quota, None] = {quota: None for job in jobs for quota in job.limiting_quotas}
-            candidates.release_quotas(quotas)
+            if index.watched:
+                candidates.release_quotas(quotas)
             for quota in quotas:
-                if (own := index.by_quota[quota]) & candidates.refusals.all:
+                if (own := index.by_quota[quota]) and own & candidates.refusals.all:
                     candidates.refusals.update(quota)
                 if candidates.no_member_fits:
                     candidates.no_member_fits = except_for(candidates.no_member_fits, own)
-        if candidates.lacks_victims():
-            candidates.retry_preemption(0, [queue for job in jobs for queue in job.queue.path_to_root])
+        if index.may_preempt and candidates.preemptors.has_obstacles():
+            candidates.preemptors.note_usage([queue for job in jobs for queue in job.queue.path_to_root])
 
     def _after_node_changes(self) -> None:
         partition, candidates, node_set = self._partition, self._candidates, self._partition.node_set
@@ -88,6 +104,6 @@ class Wakeups:
         feasibility.feasible = 0
         candidates.release_quotas(list(self._index.watched))
         if node_set.version != self._version:
-            candidates.retry_preemption(ALL, ())
+            candidates.preemptors.note_types(ALL)
         if node_set.spec_version != self._spec_version:
             candidates.retry_nodes(self._index.rules.with_any_rule() | candidates.barred)

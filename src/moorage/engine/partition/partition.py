@@ -14,6 +14,7 @@ from moorage.engine.state.gates import Gate
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Gang, Job, PastJob, Task, Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_set import NodeSet
+from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue, QueueTree
 from moorage.engine.state.reservation import Reservation
 from moorage.engine.state.runs import RunLog, current_run
@@ -28,6 +29,9 @@ from moorage.model.events import Drain
 from moorage.model.resources import Resources
 from moorage.model.runs import EndCause
 
+Deadline = tuple[float, int, int, Task, Node]
+"""A task's deadline, its job's serial and its number, which make the order total, then the task and its node."""
+
 
 class Partition:
     def __init__(self, policy: PartitionPolicy, now: float, decisions: list[Decision], runs: RunLog) -> None:
@@ -38,9 +42,11 @@ class Partition:
         self.lanes = Lanes()
         self.shapes = Shapes(self.lanes)
         self.node_set = NodeSet(self.lanes, policy)
+        self.present = Plan(self.node_set)
+        """A plan with no changes, to be read and copied only."""
         self.choice = node_choice(self.node_set, policy.node_order)
         self.tree = QueueTree(self.lanes, policy.root)
-        self.pending = PendingQueue(self.tree.root, self.shapes, policy.preemption, now)
+        self.pending = PendingQueue(self.tree.root, policy.preemption, now)
         self.reservations: dict[Unit, Reservation] = {}
         """Each unit's latest reservation. Which of them bind is settled anew in each round."""
         self.longest_waiting: tuple[Unit, float] | None = None
@@ -62,7 +68,7 @@ class Partition:
         self.allocations = 0
         self.deadline_count = 0
         """How many allocated tasks have a deadline."""
-        self._deadlines: list[tuple[float, int, int, Task]] | None = None
+        self._deadlines: list[Deadline] | None = None
 
         self.terminating: dict[Task, None] = {}
         self.overdue: dict[Task, None] = {}
@@ -170,17 +176,21 @@ class Partition:
             if task.deadline != inf:
                 del deadlines[bisect_left(deadlines, (task.deadline, task.job.serial, task.number))]
             if deadline != inf:
-                insort(deadlines, (deadline, task.job.serial, task.number, task))
+                insort(deadlines, (deadline, task.job.serial, task.number, task, node))
         task.deadline = deadline
         self.deadline_count += change
         node.deadline_count += change
-        node.invalidate()
+        node.cache = None
 
-    def deadlines(self) -> list[tuple[float, int, int, Task]]:
+    def deadlines(self) -> list[Deadline]:
         """The allocated tasks that have a deadline, in order. The list is kept only from the first call on."""
         if self._deadlines is None:
-            tasks = (task for node in self.node_set.nodes.values() for task in node.tasks if task.deadline < inf)
-            self._deadlines = sorted((task.deadline, task.job.serial, task.number, task) for task in tasks)
+            self._deadlines = sorted(
+                (task.deadline, task.job.serial, task.number, task, node)
+                for node in self.node_set.nodes.values()
+                for task in node.tasks
+                if task.deadline < inf
+            )
         return self._deadlines
 
     def _count_service(self, task: Task, amount: Vector) -> None:

@@ -246,12 +246,13 @@ def mark_completing(partition: Partition, job: Job) -> None:
 
 
 def retire_idle_jobs(partition: Partition) -> None:
-    completing = partition.completing
-    while completing:
-        job = next(iter(completing))
-        if completing[job] + COMPLETING_SECONDS > partition.now:
-            return
-        retire(partition, job, completing[job] + COMPLETING_SECONDS)
+    due = []
+    for job, since in partition.completing.items():
+        if since + COMPLETING_SECONDS > partition.now:
+            break
+        due.append((job, since + COMPLETING_SECONDS))
+    for job, at in due:
+        retire(partition, job, at)
 
 
 def retire(partition: Partition, job: Job, at: float) -> None:

@@ -6,7 +6,7 @@ first?" takes a few operations on integers, however many classes wait and howeve
 
 from math import inf
 
-from moorage.engine.bitmaps.slots import Bitmap, Grouping, except_for, slots_in
+from moorage.engine.bitmaps.slots import Bitmap, Grouping, slots_in
 from moorage.engine.bitmaps.vector_index import VectorIndex
 from moorage.engine.pending.class_order import ClassOrder
 from moorage.engine.pending.class_traits import (
@@ -38,6 +38,8 @@ class ClassIndex:
     def __init__(self, root: QueueHeap) -> None:
         self.classes: list[PendingClass | None] = []
         self.all: Bitmap = 0
+        self.gangs: Bitmap = 0
+        """Of two members or more."""
         self.may_reserve: Bitmap = 0
         self.may_preempt: Bitmap = 0
         self.has_gang_timeout: Bitmap = 0
@@ -58,17 +60,25 @@ class ClassIndex:
         self._free: list[int] = []
         self._vacated: list[int] = []
         self._columns: dict[Column, VectorIndex[PendingClass]] = {}
-        self._groupings: dict[Keys, Grouping[PendingClass]] = {by_quota: self.by_quota}
+        self._groupings: dict[Keys, Grouping[PendingClass]] = {}
 
     def add(self, pending_class: PendingClass, now: float) -> None:
         slot = pending_class.slot = self._take_slot()
         self.classes[slot] = pending_class
-        self.all |= 1 << slot
-        self.set_flags(pending_class)
+        self.all |= (bit := 1 << slot)
+        if pending_class.shape.count > 1:
+            self.gangs |= bit
+        if pending_class.has_gang_timeout:
+            self.has_gang_timeout |= bit
+        if pending_class.needs_slot:
+            self.needs_slot |= bit
+        self.note_rights(pending_class, bit)
         self.order.add(slot, pending_class, now)
         self.pools.add(slot, pending_class.shape)
         if pending_class.shape.has_constraints:
             self.rules.add(slot, pending_class.shape)
+        if pending_class.quotas:
+            self.by_quota.add(slot, pending_class)
         for grouping in self._groupings.values():
             grouping.add(slot, pending_class)
         for column in self._columns.values():
@@ -76,18 +86,12 @@ class ClassIndex:
         if slot >= MAX_LAZY_SLOTS and not slot % _SLOTS_BETWEEN_INDEXES:
             self._make_one_more_index()
 
-    def set_flags(self, pending_class: PendingClass) -> None:
-        """Flags are only ever gained."""
-        assert pending_class.slot is not None
-        bit = 1 << pending_class.slot
+    def note_rights(self, pending_class: PendingClass, bit: Bitmap) -> None:
+        """Rights are only ever gained."""
         if pending_class.may_reserve:
             self.may_reserve |= bit
         if pending_class.may_preempt:
             self.may_preempt |= bit
-        if pending_class.has_gang_timeout:
-            self.has_gang_timeout |= bit
-        if pending_class.needs_slot:
-            self.needs_slot |= bit
         self.has_grown = True
         if self.watched:
             self._note_change(pending_class)
@@ -99,6 +103,8 @@ class ClassIndex:
         self._vacated.append(slot)
         bit = 1 << slot
         self.all ^= bit
+        if pending_class.shape.count > 1:
+            self.gangs ^= bit
         if pending_class.may_reserve:
             self.may_reserve ^= bit
         if pending_class.may_preempt:
@@ -111,6 +117,8 @@ class ClassIndex:
         self.pools.remove(slot, pending_class.shape)
         if pending_class.shape.has_constraints:
             self.rules.remove(slot, pending_class.shape)
+        if pending_class.quotas:
+            self.by_quota.remove(slot, pending_class)
         for grouping in self._groupings.values():
             grouping.remove(slot, pending_class)
         self._reordered.pop(pending_class, None)
@@ -124,10 +132,10 @@ class ClassIndex:
         return self.order.first(candidates, now)
 
     def catch_up(self) -> None:
-        for item in self._reordered:
-            self.order.reorder(item)
-            if self.watched and isinstance(item, PendingClass):
-                self._note_change(item)
+        for pending_class in self._reordered:
+            self.order.reorder(pending_class)
+            if self.watched:
+                self._note_change(pending_class)
         self._reordered.clear()
 
     def reorder_user(self, leaf: QueueHeap, user: str) -> None:
@@ -150,8 +158,8 @@ class ClassIndex:
 
     def exceeding(self, among: Bitmap, budget: Vector, types: int) -> Bitmap:
         """The classes whose total need is above `budget` in any of these types."""
-        if among.bit_count() > MAX_TESTED:
-            return except_for(among, self.column(total_need).fitting(budget, types))
+        if (total_need in self._columns and among.bit_length() > MAX_TESTED) or among.bit_count() > MAX_TESTED:
+            return among ^ (among & self.column(total_need).fitting_in(budget, types))
         found = 0
         for slot in slots_in(among):
             pending_class = self.classes[slot]
@@ -185,7 +193,10 @@ class ClassIndex:
         """Slots are reused in batches, so that forgetting their old classes costs little for each."""
         if not self._free and len(self._vacated) >= max(MIN_RECYCLED, len(self.classes) // 3):
             self._free, self._vacated = sorted(self._vacated, reverse=True), []
-            self.recycled |= ((1 << len(self.classes)) - 1) ^ self.all
+            empty = ((1 << len(self.classes)) - 1) ^ self.all
+            self.recycled |= empty
+            for column in self._columns.values():
+                column.erase(empty)
         if self._free:
             return self._free.pop()
         self.classes.append(None)

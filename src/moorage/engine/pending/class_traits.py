@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import reduce
 
 from moorage.engine.pending.classes import PendingClass
-from moorage.engine.vectors import Demand, smaller_of
+from moorage.engine.vectors import Vector, smaller_of
 
-Column = Callable[[PendingClass], Demand]
+Column = Callable[[PendingClass], Vector]
 Keys = Callable[[PendingClass], Iterable[Hashable]]
 
 NO_LIMIT = 2**60
@@ -14,28 +14,22 @@ COUNTER_DIGITS = 10
 """Of the counters with which `loop/gang_capacity.py` counts each gang's places."""
 
 
-def smallest_member(pending_class: PendingClass) -> Demand:
+def smallest_member(pending_class: PendingClass) -> Vector:
     """No node without this much free is of any use to the class."""
-    members = pending_class.shape.members
-    if len(members) < 2:
-        return next(iter(members), pending_class.shape)
-    return Demand(reduce(smaller_of, [member.need for member in members]))
+    shape = pending_class.shape
+    return reduce(smaller_of, [member.need for member in shape.members]) if shape.members else shape.need
 
 
-def total_need(pending_class: PendingClass) -> Demand:
-    return pending_class.shape
+def total_need(pending_class: PendingClass) -> Vector:
+    return pending_class.shape.need
 
 
-def member_count(pending_class: PendingClass) -> Demand:
-    return Demand(pending_class.shape.count)
+def whole_seconds(pending_class: PendingClass) -> Vector:
+    return int(pending_class.time_limit) if pending_class.time_limit < NO_LIMIT else NO_LIMIT
 
 
-def whole_seconds(pending_class: PendingClass) -> Demand:
-    return Demand(int(min(pending_class.time_limit, NO_LIMIT)))
-
-
-def priority_above_lowest(pending_class: PendingClass) -> Demand:
-    return Demand(pending_class.priority + 2**31)
+def priority_above_lowest(pending_class: PendingClass) -> Vector:
+    return pending_class.priority + 2**31
 
 
 def by_quota(pending_class: PendingClass) -> Iterable[Hashable]:
@@ -52,7 +46,7 @@ def by_constraints(pending_class: PendingClass) -> Iterable[Hashable]:
 
 
 def by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
-    return ((pending_class.leaf, pending_class.preemption_key, pending_class.shape.pool),)
+    return ((pending_class.leaf, pending_class.is_critical, pending_class.shape.pool),)
 
 
 def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
@@ -64,5 +58,5 @@ def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
     return {*(digit for digit in range(COUNTER_DIGITS) if start >> digit & 1), ("same", None), ("same", shape.same)}
 
 
-COLUMNS: tuple[Column, ...] = smallest_member, total_need, whole_seconds, priority_above_lowest, member_count
+COLUMNS: tuple[Column, ...] = smallest_member, total_need, whole_seconds, priority_above_lowest
 GROUPINGS: tuple[Keys, ...] = by_shape, by_constraints, by_rights, by_gang_size

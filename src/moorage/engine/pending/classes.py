@@ -8,8 +8,8 @@ Whatever stops a class's first unit stops all of it, so a class is blocked as on
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
 from heapq import heapify, heappop, heappush, heapreplace
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -23,7 +23,7 @@ SortKey = tuple[int, float, tuple[Any, ...], Any]
 
 In a heap it is stale, and skipped, once that has another `entry`.
 """
-ClassKey = tuple[Shape, tuple[Quota, ...], bool, int, float, str, Hashable, bool, int, bool, bool]
+ClassKey = tuple[Shape, tuple[Quota, ...], bool, int, float, str, bool, bool, int, float, bool, bool]
 
 _key = attrgetter("key")
 _INT32 = 2**31
@@ -91,13 +91,15 @@ class PendingClass:
         "generation",
         "has_gang_timeout",
         "heap",
+        "is_critical",
         "job_count",
         "key",
+        "latest_since",
         "leaf",
         "may_preempt",
         "may_reserve",
         "needs_slot",
-        "preemption_key",
+        "preemption_delay",
         "priority",
         "quotas",
         "shape",
@@ -117,15 +119,6 @@ class PendingClass:
 
     def __init__(self, leaf: QueueHeap, class_key: ClassKey) -> None:
         self.leaf = leaf
-        self.set_class_key(class_key)
-        self.job_count = self.unit_count = 0
-        self.heap: list[SortKey] = []
-        self.entry: SortKey | None = None
-        """Its `key`, while it is in the active set."""
-        self.slot: int | None = None
-        """Its number, while it is in the class index."""
-
-    def set_class_key(self, class_key: ClassKey) -> None:
         self.class_key = class_key
         (
             self.shape,
@@ -134,12 +127,25 @@ class PendingClass:
             self.priority,
             self.time_limit,
             self.user,
-            self.preemption_key,
+            self.is_critical,
             self.has_gang_timeout,
             self.generation,
+            self.preemption_delay,
             self.may_reserve,
             self.may_preempt,
         ) = class_key
+        self.job_count = self.unit_count = 0
+        self.latest_since = -inf
+        """No unit of the class began to wait later."""
+        self.heap: list[SortKey] = []
+        self.entry: SortKey | None = None
+        """Its `key`, while it is in the active set."""
+        self.slot: int | None = None
+        """Its number, while it is in the class index."""
+
+    def rights_at(self, now: float, since: float) -> tuple[bool, bool]:
+        """Whether a unit of the class that has waited since then may reserve, and whether it may preempt."""
+        return now >= since + self.leaf.queue.order.reserve_after, now >= since + self.preemption_delay
 
     def first(self) -> Unit:
         job_entries: JobEntries = self.key[3]
@@ -158,7 +164,8 @@ class PendingClass:
 
     def rank(self, now: float) -> list[SortKey]:
         """Its place among all classes."""
-        return [*map(_key, self.leaf.path), self.leaf_key(self.key, now) if self.user else self.key]
+        key, path = self.leaf_key(self.key, now) if self.user else self.key, self.leaf.path
+        return [path[0].key, key] if len(path) == 1 else [*map(_key, path), key]
 
     def rerank(self) -> None:
         heap = self.heap
@@ -194,6 +201,7 @@ class QueueHeap(Ranked):
         "priority",
         "queue",
         "reordered",
+        "reordered_children",
         "waiting",
     )
 
@@ -213,8 +221,9 @@ class QueueHeap(Ranked):
         """Its `key`, while any class below it is in the active set."""
         self.is_indexed = False
         """Whether any class below it is in the class index."""
-        self.reordered: dict[PendingClass | QueueHeap, None] = parent.reordered if parent else {}
-        """For the whole tree: what has changed its key since the class index last looked."""
+        self.reordered: dict[PendingClass, None] = parent.reordered if parent else {}
+        """For the whole tree: the classes that have changed their keys since the class index last looked."""
+        self.reordered_children: dict[QueueHeap, None] = {}
         self.classes: dict[ClassKey, PendingClass] = {}
         self.priority: int | None = None
         """As its parent sees it."""
@@ -229,16 +238,17 @@ class QueueHeap(Ranked):
         """Bring its place, and that of each queue above it, up to date."""
         child = self
         while (parent := child.parent) is not None:
-            queue, heap = child.queue, parent.heap
-            key = child.key = child.priority_key, queue.share(queue.used), child.tiebreak, child
-            if child.is_indexed:
-                child.reordered[child] = None
-            if (old := child.entry) is not None:
-                child.entry = key
-                if heap[0] is old:
-                    heapreplace(heap, key)
-                else:
-                    parent.push(key)
+            if child.waiting:
+                queue, heap = child.queue, parent.heap
+                key = child.key = child.priority_key, queue.share(queue.used), child.tiebreak, child
+                if child.is_indexed:
+                    parent.reordered_children[child] = None
+                if (old := child.entry) is not None:
+                    child.entry = key
+                    if heap[0] is old:
+                        heapreplace(heap, key)
+                    else:
+                        parent.push(key)
             child = parent
 
     def push(self, entry: SortKey) -> None:
@@ -253,26 +263,31 @@ class QueueHeap(Ranked):
         """A job of this leaf has another priority, where None means that it has nothing pending."""
         child, comes, goes = self, old is None, new is None
         while (parent := child.parent) is not None:
-            if old != new:
-                old, new = child.priority, child._swap_priority(old, new)
+            if is_moved := old != new and child._swap_count(old, new):
+                old, new = child.priority, child._update_priority()
+            else:
+                old = new
             ages, waiting = child._ages, child.waiting
             if comes:
                 if len(ages) > 2 * len(waiting) + _STALE_ENTRIES:
                     ages[:] = sorted(waiting)
                 waiting.add(serial)
                 heappush(ages, serial)
+                is_moved = is_moved or ages[0] == serial
             elif goes:
                 waiting.remove(serial)
                 while ages and ages[0] not in waiting:
                     heappop(ages)
-            child._set_tiebreak(parent)
+                    is_moved = True
+            if is_moved:
+                child._set_tiebreak(parent)
             child = parent
 
     def reconfigure(self) -> None:
         """Follow a reload. Children must do so before their parents."""
         self.by_priority = self.queue.policy.properties.by_priority
         if (parent := self.parent) is not None:
-            old, new = self.priority, self._swap_priority(None, None)
+            old, new = self.priority, self._update_priority()
             if parent.parent and old != new:
                 parent._swap_count(old, new)
             parent.by_priority = parent.queue.policy.properties.by_priority
@@ -285,21 +300,26 @@ class QueueHeap(Ranked):
             self.priority_key, later = (-self.priority, 0) if parent.by_priority else (0, -self.priority)
             self.tiebreak = later, self._ages[0], self.queue.name
 
-    def _swap_count(self, old: int | None, new: int | None) -> None:
-        counts, highest = self._priorities, self._highest
-        if new is not None:
-            if new not in counts:
-                if len(highest) > 2 * len(counts) + _STALE_ENTRIES:
-                    highest[:] = sorted([-priority for priority in counts])
-                heappush(highest, -new)
-            counts[new] = counts.get(new, 0) + 1
-        if old is not None and (count := counts.pop(old) - 1):
-            counts[old] = count
-        while highest and -highest[0] not in counts:
-            heappop(highest)
+    def _swap_count(self, old: int | None, new: int | None) -> bool:
+        """Says whether the highest priority may have changed."""
+        counts, highest, has_changed = self._priorities, self._highest, False
+        if new in counts:
+            counts[new] += 1
+        elif new is not None:
+            if len(highest) > 2 * len(counts) + _STALE_ENTRIES:
+                highest[:] = sorted([-priority for priority in counts])
+            heappush(highest, -new)
+            counts[new], has_changed = 1, highest[0] == -new
+        if old is not None:
+            if count := counts.pop(old) - 1:
+                counts[old] = count
+                return has_changed
+            while highest and -highest[0] not in counts:
+                heappop(highest)
+                has_changed = True
+        return has_changed
 
-    def _swap_priority(self, old: int | None, new: int | None) -> int | None:
-        self._swap_count(old, new)
+    def _update_priority(self) -> int | None:
         if not self._highest:
             self.priority = None
         else:

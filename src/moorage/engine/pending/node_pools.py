@@ -43,8 +43,8 @@ class NodePools:
     def remove(self, slot: int, shape: Shape) -> None:
         self._by_key[shape.pool].slots.remove(slot)
 
-    def allowed_on(self, node: Node, spec_version: int) -> Bitmap:
-        """The classes whose selectors, tolerations and node affinity admit the node."""
+    def allowed_on(self, node: Node, classes: Bitmap, spec_version: int) -> Bitmap:
+        """Those of the classes whose selectors, tolerations and node affinity admit the node."""
         if spec_version != self._spec_version:
             self._spec_version, self._of_node = spec_version, {}
         tested, pools = self._of_node.get(node) or (0, [])
@@ -52,10 +52,10 @@ class NodePools:
             pools += [each for each in self._log[tested:] if any(node.penalty(m) is not None for m in each.members)]
             self._of_node[node] = len(self._log), pools
         if len(pools) == len(self._log):
-            return -1
+            return classes
         allowed = 0
         for pool in pools:
-            allowed |= pool.slots.bitmap()
+            allowed |= pool.slots.among(classes)
         return allowed
 
     def _drop_empty(self) -> None:

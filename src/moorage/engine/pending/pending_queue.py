@@ -6,25 +6,25 @@ from math import inf
 
 from moorage.engine.pending.active_set import activate, first_active
 from moorage.engine.pending.class_index import ClassIndex
-from moorage.engine.pending.classes import ClassKey, JobEntries, PendingClass, QueueHeap
+from moorage.engine.pending.classes import JobEntries, PendingClass, QueueHeap
 from moorage.engine.state.jobs import Gang, Job, Unit, by_number
-from moorage.engine.state.preemption_rights import preemption_delay, preemption_key
+from moorage.engine.state.preemption_rights import preemption_delay
 from moorage.engine.state.queues import Queue
-from moorage.engine.state.shapes import Shapes
+from moorage.engine.state.timers import Eligibility
 
 
 class PendingQueue:
     """A class starts in the active set, where a start costs least, and moves to the class index once it is blocked."""
 
-    def __init__(self, root: Queue, shapes: Shapes, preemption: bool, now: float) -> None:
+    def __init__(self, root: Queue, preemption: bool, now: float) -> None:
+        self.class_count = 0
         self.now = now
         self.preemption = preemption
         self.root = QueueHeap(root, None)
         self.heaps = {root: self.root}
         self.index = ClassIndex(self.root)
-        self.without_timer: list[tuple[JobEntries, Sequence[Unit]]] = []
+        self.without_timer: list[Eligibility] = []
         """Units that have yet to gain a right. They get a timer only if they still wait when scheduling stops."""
-        self._shapes = shapes
         self._moved: dict[QueueHeap, None] = {}
         """Leaves whose paths have yet to be ranked again. Many changes to one leaf then cost one ranking."""
 
@@ -47,26 +47,39 @@ class PendingQueue:
         pending_class.entry = None
         self.index.add(pending_class, self.now)
 
-    def eligible_at(self, unit: Unit) -> tuple[float, float]:
-        """From when the unit may reserve, and from when it may preempt, which is infinite if it never may."""
-        return unit.since + unit.job.queue.order.reserve_after, unit.since + preemption_delay(unit, self.preemption)
-
     def enqueue(self, units: Sequence[Unit]) -> None:
         """Add units of one job that differ only in their numbers, which ascend."""
         unit = units[0]
-        job = unit.job
+        job, spec, since, now = unit.job, unit.spec, unit.since, self.now
         leaf = self.heaps.get(job.queue) or self._heap_of(job.queue)
-        class_key, gains_more = self._class_key(unit, leaf)
+        delay = preemption_delay(unit, self.preemption)
+        class_key = (
+            unit.shape,
+            job.limiting_quotas,
+            job.is_capped and not job.counts_as_running,
+            spec.priority,
+            inf if spec.time_limit is None else spec.time_limit,
+            job.user if job.queue.tracks_usage else "",
+            spec.critical,
+            type(unit) is Gang and unit.rules.style is not None,
+            leaf.generation,
+            delay,
+            now >= since + job.queue.order.reserve_after,
+            now >= since + delay,
+        )
         pending_class = leaf.classes.get(class_key)
         if is_new := pending_class is None:
             pending_class = leaf.classes[class_key] = PendingClass(leaf, class_key)
-            self._shapes.hold(unit.shape, 1)
+            self.class_count += 1
+            unit.shape.pending_classes += 1
         assert pending_class
         job_entries = job.entries_by_class.get(pending_class)
         if job_entries is None:
             job_entries = job.entries_by_class[pending_class] = JobEntries(job, pending_class)
             pending_class.job_count += 1
         pending_class.unit_count += len(units)
+        if since > pending_class.latest_since:
+            pending_class.latest_since = since
         waiting = job_entries.units
         for each in units:
             each.job_entries = job_entries
@@ -75,8 +88,8 @@ class PendingQueue:
         else:
             for each in units:
                 waiting.insert(bisect_left(waiting, each.number, key=by_number), each)
-        if gains_more:
-            self.without_timer.append((job_entries, units))
+        if not pending_class.may_reserve or (delay < inf and not pending_class.may_preempt):
+            self.without_timer.append(Eligibility(units, job_entries, since))
 
         if job.priority is None or pending_class.priority > job.priority:
             self._set_priority(job, leaf, pending_class.priority)
@@ -117,14 +130,34 @@ class PendingQueue:
         for batch in batches([unit for unit in units if unit.job_entries]):
             job_entries = batch[0].job_entries
             if job_entries and len(job_entries.units) == len(batch) and list(job_entries.units) == batch:
-                if self._grant_rights(job_entries, batch):
-                    continue
                 job_entries.pending_class.unit_count -= len(batch)
                 self._remove_job_entries(job_entries)
             else:
                 for unit in batch:
                     self.withdraw(unit)
             self.enqueue(batch)
+
+    def grant_rights(self, timer: Eligibility) -> None:
+        """If all the units of the class have now waited long enough, the class gains the right, and none need move."""
+        pending_class = timer.job_entries.pending_class
+        leaf, old, rights = pending_class.leaf, pending_class.class_key, pending_class.rights_at(self.now, timer.since)
+        if (new := old[:-2] + rights) != old:
+            follows_age = leaf.queue.order.follows_age
+            if (
+                rights != pending_class.rights_at(self.now, pending_class.latest_since)
+                or (follows_age and pending_class.job_count > 1)
+                or new in leaf.classes
+            ):
+                return self.refile(timer.waiting())
+            leaf.classes[new] = leaf.classes.pop(old)
+            pending_class.class_key, (pending_class.may_reserve, pending_class.may_preempt) = new, rights
+            if pending_class.slot is not None:
+                self.index.note_rights(pending_class, 1 << pending_class.slot)
+            if follows_age:
+                timer.job_entries.reorder()
+        if not rights[0] or (pending_class.preemption_delay < inf and not rights[1]):
+            self.without_timer.append(timer)
+        return None
 
     def rerank(self, job: Job, at_once: bool = False) -> None:
         """The job's usage has changed."""
@@ -169,7 +202,6 @@ class PendingQueue:
         """The queue is gone."""
         if queue_heap := self.heaps.pop(queue, None):
             queue_heap.entry = None
-            queue_heap.reordered.pop(queue_heap, None)
             self.index.order.forget(queue_heap)
             if queue_heap.parent and queue_heap in self._moved:
                 self._moved[queue_heap.parent] = self._moved.pop(queue_heap)
@@ -179,43 +211,6 @@ class PendingQueue:
             assert queue.parent
             self.heaps[queue] = QueueHeap(queue, self._heap_of(queue.parent))
         return self.heaps[queue]
-
-    def _class_key(self, unit: Unit, leaf: QueueHeap) -> tuple[ClassKey, bool]:
-        """With whether the unit will gain a right by waiting longer."""
-        job, spec, now = unit.job, unit.spec, self.now
-        reserve_at, preempt_at = self.eligible_at(unit)
-        class_key = (
-            unit.shape,
-            job.limiting_quotas,
-            job.is_capped and not job.counts_as_running,
-            spec.priority,
-            inf if spec.time_limit is None else spec.time_limit,
-            job.user if job.queue.tracks_usage else "",
-            preemption_key(unit),
-            type(unit) is Gang and unit.rules.style is not None,
-            leaf.generation,
-            now >= reserve_at,
-            now >= preempt_at,
-        )
-        return class_key, now < reserve_at or now < preempt_at < inf
-
-    def _grant_rights(self, job_entries: JobEntries, units: list[Unit]) -> bool:
-        """If a job is alone in a blocked class and has only gained rights, change the class instead of making one."""
-        pending_class = job_entries.pending_class
-        if pending_class.job_count > 1 or pending_class.slot is None:
-            return False
-        leaf, old = pending_class.leaf, pending_class.class_key
-        new, gains_more = self._class_key(units[0], leaf)
-        if new[:-2] != old[:-2] or new[-2] < old[-2] or new[-1] < old[-1] or new in leaf.classes:
-            return False
-        leaf.classes[new] = leaf.classes.pop(old)
-        pending_class.set_class_key(new)
-        self.index.set_flags(pending_class)
-        if leaf.queue.order.follows_age:
-            job_entries.reorder()
-        if gains_more:
-            self.without_timer.append((job_entries, units))
-        return True
 
     def _remove_job_entries(self, job_entries: JobEntries) -> None:
         job, pending_class = job_entries.job, job_entries.pending_class
@@ -240,7 +235,8 @@ class PendingQueue:
             self.index.remove(pending_class)
         pending_class.entry = None
         del pending_class.leaf.classes[pending_class.class_key]
-        self._shapes.hold(pending_class.shape, -1)
+        self.class_count -= 1
+        pending_class.shape.pending_classes -= 1
         # Without these the class is freed at once, even while the cycle collector is off.
         del pending_class.key, pending_class.heap
 

@@ -3,6 +3,7 @@
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.pending.class_index import ClassIndex
 from moorage.engine.state.quota import Quota, Stage
+from moorage.engine.vectors import Vector
 
 
 class QuotaRefusals:
@@ -19,17 +20,23 @@ class QuotaRefusals:
         """Refused by a user's or group's limit or by `maxapplications`, for which nothing is evicted."""
         self._above_max: dict[Stage, Bitmap] = {}
         self._at_job_limit: dict[Stage, Bitmap] = {}
+        self._latest: tuple[tuple[Quota, Vector, int, Bitmap], Bitmap] | None = None
+        """What the latest `update` was given, and its result. One change tends to be followed by several."""
 
     def update(self, quota: Quota) -> Bitmap:
         """Test all the classes of one quota. Returns those that would take it above its maximum."""
         index, stage = self._index, quota.stage
         own = index.by_quota[quota]
+        given = quota, quota.used, len(quota.running_job_ids), own
+        if self._latest and self._latest[0] == given:
+            return self._latest[1]
         above = index.exceeding(own, quota.max_vector - quota.used, quota.limited_mask) if quota.limited_mask else 0
         self._above_max[stage] = except_for(self._above_max.get(stage, 0), own) | above
         if quota.max_jobs:
             capped = own & index.needs_slot if quota.has_no_slot() else 0
             self._at_job_limit[stage] = except_for(self._at_job_limit.get(stage, 0), own) | capped
         self._combine()
+        self._latest = given, above
         return above
 
     def before(self, stage: Stage) -> Bitmap:
@@ -41,6 +48,7 @@ class QuotaRefusals:
         return refused
 
     def forget(self, slots: Bitmap) -> None:
+        self._latest = None
         for by_stage in self._above_max, self._at_job_limit:
             for stage in by_stage:
                 by_stage[stage] = except_for(by_stage[stage], slots)

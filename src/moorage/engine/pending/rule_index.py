@@ -1,8 +1,9 @@
 """The indexed classes by their inter-task rules, to find those that a start or an end elsewhere can let in."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from moorage.engine.bitmaps.slots import Bitmap, Grouping
+from moorage.engine.constraints.conflicts import CLUSTER, NODE
 from moorage.engine.constraints.selector_index import SelectorIndex
 from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import Constraints, Peers
@@ -22,8 +23,8 @@ def _keys(shape: Shape) -> set[Hashable]:
     return keys and keys | {_ANY_RULE}
 
 
-def _contested(rules: Constraints) -> list[Hashable]:
-    ports: list[Hashable] = [("port", port.port) for port in rules.ports]
+def _contested(rules: Constraints) -> list[tuple[str, Hashable]]:
+    ports = [("port", port.port) for port in rules.ports]
     drivers = [("driver", volume.driver) for volume in rules.volumes if volume.driver]
     return [*ports, *drivers, *[("volume", volume.id) for volume in rules.volumes]]
 
@@ -36,15 +37,25 @@ class RuleIndex(Grouping[Shape]):
     def with_any_rule(self) -> Bitmap:
         return self[_ANY_RULE]
 
-    def concerned_by(self, task: Constraints, has_started: bool) -> Bitmap:
-        """The classes for which a node may have opened, now that this task has started or ended."""
-        concerned = 0
+    def following(self, task: Constraints) -> Bitmap:
+        """The classes with an affinity or a spread that counts this task."""
+        classes = 0
+        for peers in self._selectors.candidates(task.identity):
+            if ("follows", peers) in self.groups and peers.include(task.identity):
+                classes |= self["follows", peers]
+        return classes
+
+    def freed_by(self, task: Constraints, barred: Bitmap) -> Iterator[tuple[str, Bitmap]]:
+        """The classes for which nodes may have opened now that this task has ended, with the scope of those nodes."""
         for peers in self._selectors.candidates(task.identity):
             if peers.include(task.identity):
-                concerned |= self["follows", peers] if has_started else self[peers]
-        for key in () if has_started else (*task.anti_affinity, *_contested(task)):
-            concerned |= self[key]
-        return concerned
+                yield peers.topology_key, self["avoids", peers]
+                if ("follows", peers) in self.groups:
+                    yield CLUSTER, self["follows", peers]
+        for peers in task.anti_affinity:
+            yield peers.topology_key, self[peers] | barred
+        for key in _contested(task):
+            yield CLUSTER if key[0] == "volume" else NODE, self[key]
 
     def _group_added(self, key: Hashable) -> None:
         if isinstance(key, Peers):

@@ -100,6 +100,9 @@ def required_domains(unit: Unit, node_set: NodeSet) -> list[list[Node] | None]:
 
 def is_possible(node_set: NodeSet, shape: Shape) -> bool:
     """Whether the shape would fit on the schedulable nodes if none of our tasks ran."""
+    if shape not in node_set.possible and not shape.members:
+        nodes = (node for node in node_set.pool_of(shape) if node.fit(shape, *allocatable(node)))
+        return node_set.possible.put(shape, next(nodes, None) is not None)
     if shape not in node_set.possible:
         members = largest_first(node_set, shape)
         places = node_set.domains(shape.same).values() if shape.same else [node_set.candidates(shape)]

@@ -32,7 +32,7 @@ class NoVictims(Struct, frozen=True):
     retry_queue: Queue | None = None
     """If set, this queue's guarantee is used up, and the retry waits for its usage to fall instead."""
     total_at_least: tuple[Vector, ...] = ()
-    """Units of the same leaf, `preemption_key`, types and filter fail too if they need at least one of these."""
+    """Units of the same leaf, `critical`, types and filter fail too if they need at least one of these."""
     member_at_least: Vector | None = None
     """So do those with the same inter-task constraints whose members all need at least this."""
     any_priority: bool = False

@@ -12,6 +12,7 @@ from msgspec import Struct
 from moorage.engine.vectors import Vector
 
 MAX_REMEMBERED_USERS = 100_000
+_LOG_2 = log(2)
 
 
 class Shares(Protocol):
@@ -74,6 +75,10 @@ class Usage(Struct):
     past: float = 0.0
     """Seconds of a whole share, decayed to `updated`."""
     present: Vector = 0
+    share: float | None = None
+    """Of `present`, once it has been worked out."""
+    key: tuple[float, float] = (-inf, 0.0)
+    """The latest time for which the user's key was worked out, and that key."""
 
 
 class UserFair(JobOrder):
@@ -93,16 +98,25 @@ class UserFair(JobOrder):
         usage = self.usage.get(user)
         if usage is None:
             return -inf
-        if usage.present:
-            at, total = now, self.decayed(usage, now) + self.present_weight * self._queue.share(usage.present)
-        else:
-            at, total = usage.updated, usage.past
-        return log2(total) + at / self.half_life if total else -inf
+        if usage.key[0] != now:
+            if usage.present:
+                at, total = now, self.decayed(usage, now) + self.present_weight * self._share_of(usage)
+            else:
+                at, total = usage.updated, usage.past
+            usage.key = now, log2(total) + at / self.half_life if total else -inf
+        return usage.key[1]
 
     def decayed(self, usage: Usage, now: float) -> float:
-        lifetime = self.half_life / log(2)
+        if now == usage.updated:
+            return usage.past
+        lifetime = self.half_life / _LOG_2
         faded = -expm1((usage.updated - now) / lifetime)
-        return usage.past * (1 - faded) + self._queue.share(usage.present) * lifetime * faded
+        return usage.past * (1 - faded) + (self._share_of(usage) * lifetime * faded if usage.present else 0.0)
+
+    def _share_of(self, usage: Usage) -> float:
+        if usage.share is None:
+            usage.share = self._queue.share(usage.present)
+        return usage.share
 
     def charge(self, user: str, amount: Vector, now: float) -> None:
         self._bring_up_to(user, now).present += amount
@@ -115,8 +129,8 @@ class UserFair(JobOrder):
         self._bring_up_to(user, now).past = self.decayed(Usage(then, past), now)
 
     def _bring_up_to(self, user: str, now: float) -> Usage:
-        usage = self.usage.pop(user, None) or Usage(now)
-        usage.past, usage.updated = self.decayed(usage, now), now
+        before = self.usage.pop(user, None)
+        usage = Usage(now, self.decayed(before, now), before.present) if before else Usage(now)
         if len(self.usage) >= MAX_REMEMBERED_USERS and not self.usage[oldest := next(iter(self.usage))].present:
             del self.usage[oldest]
         self.usage[user] = usage

@@ -105,6 +105,7 @@ class Gang(Struct, eq=False):
 Unit = Task | Gang
 """What starts, reserves or preempts as one."""
 by_number = attrgetter("number")
+by_deadline = attrgetter("deadline")
 
 
 class Job:

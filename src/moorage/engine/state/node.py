@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from moorage.devices.usage import Grant, Request, Usage
 from moorage.engine.constraints.node_rules import exclusion, preference
+from moorage.engine.state.jobs import Task, by_deadline
+from moorage.engine.state.node_cache import BoundedCache, NodeCache
 from moorage.engine.vectors import LANE, Vector
 from moorage.model.constraints import Taint
 from moorage.model.events import SetForeign
@@ -17,10 +20,7 @@ from moorage.model.topology import Device, NumaNode, TopologyPolicy, TopologySco
 
 if TYPE_CHECKING:
     from moorage.devices.machine import Machine
-    from moorage.engine.state.jobs import Task
     from moorage.engine.state.shapes import Shape
-
-from moorage.engine.state.node_cache import BoundedCache, NodeCache
 
 MAX_RANKS = 256
 
@@ -133,12 +133,17 @@ class Node:
     def invalidate(self) -> None:
         self.cache = None
 
+    def tasks_by_deadline(self) -> list[Task]:
+        cache = self.cache or self.cached()
+        if cache.by_deadline is None:
+            cache.by_deadline = sorted(self.tasks, key=by_deadline)
+        return cache.by_deadline
+
     def set_free(self, free: Vector) -> None:
         self.free = free
         rank = self.size.ranks.get(free)
         self.rank = self.size.rank(free) if rank is None else rank
-        if self.cache is not None:
-            self.invalidate()
+        self.cache = None
 
     @property
     def capacity(self) -> Resources:
@@ -189,3 +194,4 @@ class Node:
 
 
 Fit = tuple[Node, Grant | None]
+by_name = attrgetter("id")

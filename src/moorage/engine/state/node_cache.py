@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from msgspec import Struct, field
@@ -9,7 +10,6 @@ from msgspec import Struct, field
 if TYPE_CHECKING:
     from moorage.devices.usage import Grant
     from moorage.engine.state.jobs import Task
-    from moorage.engine.state.shapes import Shape
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -34,5 +34,6 @@ class BoundedCache(dict[K, V], Generic[K, V]):
 
 class NodeCache(Struct):
     by_deadline: list[Task] | None = None
-    availability: BoundedCache[tuple[Shape, NodeShare], Availability | None] = field(default_factory=BoundedCache)
+    availability: BoundedCache[Hashable, Availability | None] = field(default_factory=BoundedCache)
+    """By shape, with the share beside which it is asked for if there is one."""
     withheld: BoundedCache[tuple[float, NodeShare], NodeShare] = field(default_factory=BoundedCache)

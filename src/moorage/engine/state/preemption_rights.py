@@ -1,6 +1,5 @@
 """Whether and when a unit may preempt, as far as the unit and its queues decide that."""
 
-from collections.abc import Hashable
 from math import inf
 
 from moorage.engine.state.jobs import Unit
@@ -17,14 +16,9 @@ def preemption_delay(unit: Unit, policy_preemption: bool) -> float:
     if unit.spec.critical:
         return 0.0
     leaf = unit.job.queue
-    if guarantee_queue_of(leaf, unit.shape.types) or has_priority_rights(unit):
+    if leaf.guaranteed_on_path & unit.shape.types or leaf.policy.properties.priority_preemption:
         return leaf.policy.properties.preemption_delay
     return inf
-
-
-def preemption_key(unit: Unit) -> Hashable:
-    """What decides a unit's right to preempt besides its leaf, shape and priority."""
-    return unit.spec.critical
 
 
 def has_priority_rights(unit: Unit) -> bool:

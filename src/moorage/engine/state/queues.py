@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from math import inf
 from operator import attrgetter
 
@@ -10,6 +10,7 @@ from moorage.config.dynamic import after_reload, dynamic_queue
 from moorage.config.policy import Allowance, QueuePolicy
 from moorage.engine.state.job_orders import JOB_ORDERS, Fifo, JobOrder
 from moorage.engine.state.jobs import Job
+from moorage.engine.state.node_cache import BoundedCache
 from moorage.engine.state.quota import Quota
 from moorage.engine.vectors import LANE, WIDTH, Lanes, Types, Vector
 from moorage.model.resources import NOTHING, UNLIMITED, Limit, Resources
@@ -29,6 +30,8 @@ class Queue(Quota):
         "guarantee",
         "guarantee_bias",
         "guarantee_mask",
+        "guaranteed_on_path",
+        "has_limits_on_path",
         "jobs",
         "managed",
         "name",
@@ -53,6 +56,10 @@ class Queue(Quota):
         self.guarantee: Vector = 0
         self.guarantee_mask: Types = 0
         self.guarantee_bias: Vector = 0
+        self.guaranteed_on_path: Types = 0
+        """The types that its own guarantee names, or that of a queue above it."""
+        self.has_limits_on_path = False
+        """Whether it or a queue above it has a maximum, or limits on users or groups."""
         self.order: JobOrder = Fifo(self, self.path_to_root[-1])
         self.tracks_usage = False
         """A copy of `order.tracks_usage`, which every allocation reads."""
@@ -111,6 +118,8 @@ class QueueTree:
         """The cluster's size, and so the root's maximum. It weighs shares but is no quota."""
         self.root = Queue(policy, None)
         self.by_path = {self.root.path: self.root}
+        self.placements: BoundedCache[Hashable, str] = BoundedCache()
+        """What the placement rules gave for each request, until a queue comes or goes or the configuration changes."""
         self.load(policy)
 
     def busy_leaves_made_parents(self, policy: QueuePolicy) -> Iterator[Queue]:
@@ -124,6 +133,7 @@ class QueueTree:
 
     def load(self, policy: QueuePolicy) -> None:
         """Make the tree what a fresh load would give, and keep the other queues while they have jobs."""
+        self.placements.clear()
         self._load(self.root, policy)
         for queue in list(self.by_path.values()):
             for (user, group), quota in queue.user_quotas.items():
@@ -146,11 +156,14 @@ class QueueTree:
     def set_policy(self, queue: Queue, policy: QueuePolicy) -> None:
         queue.set_limits(self._lanes, policy.max, policy.max_jobs)
         queue.guarantee, queue.guarantee_mask, queue.guarantee_bias = self._lanes.bound(policy.guaranteed)
+        queue.guaranteed_on_path = queue.guarantee_mask | (queue.parent.guaranteed_on_path if queue.parent else 0)
         # Lanes are made now, so that admitting a job later cannot run into the limit on them.
         for later in (*policy.user_limits.values(), *policy.group_limits.values()):
             self._lanes.bound(later.max)
         if policy.template:
             self._lanes.types(policy.template.max & policy.template.guaranteed)
+        has_limits = bool(queue.limited_mask or queue.max_jobs or policy.user_limits or policy.group_limits)
+        queue.has_limits_on_path = has_limits or bool(queue.parent and queue.parent.has_limits_on_path)
         queue.policy = policy
         queue.weigh(self._lanes, self.capacity)
         order = JOB_ORDERS[policy.properties.job_order]
@@ -178,6 +191,7 @@ class QueueTree:
     def _add(self, parent: Queue, policy: QueuePolicy) -> Queue:
         queue = self.by_path[policy.path] = Queue(policy, parent)
         parent.children[queue.name] = queue
+        self.placements.clear()
         return queue
 
     def prune(self, leaf: Queue) -> list[Queue]:
@@ -188,11 +202,16 @@ class QueueTree:
                 break
             if queue.parent and self.by_path.pop(queue.path, None):
                 deleted.append(queue.parent.children.pop(queue.name))
+                self.placements.clear()
         return deleted
 
     def open_quotas(self, job: Job) -> None:
         """Set the job's quotas, and charge its user's and group's with what it has already."""
-        job.quotas, group = job.queue.path_to_root, chosen_group(job)
+        job.quotas = job.queue.path_to_root
+        if not job.queue.has_limits_on_path:
+            job.limiting_quotas, job.is_capped = (), False
+            return
+        group = chosen_group(job)
         for queue in job.queue.path_to_root:
             if queue.policy.user_limits and (allowance := _allowance(queue, job.user, None)):
                 self._open_quota(job, queue, job.user, None, allowance)

@@ -1,10 +1,12 @@
 """A reservation on nodes, and what it withholds from the units that rank behind its holder."""
 
+from bisect import bisect_right
 from math import inf
+from operator import attrgetter
 
 from msgspec import Struct
 
-from moorage.engine.state.jobs import Task
+from moorage.engine.state.jobs import Task, by_deadline
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_cache import NodeCache, NodeShare
 from moorage.engine.state.shapes import Shape
@@ -13,6 +15,7 @@ from moorage.model.constraints import Constraints
 
 STALL_AFTER = 3600.0
 NO_SHARE: NodeShare = 0, 0
+_need = attrgetter("shape.need")
 
 
 class EarliestStart(Struct):
@@ -34,11 +37,12 @@ class Reservation(Struct, eq=False):
     constraints: list[tuple[Constraints, Node]]
     since: float = 0.0
     """When it took these nodes."""
+    expiry: float = inf
 
     # What it was computed from, so that a later round can tell whether it is still the best.
     change_seq: int = 0
     version: int = 0
-    node_caches: list[NodeCache] = []
+    node_caches: dict[Node, NodeCache] = {}
     contested_nodes: list[Node] = []
     """Nodes that offered an earlier start but were reserved for others."""
 
@@ -47,11 +51,12 @@ class Reservation(Struct, eq=False):
         if ends <= self.start < inf:
             return NO_SHARE
         need, load = share = self.shares[node]
-        cache = node.cached().withheld
+        cache = (node.cache or node.cached()).withheld
         if known := cache.get(key := (self.start, share)):
             return known
         if self.start < inf:
-            returned = sum([task.shape.need for task in node.tasks if task.deadline <= self.start])
+            tasks = node.tasks_by_deadline()
+            returned = sum(map(_need, tasks[: bisect_right(tasks, self.start, key=by_deadline)]))
         else:
             # Any of the tasks may end first, so only those that the holder cannot start beside are counted on.
             ending = [task.shape.need for task in node.tasks if is_expected_to_end(task)]
@@ -59,24 +64,23 @@ class Reservation(Struct, eq=False):
             returned = sum([each for each in ending if holder.short(emptied - each)])
         return cache.put(key, (at_least_zero(need - returned), load))
 
-    def expiry(self) -> float:
-        if self.start < inf:
-            return inf
-        since = max(self.since, *[node.registered_at for node in self.shares])
-        return stalls_at(since, self.waiting_since, max([node.last_end for node in self.shares]))
+    def set_since(self, since: float) -> None:
+        self.since = since
+        if self.start == inf:
+            since = max(since, *[node.registered_at for node in self.shares])
+            self.expiry = stalls_at(since, self.waiting_since, max([node.last_end for node in self.shares]))
 
 
 class ReservedNodes(dict[Node, Reservation]):
     """The reservations that bind a unit, by node."""
 
-    def __init__(self) -> None:
-        self.with_constraints: list[Reservation] = []
+    with_constraints: tuple[Reservation, ...] = ()
 
     def add(self, reservation: Reservation) -> None:
         for node in reservation.shares:
             self[node] = reservation
         if reservation.constraints:
-            self.with_constraints.append(reservation)
+            self.with_constraints += (reservation,)
 
 
 NOTHING_RESERVED = ReservedNodes()

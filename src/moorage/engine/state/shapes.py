@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterable
 from moorage.devices.usage import Request, request_of
 from moorage.engine.constraints.gang_affinity import shared_label
 from moorage.engine.constraints.node_rules import fit_key, static_key
-from moorage.engine.constraints.overlay_counter import adjust
 from moorage.engine.vectors import Demand, Lanes, larger_of
 from moorage.model.constraints import Constraints
 from moorage.model.events import GangSpec, TaskGroup
@@ -18,10 +17,11 @@ Selector = tuple[tuple[str, frozenset[str]], ...]
 
 # Two copies of one shape are slower but still right, so one that nothing waits for may be forgotten.
 MAX_IDLE = 2048
+MAX_NUMBERED = 16_384
 
 
 class Shape(Demand):
-    """A request with its node rules. It does not change once `Shapes` has made it."""
+    """A request with its node rules, which do not change once `Shapes` has made it."""
 
     __slots__ = (
         "alternatives",
@@ -30,6 +30,7 @@ class Shape(Demand):
         "filter",
         "has_constraints",
         "members",
+        "pending_classes",
         "pool",
         "request",
         "required_node",
@@ -46,13 +47,15 @@ class Shape(Demand):
         self.selector: Selector = ()
         self.required_node: str | None = None
         self.constraints: Constraints | None = None
-        self.filter: Hashable = None
+        self.filter: int | None = None
         """Shapes with equal filters may use the same nodes, capacity and inter-task rules aside."""
         self.alternatives: tuple[Shape, ...] = ()
         """If its tasks have several claims to choose from, a shape for each, this one among them."""
-        self.pool: Hashable = None
+        self.pool = 0
         """Shapes with equal pools may use the same nodes, however much they ask for."""
         self.has_constraints = False
+        self.pending_classes = 0
+        """How many have this shape. It is not forgotten while there are any."""
 
         self.count = 1
         self.members: dict[Shape, int] = {}
@@ -69,13 +72,10 @@ class Shapes:
         self._lanes = lanes
         self._known: dict[Hashable, Shape] = {}
         self._tidy_at = MAX_IDLE
-        self._pending: dict[Shape, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._numbered = 0
         self.largest = Demand(0)
         """No shape so far needs more of any type."""
-
-    def hold(self, shape: Shape, change: int) -> None:
-        """Count the pending classes that have the shape. It is not forgotten while there are any."""
-        adjust(self._pending, shape, change)
 
     def of_task(self, spec: TaskGroup, resources: Resources) -> Shape:
         """A task's shape. With several claims to choose from, it is that of the first."""
@@ -100,8 +100,8 @@ class Shapes:
             shape.request, shape.selector, shape.required_node = request, selector, spec.required_node
             shape.constraints = constraints
             node_filter = selector, spec.required_node, constraints and static_key(constraints), request.claim
-            shape.filter = node_filter if any(node_filter) else None
-            shape.pool, shape.has_constraints = (shape.filter, shape.types), constraints is not None
+            shape.filter = self._number(node_filter) if any(node_filter) else None
+            shape.pool, shape.has_constraints = self._number((shape.filter, shape.types)), constraints is not None
         return shape
 
     def of_gang(self, members: Iterable[Shape], rules: GangSpec) -> Shape:
@@ -114,14 +114,23 @@ class Shapes:
             shape.members, shape.same = counts, rules.same
             shape.count, shape.has_constraints = counts.total(), any(member.constraints for member in counts)
             pools = frozenset([member.pool for member in counts])
-            shape.pool = pools if len(pools) > 1 else next(iter(pools))
+            shape.pool = self._number(pools) if len(pools) > 1 else next(iter(pools))
             shape.tied_by = shared_label(member.constraints for member in counts)
         return shape
 
+    def _number(self, key: Hashable) -> int:
+        """Filters and pools are looked up all the time, and a number is quicker to hash than what it stands for."""
+        if (number := self._numbers.get(key)) is None:
+            if len(self._numbers) >= MAX_NUMBERED:
+                self._numbers.clear()
+            number = self._numbers[key] = self._numbered = self._numbered + 1
+        return number
+
     def _remember(self, key: Hashable, shape: Shape) -> Shape:
         if len(self._known) >= self._tidy_at:
-            wanted = {each for known in self._pending for each in (known, *known.members)}
-            self._known = {key: known for key, known in self._known.items() if known in wanted}
+            members = {each for known in self._known.values() if known.pending_classes for each in known.members}
+            for unwanted in [key for key, each in self._known.items() if not (each.pending_classes or each in members)]:
+                del self._known[unwanted]
             self._tidy_at = 2 * len(self._known) + MAX_IDLE
         if not shape.fits(self.largest.need):
             self.largest = Demand(larger_of(self.largest.need, shape.need))

@@ -5,13 +5,18 @@ A timer is never cancelled. It records what it was set for, and is dropped once 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 from math import inf
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from moorage.engine.state.jobs import DONE, PLACEHOLDER, TERMINATING, Gang, Job, Task, Unit
 from moorage.model.events import Drain
+
+if TYPE_CHECKING:
+    from moorage.engine.pending.classes import JobEntries
 
 _MIN_COMPACTED = 1024
 
@@ -19,14 +24,15 @@ _MIN_COMPACTED = 1024
 class Eligibility(Struct):
     """Pending units that may reserve or preempt from now on."""
 
-    units: list[Unit]
-    job_entries: object
+    units: Sequence[Unit]
+    job_entries: JobEntries
+    since: float
 
     def waiting(self) -> list[Unit]:
         return [unit for unit in self.units if unit.job_entries is self.job_entries]
 
     def is_current(self) -> bool:
-        return any(unit.job_entries is self.job_entries for unit in reversed(self.units))
+        return self.units[-1].job_entries is self.job_entries or bool(self.job_entries.entry and self.waiting())
 
 
 class GangTimeout(Struct):
@@ -143,6 +149,8 @@ class Timers:
     """Timers in the order of their times, and within one instant in the order in which they were set."""
 
     def __init__(self) -> None:
+        self.earliest = inf
+        """No timer is due before. One that is no longer current may be due then."""
         self._heap: list[tuple[float, int, Timer]] = []
         self._count = 0
         self._compact_at = _MIN_COMPACTED
@@ -154,6 +162,7 @@ class Timers:
             self._compact_at = 2 * len(self._heap) + _MIN_COMPACTED
         self._count += 1
         heappush(self._heap, (at, self._count, timer))
+        self.earliest = self._heap[0][0]
 
     def __bool__(self) -> bool:
         return self.next_due() < inf
@@ -162,11 +171,12 @@ class Timers:
         heap = self._heap
         while heap and not heap[0][2].is_current():
             heappop(heap)
-        return heap[0][0] if heap else inf
+        self.earliest = heap[0][0] if heap else inf
+        return self.earliest
 
     def pop_due(self, now: float) -> Timer | None:
-        heap = self._heap
-        while heap and heap[0][0] <= now:
-            if (timer := heappop(heap)[2]).is_current():
-                return timer
-        return None
+        if self.next_due() > now:
+            return None
+        timer = heappop(self._heap)[2]
+        self.earliest = self._heap[0][0] if self._heap else inf
+        return timer

@@ -47,6 +47,7 @@ class NodePrices:
         self.index = index
         self._root = root
         self._changed_nodes = 0
+        self._stale_in_memos = 0
         self._memos: dict[tuple[Hashable, frozenset[tuple[VictimGroup, float]]], _Memo] = {}
 
     def catch_up(self) -> VictimIndex:
@@ -56,11 +57,13 @@ class NodePrices:
             self._changed_nodes, self.index.changed_leaves = -1, {}
         if changed is None:
             self._memos.clear()
-        elif changed:
-            unchanged = ~changed
-            for memo in self._memos.values():
-                memo.known &= unchanged
+        else:
+            self._stale_in_memos |= changed
         return self.index
+
+    def has_changes(self) -> bool:
+        """Whether `take_changes` may have any."""
+        return bool(self._changed_nodes or self.index.changed_leaves or self.index.is_behind())
 
     def take_changes(self) -> tuple[int, Iterable[Queue]]:
         """The nodes and leaves that have changed since the last call. A bitmap of -1 means that anything may have."""
@@ -179,6 +182,10 @@ class NodePrices:
             insort(memo.in_order, offer)
 
     def _memo(self, asked: Hashable, exposed: Exposed) -> _Memo:
+        if self._stale_in_memos:
+            unchanged, self._stale_in_memos = ~self._stale_in_memos, 0
+            for each in self._memos.values():
+                each.known &= unchanged
         key = asked, frozenset(exposed.items())
         memo = self._memos.pop(key, None) or _Memo()
         self._memos[key] = memo

@@ -45,6 +45,9 @@ class VictimIndex:
             self.changed.update(dict.fromkeys(victim.holdings))
             self._remove(victim)
 
+    def is_behind(self) -> bool:
+        return bool(self.changed) or self._change_seq != self._node_set.change_seq
+
     def catch_up(self) -> int | None:
         """Returns a bitmap of the nodes on which anything has changed, or None if the nodes have been renumbered."""
         node_set = self._node_set

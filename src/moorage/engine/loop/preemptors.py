@@ -1,0 +1,92 @@
+"""Which of the classes that may preempt need not try. Forgetting an obstacle is always safe: it costs a visit."""
+
+from collections.abc import Callable, Collection
+from functools import reduce
+from operator import or_
+
+from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.victim_watch import VictimWatch
+from moorage.engine.partition.partition import Partition
+from moorage.engine.state.queues import Queue
+from moorage.engine.vectors import ALL, Demand, Types, Vector
+
+
+class Preemptors:
+    def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap]) -> None:
+        self._partition = partition
+        self.watch = VictimWatch(partition, fitting)
+        self._by_types: dict[Types, Bitmap] = {}
+        """They found no victims, and try again when a task with one of these types comes or goes."""
+        self._by_guarantee: dict[Queue, tuple[Bitmap, Demand]] = {}
+        """They exceed the queue's guarantee for as long as it uses this much."""
+        self._may_use_less: set[Queue] = set()
+        self._certain: Bitmap | None = 0
+        """All those classes but the ones of the queues that may use less. None until it is worked out again."""
+
+    def has_obstacles(self) -> bool:
+        return bool(self._by_types or self._by_guarantee or self.watch.classes)
+
+    def found_no_victims(self, classes: Bitmap, until: Types) -> None:
+        self._by_types[until], self._certain = self._by_types.get(until, 0) | classes, None
+
+    def exceed_guarantee(self, classes: Bitmap, queue: Queue) -> None:
+        self._review(queue)
+        known, _ = self._by_guarantee.get(queue) or (0, None)
+        self._by_guarantee[queue], self._certain = (classes | known, Demand(queue.used)), None
+
+    def ruled_out(self) -> Bitmap:
+        """Without those that only the watch rules out, which takes longer to ask."""
+        if self._certain is None:
+            sure = [failed for queue, (failed, _) in self._by_guarantee.items() if queue not in self._may_use_less]
+            self._certain = reduce(or_, [*sure, *self._by_types.values()], 0)
+        classes = self._certain
+        for queue in self._may_use_less:
+            failed, used = self._by_guarantee[queue]
+            if self._still_uses(queue, used):
+                classes |= failed
+        return classes
+
+    def is_ruled_out(self, classes: Bitmap) -> bool:
+        return bool(self.ruled_out() & classes or (self.watch.classes & classes and self.watch.ruled_out() & classes))
+
+    def note_usage(self, queues: Collection[Queue]) -> None:
+        """These queues have used less. Often a start makes up for that before any preemptor's turn comes."""
+        if concerned := self._by_guarantee.keys() & queues:
+            self._may_use_less, self._certain = self._may_use_less | concerned, None
+        if self.watch.classes:
+            self.watch.note_usage(queues)
+
+    def note_types(self, types: Types) -> None:
+        """Tasks with these types have come or gone."""
+        if types == ALL:
+            self.watch.classes = 0
+        if self._by_types:
+            self._by_types = {key: failed for key, failed in self._by_types.items() if not key & types and types != ALL}
+            self._certain = None
+
+    def end_round(self) -> None:
+        for queue in list(self._may_use_less):
+            self._review(queue)
+        self.watch.end_round()
+
+    def forget(self, slots: Bitmap) -> None:
+        self.watch.classes = except_for(self.watch.classes, slots)
+        self._by_types = {key: rest for key, failed in self._by_types.items() if (rest := except_for(failed, slots))}
+        for queue, (failed, used) in list(self._by_guarantee.items()):
+            if rest := except_for(failed, slots):
+                self._by_guarantee[queue] = rest, used
+            else:
+                del self._by_guarantee[queue]
+                self._may_use_less.discard(queue)
+        self._certain = None
+
+    def _review(self, queue: Queue) -> None:
+        if queue in self._may_use_less:
+            self._may_use_less.remove(queue)
+            self._certain = None
+            if not self._still_uses(queue, self._by_guarantee[queue][1]):
+                del self._by_guarantee[queue]
+
+    def _still_uses(self, queue: Queue, used: Demand) -> bool:
+        """Terminating tasks count as gone, but `used` includes them."""
+        return not self._partition.terminating and used.fits(queue.used)
