@@ -32,6 +32,10 @@ def test_a_quota_holds_nothing_back_for_a_holder_that_maxapplications_has_come_t
     assert decides_as_the_reference(622)["held by a quota"]
 
 
+def test_what_a_quota_held_back_tries_again_once_its_job_has_a_slot():
+    assert decides_as_the_reference(732)["held by a quota"]
+
+
 def test_the_engine_decides_as_the_reference_does():
     seen = over_seeds(decides_as_the_reference, 100)
     assert seen["excused"] <= 2

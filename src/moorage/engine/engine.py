@@ -46,7 +46,9 @@ class Engine:
 
     def apply(self, event: events.Event) -> list[Decision]:
         """Apply an event and return its immediate decisions. Unknown, late and repeated events change nothing."""
-        self.runs.clear()
+        runs = self.runs
+        if runs.ended or runs.started_tasks:
+            runs.clear()
         if event.at > self.now:
             self._advance(event.at)
         if route := self._routes.get(type(event)):
@@ -72,13 +74,15 @@ class Engine:
 
         It returns early after `budget` steps, and after a preemption. `next_wakeup` then says that there is more.
         """
-        self.runs.clear()
+        runs = self.runs
+        if runs.ended or runs.started_tasks:
+            runs.clear()
         if now > self.now:
             self._advance(now)
         self._unscheduled = 0
         for scheduler in self._schedulers.values():
             scheduler.run(budget or inf)
-        return self._take_decisions()
+        return self._take_decisions() if self._decisions else []
 
     def next_wakeup(self, housekeeping: bool = False) -> float | None:
         """When to call `schedule`, if no event comes first. With `housekeeping`, also to let idle jobs complete."""

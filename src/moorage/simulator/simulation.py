@@ -99,11 +99,12 @@ class Simulation:
         return self._events[self.applied].at if self.applied < len(self._events) else inf
 
     def _apply_events(self, now: float) -> float:
-        """Returns the time of the next event."""
-        nodes_changed = False
-        while (next_event := self._next_event()) <= now:
-            event = self._events[self.applied]
+        """At least one must be due. Returns the time of the next."""
+        events, nodes_changed, next_event = self._events, False, now
+        while next_event <= now:
+            event = events[self.applied]
             self.applied += 1
+            next_event = events[self.applied].at if self.applied < len(events) else inf
             self._apply(event)
             if type(event) is SetNode or type(event) is RemoveNode:
                 nodes_changed = True
@@ -131,7 +132,7 @@ class Simulation:
         decisions = self.engine.apply(event)
         for listener in self.listeners:
             listener(event, decisions)
-        if self.engine.runs:
+        if self.engine.runs.ended or self.engine.runs.started_tasks:
             self._handle_runs()
         if type(event) is UpdateJob and event.time_limit is not None and self._tasks_end:
             self._ends.follow_time_limits(event.job)
@@ -150,7 +151,7 @@ class Simulation:
         runs = self.engine.runs
         self.ended_runs += runs.ended
         if self._tasks_end:
-            self._ends.record(runs)
+            self._ends.record()
 
     def _handle_decisions(self, decisions: Sequence[Decision]) -> None:
         self.end = self.engine.now

@@ -8,7 +8,6 @@ from moorage.config.policy import Policy
 from moorage.engine.engine import Engine
 from moorage.engine.views.jobs import are_first_tasks, time_limits_of_running_tasks
 from moorage.model.events import Configure, End, Event, Finish, Outcome, Submit, Update, UpdateJob
-from moorage.model.runs import Run
 
 _Batch = tuple[float, int, str, dict[str, float], Outcome | None]
 """The end, a serial number, the job, its tasks that still run with their ends if no limit applied, and the outcome."""
@@ -41,19 +40,16 @@ class TaskEnds:
         self._running: dict[tuple[str, str], _Batch] = {}
         """By job and task, for those that have an end."""
 
-    def record(self, runs: Iterable[Run]) -> None:
-        started: dict[str, list[Run]] = {}
-        for run in runs:
-            if run.end is None:
-                started.setdefault(run.job, []).append(run)
-            elif run.cause != "resized" and (batch := self._running.pop((run.job, run.task), None)):
+    def record(self) -> None:
+        """Follow the runs that ended and started in the engine's latest call."""
+        runs = self._engine.runs
+        for run in runs.ended:
+            if run.cause != "resized" and (batch := self._running.pop((run.job, run.task), None)):
                 del batch[3][run.task]
-        for job, job_runs in started.items():
-            batch = None
-            for run in job_runs:
-                if not run.continued:
-                    done = inf if run.spec.duration is None else run.start + run.spec.duration
-                    batch = self._add(job, run.task, done, run.start, run.spec.time_limit, batch)
+        latest: dict[str, _Batch | None] = {}
+        for job, task, start, spec in runs.starts():
+            done = inf if spec.duration is None else start + spec.duration
+            latest[job] = self._add(job, task, done, start, spec.time_limit, latest.get(job))
 
     def follow_time_limits(self, job: str) -> None:
         """Move the ends of the job's running tasks after a change of their time limit."""
@@ -69,7 +65,8 @@ class TaskEnds:
         end, outcome = (start + limit, _TIMED_OUT) if limit is not None and start + limit < done else (done, None)
         if end == inf:
             return batch
-        end = max(end, self._engine.now)
+        if end < self._engine.now:
+            end = self._engine.now
         if batch is None or end != batch[0] or outcome != batch[4]:
             self._batches += 1
             batch = end, self._batches, job, {}, outcome

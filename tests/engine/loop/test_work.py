@@ -7,11 +7,13 @@ from random import Random
 import pytest
 
 from benchmarks.support.mixes import mix
+from moorage.engine.backfill.reservations import Reservations
 from moorage.engine.engine import Engine
 from moorage.model.codec import event_from
 from moorage.model.decisions import Place
 from moorage.model.events import Configure, End
 from moorage.runtime.loop import SLICE_BUDGET
+from moorage.simulator import simulate
 
 FILLS_THE_CLUSTER = 450
 ENDS = 100
@@ -64,6 +66,14 @@ def calls_for_each_start(traits, waiting):
 )
 def test_a_start_takes_about_as_much_work_with_thirty_times_the_backlog(traits):
     assert calls_for_each_start(traits, 10_000) < 2 * calls_for_each_start(traits, 300)
+
+
+@pytest.mark.parametrize("traits", ["queues+maxima+limits+priorities", "pools+limits+maxima"])
+def test_what_a_quota_holds_back_between_rounds_it_would_hold_back_in_each(traits, monkeypatch):
+    events = list(map(event_from, mix(traits)(Random(5), 1)))
+    remembered = simulate(events).decisions
+    monkeypatch.setattr(Reservations, "outlasts_the_round", lambda *_: False)
+    assert simulate(events).decisions == remembered
 
 
 def test_no_slice_grows_with_the_backlog_when_timers_fire_or_the_configuration_changes():

@@ -151,9 +151,13 @@ class Round:
             for place, unit in enumerate(ranked):
                 if unit.record in passed:
                     continue
-                self.ahead = ranked[:place]
+                self.ahead, job = ranked[:place], unit.job
+                takes_a_slot = not job.has_slot and any(quota.max_jobs for quota in self.quotas(job).values())
                 if self.admitted(unit) and self.try_to_start(unit):
                     started = True
+                    if takes_a_slot:  # `maxapplications` no longer applies to the rest of the job, which tries again.
+                        passed -= {each.record for each in ranked if each.job is job}
+                        self.passed_over = [each for each in self.passed_over if each.job is not job]
                     break
                 passed.add(unit.record)
                 self.passed_over.append(unit)
@@ -300,7 +304,7 @@ class Round:
                 start, expiry = max(each.start for each in made), max(each.expiry for each in made)
                 self.quotas_for_nodes.setdefault(whose, QuotaReservation(unit, start, expiry))
 
-    def is_held_by_a_quota(self, unit, ahead):
+    def is_held_by_a_quota(self, unit, ahead, was_passed_over=False):
         for whose, quota in self.quotas(unit.job).items():
             if whose not in self.quotas_for_refused:
                 refused = (
@@ -309,7 +313,10 @@ class Round:
                 holder = next((each for each in refused if not self.is_capped(each) and self.is_feasible(each)), None)
                 if holder and (reservation := self.reserve_quota(whose, holder)):
                     self.quotas_for_refused[whose] = reservation
-            for reservation in self.quotas_for_nodes.get(whose), self.quotas_for_refused.get(whose):
+            for_refused = self.quotas_for_refused.get(whose)
+            if for_refused and was_passed_over and all(each.record is not for_refused.holder.record for each in ahead):
+                for_refused = None
+            for reservation in self.quotas_for_nodes.get(whose), for_refused:
                 if reservation and self.holds_back(reservation, whose, quota, unit):
                     self.state.seen["held by a quota"] += 1
                     return True
@@ -417,6 +424,8 @@ class Round:
         for task in unit.tasks if plan else ():
             self.state.start(task, plan[task])
             self.recount()
+        for whose in self.quotas(unit.job) if plan else ():
+            self.quotas_for_refused.pop(whose, None)
         return bool(plan)
 
     # Reservations
@@ -463,7 +472,11 @@ class Round:
             may_reserve = self.has_waited_to_reserve(unit) and self.admitted(unit) and not self.is_exhausted(unit)
             may_reserve = may_reserve and all(map(self.pool(unit).isdisjoint, pools))
             ahead = list(takewhile(lambda other: other.record is not unit.record, self.ahead))  # noqa: B023
-            if may_reserve and not self.is_held_by_a_quota(unit, ahead) and self.is_feasible(unit):
+            if (
+                may_reserve
+                and not self.is_held_by_a_quota(unit, ahead, was_passed_over=True)
+                and self.is_feasible(unit)
+            ):
                 self.state.seen["another pool"] += bool(pools)
                 pools.append(self.pool(unit))
                 if unit.record not in self.holders:

@@ -35,6 +35,10 @@ class QuotaReservation(Struct):
         """Whether one more job would put the holder past `maxapplications`."""
         return not self.holder.job.counts_as_running and 0 < self.quota.max_jobs < self.quota.running_jobs + 2
 
+    def may_lose_holder(self) -> bool:
+        quotas = self.holder.job.limiting_quotas
+        return self.holder.job.is_capped or quotas[0] is not self.quota
+
     def has_lost_holder(self) -> bool:
         """Whether the holder now waits for another quota first."""
         return refusing_earlier(self.holder, self.quota) is not None

@@ -31,12 +31,14 @@ class Reservations:
         self._ahead_of_all: list[Unit] = []
         """The units that go before all pending classes and have yet to reserve their nodes."""
         self._plans: dict[tuple[float, float | None], Plan] = {}
-        self.settled: Bitmap = 0
+        self._settled: Bitmap = 0
         """Classes that have had their turn to reserve nodes, or will get none."""
         self._unconsidered: tuple[Bitmap, Rank] = 0, []
         """Classes that were behind the latest unit in hand, and the rank of their first. Starts only move them back."""
         self._claimed: dict[QueueHeap, dict[Node, None]] = {}
         """The nodes that each leaf's holders could use."""
+        self.lasting_holds: list[tuple[Bitmap, QuotaReservation]] = []
+        """Classes that were found held back when their turn came to reserve nodes. The owner may take them out."""
         self._for_refused: dict[Quota, QuotaReservation] = {}
         self._for_nodes: dict[Quota, QuotaReservation] = {}
 
@@ -56,22 +58,27 @@ class Reservations:
         elif not (needs_slot and any(map(Quota.has_no_slot, quotas))) and is_feasible(self._partition, unit):
             self._reserve_quotas(unit)
 
+    def note_start(self, quotas: tuple[Quota, ...]) -> None:
+        """With more in use, a quota may refuse a unit that ranks ahead of its holder, or admit the holder later."""
+        for quota in quotas:
+            self._for_refused.pop(quota, None)
+
     def forget_ranks(self) -> None:
         """Units have been enqueued, which can move a job or a queue forward."""
         self._unconsidered = 0, []
 
-    def reserve_nodes(self, ahead_of: Rank | None, behind: Bitmap = 0) -> bool:
+    def reserve_nodes(self, ahead_of: Rank | None, passed_by: Bitmap = 0) -> bool:
         """For the holders ahead of a rank, where nothing can start, or for all. Says whether any is new.
 
-        `behind` has classes that are known not to be ahead of it.
+        `passed_by` has classes that are known not to be ahead of it, or to be held back by a quota.
         """
         index, now, made = self._index, self._partition.now, len(self.nodes.by_unit)
         while self._ahead_of_all:
             unit = self._ahead_of_all.pop(0)
             if not self.nodes.is_exhausted(pool := self._partition.node_set.pool_of(unit.shape)):
                 self._reserve_nodes(unit, pool)
-        eligible = except_for(index.may_reserve, behind)
-        while eligible := except_for(eligible, self._feasibility.infeasible | self._refusals.all | self.settled):
+        eligible = except_for(index.may_reserve, passed_by)
+        while eligible := except_for(eligible, self._feasibility.infeasible | self._refusals.all | self._settled):
             if (
                 ahead_of is not None
                 and ahead_of <= self._unconsidered[1]
@@ -86,15 +93,24 @@ class Reservations:
             self._consider(first, rank, eligible)
         return len(self.nodes.by_unit) > made
 
-    def holding_back(self, unit: Unit, rank: Rank) -> QuotaReservation | None:
-        """A reservation on one of the unit's quotas that it would be in the way of."""
+    def holding_back(self, unit: Unit, rank: Rank, was_passed_over: bool = False) -> QuotaReservation | None:
+        """A reservation on one of the unit's quotas that it would be in the way of.
+
+        One that was made after the unit had been passed over may have a holder that ranks behind it.
+        """
         partition = self._partition
         for quota in unit.job.limiting_quotas:
             if quota not in self._for_refused and quota.short(partition.shapes.largest, quota.used):
                 self._reserve(quota, rank)
-            for reservations in self._for_nodes, self._for_refused:
-                if quota in reservations and reservations[quota].holds_back(partition, unit):
-                    return reservations[quota]
+            if (held := self._for_nodes.get(quota)) and held.holds_back(partition, unit):
+                return held
+            held = self._for_refused.get(quota)
+            if (
+                held
+                and held.holds_back(partition, unit)
+                and not (was_passed_over and self._rank_of(held.holder) > rank)
+            ):
+                return held
         return None
 
     def also_held_back(self, reservation: QuotaReservation, held: PendingClass, behind: Bitmap) -> Bitmap:
@@ -105,6 +121,17 @@ class Reservations:
             return bit
         others = except_for(others, index.maybe_ending_within(reservation.start - self._partition.now))
         return bit | index.exceeding(others, reservation.spare(), reservation.types)
+
+    def outlasts_the_round(self, reservation: QuotaReservation, leaf: QueueHeap) -> bool:
+        """Whether the holder stays ahead of what it holds back in a leaf, for as long as the quota's classes stay.
+
+        Within one leaf the order changes only with its classes, unless it goes by users and the quota has several.
+        """
+        quota, index = reservation.quota, self._index
+        if reservation.is_for_nodes or (reservation.holder.job.queue.order.ranks_users and not quota.user):
+            return False
+        is_leaf_max = quota is leaf.queue and not leaf.queue.children
+        return is_leaf_max or not except_for(index.by_quota[quota], index.order.in_leaf(leaf))
 
     def next_expiry(self) -> float:
         expiry = self.nodes.next_expiry
@@ -120,20 +147,26 @@ class Reservations:
             return
         pool, leaf, unit = node_set.pool_of(shape), pending_class.leaf, pending_class.first()
         if self.nodes.is_exhausted(pool):
-            self.settled |= index.pools[shape]
+            self._settled |= index.pools[shape]
         elif leaf in self._claimed and not self._claimed[leaf].keys().isdisjoint(pool.keys()):
-            self.settled |= index.order.in_leaf(leaf) & index.pools[shape]
-        elif pending_class.quotas and (held := self.holding_back(unit, rank)):
+            self._settled |= index.order.in_leaf(leaf) & index.pools[shape]
+        elif pending_class.quotas and (held := self.holding_back(unit, rank, was_passed_over=True)):
             # It waits for a quota, and would only keep a node idle.
-            self.settled |= self.also_held_back(held, pending_class, eligible)
+            self._settled |= (classes := self.also_held_back(held, pending_class, eligible))
+            if self.outlasts_the_round(held, leaf):
+                self.lasting_holds.append((classes, held))
         elif self._feasibility.holds_for(pending_class):
             self._claimed[leaf] = self._claimed[leaf] | pool if leaf in self._claimed else pool
             in_leaf = index.order.in_leaf(leaf)
-            self.settled |= in_leaf if len(pool) == len(node_set.nodes) else in_leaf & index.pools[shape]
+            self._settled |= in_leaf if len(pool) == len(node_set.nodes) else in_leaf & index.pools[shape]
             if unit not in self.nodes.by_unit:
                 self._reserve_nodes(unit, pool)
             if self.nodes.is_exhausted(pool):
-                self.settled |= index.pools[shape]
+                self._settled |= index.pools[shape]
+
+    def _rank_of(self, unit: Unit) -> Rank:
+        assert unit.job_entries
+        return unit.job_entries.pending_class.rank(self._partition.now)
 
     def _reserve_nodes(self, unit: Unit, pool: dict[Node, None]) -> None:
         if reservation := self.nodes.reserve(unit, pool):

@@ -1,18 +1,17 @@
 """Which indexed classes need a visit. A class is ruled out by what has stopped it, until that changes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from math import inf
 
 from moorage.engine.backfill.feasibility import Feasibility
-from moorage.engine.backfill.quota_reservations import QuotaReservation
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.loop.gang_capacity import GangCapacity
 from moorage.engine.loop.preemptors import Preemptors
+from moorage.engine.loop.quota_holds import QuotaHolds
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import smallest_member
 from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.node import Node
-from moorage.engine.state.quota import Quota
 from moorage.engine.state.reservation import NOTHING_RESERVED, Reservation, ReservedNodes
 from moorage.engine.vectors import Vector
 
@@ -49,9 +48,7 @@ class Candidates:
         self.fitting = self._members.fitting
         """The classes of which a member may fit in so much."""
         self.preemptors = Preemptors(partition, self.fitting)
-        self._held: dict[Quota, tuple[Bitmap, QuotaReservation]] = {}
-        """The classes that each quota's reservation holds back, with that reservation."""
-        self.all_held: Bitmap = 0
+        self.holds = QuotaHolds(index)
         self._startable_by_node: dict[Node, tuple[Vector, Reservation | None, Bitmap]] = {}
         """For this round, with what was free and reserved on each open node."""
         self._excluded_from: dict[Node, Bitmap] = {}
@@ -68,7 +65,7 @@ class Candidates:
             self._startable_by_node.clear()
             self.catch_up()
         startable = index.all
-        if stopped := stopped | self.all_held | self.no_node | self.refusals.all:
+        if stopped := stopped | self.no_node | self.holds.all | self.refusals.all:
             startable ^= startable & stopped
         if no_room := startable & self.no_room:
             fitting = 0
@@ -116,7 +113,7 @@ class Candidates:
         self.gang_capacity.forget(slots)
         self.behind_timeout = except_for(self.behind_timeout, slots)
         self._excluded_from.clear()
-        self.release_quotas([quota for quota, (held, _) in self._held.items() if held & slots])
+        self.holds.forget(slots)
 
     def retry_nodes(self, slots: Bitmap) -> None:
         """Forget what nodes have had against these classes."""
@@ -173,34 +170,6 @@ class Candidates:
         for node in *self.open_nodes, *reserved:
             roomless = except_for(roomless, self.fitting(node.free))
         return roomless
-
-    def hold(self, classes: Bitmap, reservation: QuotaReservation) -> None:
-        """They stay behind it until it expires or loses its holder, or the quota's usage or classes change."""
-        quota = reservation.quota
-        self._held[quota] = self._held.get(quota, (0, None))[0] | classes, reservation
-        self.all_held |= classes
-        self._index.watched.setdefault(quota, False)
-
-    def release_quotas(self, quotas: Iterable[Quota]) -> None:
-        for quota in quotas:
-            if quota in self._held:
-                self.all_held = except_for(self.all_held, self._held.pop(quota)[0])
-                del self._index.watched[quota]
-
-    def release_changed_quotas(self, now: float) -> bool:
-        """Says whether any classes have been released."""
-        self._index.catch_up()
-        watched = self._index.watched
-        changed = [
-            quota
-            for quota, (_, reservation) in self._held.items()
-            if watched[quota] or reservation.expiry <= now or reservation.has_lost_holder()
-        ]
-        self.release_quotas(changed)
-        return bool(changed)
-
-    def next_expiry(self) -> float:
-        return min([reservation.expiry for _, reservation in self._held.values()], default=inf)
 
     def _startable_on(self, node: Node, reserved: ReservedNodes) -> Bitmap:
         known, reservation = self._startable_by_node.get(node), reserved.get(node)

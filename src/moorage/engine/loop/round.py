@@ -9,7 +9,7 @@ from math import inf
 
 from moorage.engine.backfill.quota_reservations import QuotaReservation
 from moorage.engine.backfill.reservations import Reservations
-from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.gangs.lifecycle import regroup_changed
 from moorage.engine.loop import failures
 from moorage.engine.loop.candidates import Candidates
@@ -110,11 +110,11 @@ class Round:
         if candidates.open_nodes or self._reserved:
             candidates.close_nodes(self._reserved, self._failed)
         if not (candidates.open_nodes or self._held):
-            return bool(self._index.watched), False, candidates.next_expiry() if self._index.watched else inf
+            return bool(self._index.watched), False, candidates.holds.next_expiry() if self._index.watched else inf
         # A start may have moved a holder behind what it holds back.
         has_reordered = self._allocations_when_reserved not in (None, allocations)
         expiry = self._reservations.next_expiry() if self._reservations else inf
-        return True, has_reordered, min(expiry, candidates.next_expiry()) if self._index.watched else expiry
+        return True, has_reordered, min(expiry, candidates.holds.next_expiry()) if self._index.watched else expiry
 
     def has_started_any(self) -> bool:
         return self._partition.allocations != self._allocations
@@ -132,7 +132,6 @@ class Round:
     def _reserving(self) -> Reservations:
         if self._reservations is None:
             self._reservations = Reservations(self._partition, self._candidates.refusals, self._candidates.feasibility)
-            self._reservations.settled = self._candidates.all_held
             self._reserved = self._reservations.nodes.by_node
         return self._reservations
 
@@ -211,7 +210,11 @@ class Round:
             reservations = self._reservations or self._reserving()
             rank = [] if pending_class is None else pending_class.rank(partition.now)
             held = reservations.holding_back(unit, rank) if unit.job.limiting_quotas else None
-            has_more = not held and reservations.reserve_nodes(rank, self._candidates.startable if self._found else 0)
+            candidates = self._candidates
+            passed_by = candidates.holds.all | candidates.startable if self._found else candidates.holds.all
+            has_more = not held and reservations.reserve_nodes(rank, passed_by)
+            while reservations.lasting_holds:
+                self._candidates.holds.add(*reservations.lasting_holds.pop())
             if self._allocations_when_reserved is None and (held or self._reserved):
                 self._allocations_when_reserved = partition.allocations
             if has_more:
@@ -233,8 +236,11 @@ class Round:
             # The rest of the class is likely to fit too. A start only rules candidates out, and a failure shows which.
             if pending_class and pending_class.slot is not None and self._index.all & (found or 0) == found:
                 self._found = found
-        if watched := self._index.watched:
-            watched.update({quota: True for quota in unit.job.quotas if quota in watched})
+        if quotas := unit.job.limiting_quotas:
+            if self._reservations:
+                self._reservations.note_start(quotas)
+            if self._candidates.holds.release(quotas):
+                self._found = None
         return STARTED
 
     def _count_places(self, places: GangPlaces, shape: Shape) -> Bitmap:
@@ -314,17 +320,13 @@ class Round:
 
     def _hold_back(self, pending_class: PendingClass, reservation: QuotaReservation) -> None:
         """All the candidates rank behind the class in hand, so the reservation binds them too."""
-        index, quota, holder = self._index, reservation.quota, reservation.holder
-        self._found = None
+        self._found, reservations = None, self._reserving()
         self._find()
-        held = self._reserving().also_held_back(reservation, pending_class, self._candidates.startable)
-        own = index.by_quota[quota]
-        # Within one leaf the order changes only with its classes, unless it goes by users and the quota has several.
-        is_in_one_leaf = not except_for(own, index.order.in_leaf(pending_class.leaf))
-        if reservation.is_for_nodes or not is_in_one_leaf or (holder.job.queue.order.ranks_users and not quota.user):
-            self._held |= held
+        held = reservations.also_held_back(reservation, pending_class, self._candidates.startable)
+        if reservations.outlasts_the_round(reservation, pending_class.leaf):
+            self._candidates.holds.add(held, reservation)
         else:
-            self._candidates.hold(held, reservation)
+            self._held |= held
 
     def _preempt(self, pending_class: PendingClass) -> bool:
         from moorage.engine.preemption.preempt import try_preempt  # Most runs never preempt, and start sooner so.

@@ -32,7 +32,7 @@ class Wakeups:
             self._after_node_changes()
             self.after_task_changes()
         elif self._candidates.open_nodes or self._index.watched:
-            self._candidates.release_quotas(list(self._index.watched))
+            self._candidates.holds.release(self._index.watched)
             self._candidates.open_nodes.clear()
         self._change_seq, self._version, self._spec_version = (
             node_set.change_seq,
@@ -46,7 +46,7 @@ class Wakeups:
     def after_task_changes(self) -> bool:
         """Follow what starts, too, can change for others. Says whether that has made any class a candidate."""
         partition, candidates, index = self._partition, self._candidates, self._index
-        is_woken = bool(index.watched) and candidates.release_changed_quotas(partition.now)
+        is_woken = bool(index.watched) and candidates.holds.release_changed(partition.now)
         if index.may_preempt and partition.changed_types and candidates.preemptors.has_obstacles():
             candidates.preemptors.note_types(partition.changed_types)
             is_woken = True
@@ -80,7 +80,7 @@ class Wakeups:
         if index.by_quota.groups:
             quotas: dict[Quota, None] = {quota: None for job in jobs for quota in job.limiting_quotas}
             if index.watched:
-                candidates.release_quotas(quotas)
+                candidates.holds.release(quotas)
             for quota in quotas:
                 if (own := index.by_quota[quota]) and own & candidates.refusals.all:
                     candidates.refusals.update(quota)
@@ -102,7 +102,7 @@ class Wakeups:
         for node in changed if feasibility.infeasible else ():
             feasibility.infeasible = except_for(feasibility.infeasible, candidates.fitting(node.allocatable))
         feasibility.feasible = 0
-        candidates.release_quotas(list(self._index.watched))
+        candidates.holds.release(self._index.watched)
         if node_set.version != self._version:
             candidates.preemptors.note_types(ALL)
         if node_set.spec_version != self._spec_version:

@@ -4,6 +4,7 @@ Each class has a slot. Any set of classes is then one integer, and "which of the
 first?" takes a few operations on integers, however many classes wait and however unlike they are.
 """
 
+from collections.abc import Iterable
 from math import inf
 
 from moorage.engine.bitmaps.slots import Bitmap, Grouping, slots_in
@@ -53,8 +54,10 @@ class ClassIndex:
         """Set when a class is added or gains a right. The reader clears it."""
         self.recycled: Bitmap = 0
         """Slots that may now belong to other classes. The reader drops what it knew of them, and clears this."""
-        self.watched: dict[Quota, bool] = {}
-        """The reader's quotas of interest, each with whether its classes have since come, gone or changed places."""
+        self.watched: set[Quota] = set()
+        """The reader's quotas of interest."""
+        self.changed_quotas: set[Quota] = set()
+        """Those of them whose classes have since come, gone or changed places."""
 
         self._reordered = root.reordered
         self._free: list[int] = []
@@ -94,7 +97,7 @@ class ClassIndex:
             self.may_preempt |= bit
         self.has_grown = True
         if self.watched:
-            self._note_change(pending_class)
+            self.note_change(pending_class.quotas)
 
     def remove(self, pending_class: PendingClass) -> None:
         slot, pending_class.slot = pending_class.slot, None
@@ -123,7 +126,7 @@ class ClassIndex:
             grouping.remove(slot, pending_class)
         self._reordered.pop(pending_class, None)
         if self.watched:
-            self._note_change(pending_class)
+            self.note_change(pending_class.quotas)
 
     def first(self, candidates: Bitmap, now: float) -> PendingClass:
         """The first of some classes in scheduling order."""
@@ -135,13 +138,16 @@ class ClassIndex:
         for pending_class in self._reordered:
             self.order.reorder(pending_class)
             if self.watched:
-                self._note_change(pending_class)
+                self.note_change(pending_class.quotas)
         self._reordered.clear()
 
     def reorder_user(self, leaf: QueueHeap, user: str) -> None:
         self.order.reorder_user(leaf, user)
         if self.watched and not leaf.queue.order.ranks_users:
-            self.watched = dict.fromkeys(self.watched, True)
+            self.note_change(self.watched)
+
+    def note_change(self, quotas: Iterable[Quota]) -> None:
+        self.changed_quotas |= self.watched.intersection(quotas)
 
     def column(self, column: Column) -> VectorIndex[PendingClass]:
         if column not in self._columns:
@@ -183,11 +189,6 @@ class ClassIndex:
             self.column(column).catch_up()
         elif keys := next((each for each in GROUPINGS if each not in self._groupings), None):
             self.grouping(keys)
-
-    def _note_change(self, pending_class: PendingClass) -> None:
-        for quota in pending_class.quotas:
-            if quota in self.watched:
-                self.watched[quota] = True
 
     def _take_slot(self) -> int:
         """Slots are reused in batches, so that forgetting their old classes costs little for each."""

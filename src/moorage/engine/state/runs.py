@@ -6,6 +6,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from moorage.engine.state.jobs import Task
+from moorage.model.events import TaskGroup
 from moorage.model.runs import EndCause, Run
 
 
@@ -24,6 +25,14 @@ class RunLog:
     def __iter__(self) -> Iterator[Run]:
         """The runs that ended come before those that started."""
         return chain(self.ended, map(current_run, self.started_tasks))
+
+    def starts(self) -> list[tuple[str, str, float, TaskGroup]]:
+        """The job, task, start and request of each new attempt, for a reader that needs no more of its run."""
+        return [
+            (task.job.id, task.name, task.started, task.spec)
+            for task in self.started_tasks
+            if task.started is not None and not (task.run and task.run.continued)
+        ]
 
     def clear(self) -> None:
         self.ended.clear()
