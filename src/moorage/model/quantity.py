@@ -43,6 +43,8 @@ def thousandths(numerator: int, denominator: int) -> int:
 
 def parse_quantity(value: object, resource: str = "") -> int:
     """Thousandths of `resource` in a number, or in text such as `4Gi` or `1/3`. Raises ValueError with a hint."""
+    if type(value) is int and 0 <= value * UNIT <= _LARGEST:
+        return value * UNIT
     text = str(value).strip()
     if isinstance(value, float) and "e" in text:
         text = f"{value:.30f}"

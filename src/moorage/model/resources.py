@@ -66,7 +66,9 @@ class Resources(Amounts):
     __slots__ = ()
 
     def __init__(self, thousandths: Mapping[str, int] | None = None) -> None:
-        super().__init__({name: amount for name, amount in thousandths.items() if amount} if thousandths else None)
+        if thousandths and not all(thousandths.values()):
+            thousandths = {name: amount for name, amount in thousandths.items() if amount}
+        super().__init__(thousandths)
 
     def __add__(self, other: "Resources") -> "Resources":
         mine = self._amounts

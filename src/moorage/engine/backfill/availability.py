@@ -1,10 +1,11 @@
 """What has to end before one node can take a task."""
 
 from collections.abc import Iterable
+from math import inf
 
 from moorage.engine.constraints.conflicts import CLUSTER, NODE, Domain, conflict_scopes, domain_of
 from moorage.engine.constraints.filters import CountCheck, Filter
-from moorage.engine.state.jobs import Task
+from moorage.engine.state.jobs import Task, by_deadline
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_cache import Availability, NodeShare
 from moorage.engine.state.node_set import NodeSet
@@ -18,6 +19,14 @@ def availability(shape: Shape, node: Node, beside: NodeShare = NO_SHARE) -> Avai
     """When the node has capacity and devices for one more task, beside those that the same holder has reserved."""
     cache, key = (node.cache or node.cached()).availability, shape if beside is NO_SHARE else (shape, beside)
     return cache[key] if key in cache else cache.put(key, _look_ahead(shape, node, beside))
+
+
+def is_available_before(shape: Shape, node: Node, latest: float) -> bool:
+    """On most nodes nothing at all ends so soon, which is quicker to see."""
+    if not shape.fits(node.free) and min(map(by_deadline, node.tasks), default=inf) >= latest:
+        return False
+    found = availability(shape, node)
+    return found is not None and found[0] < latest
 
 
 def _look_ahead(shape: Shape, node: Node, beside: NodeShare) -> Availability | None:

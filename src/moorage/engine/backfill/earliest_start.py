@@ -168,9 +168,16 @@ def _member_by_member(
         ]
 
     for shape, count, nodes in members:
-        heap = FilteredHeap(offers(shape, nodes))
+        first_offers = offers(shape, nodes)
+        if len(first_offers) < count and not any(
+            shape.fits(each.node.allocatable - shape.need) for each in first_offers
+        ):
+            return None
+        heap = FilteredHeap(first_offers)
+        has_rules = with_rules and (inter_task is not partition.node_set.inter_task or inter_task.filter_for(None))
         for _ in range(count):
-            heap.review(inter_task.filter_for(shape.constraints) if with_rules else None)
+            if has_rules:
+                heap.review(inter_task.filter_for(shape.constraints))
             if not heap.first_admitted():
                 return None
             best = heap.drop_first()
@@ -182,7 +189,7 @@ def _member_by_member(
             need, load = shares.get(node, NO_SHARE)
             found.start = max(found.start, best.start)
             shares[node] = need + shape.need, load + (grant.load if grant else 0)
-            for offer in offers(shape, (node,)):
+            for offer in offers(shape, (node,)) if shape.fits(node.allocatable - need - shape.need) else ():
                 heap.put_back(offer)
     found.awaited = sum(awaited.values())
     return found

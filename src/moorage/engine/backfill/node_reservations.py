@@ -2,7 +2,7 @@
 
 from math import inf
 
-from moorage.engine.backfill.availability import availability
+from moorage.engine.backfill.availability import is_available_before
 from moorage.engine.backfill.earliest_start import earliest, earliest_among
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import Unit
@@ -118,7 +118,7 @@ class NodeReservations:
         members, earlier = previous.shape.members or (previous.shape,), []
         for node in {*previous.contested_nodes, *changed} if previous.contested_nodes else changed:
             for member in members if node in pool and node not in previous.shares else ():
-                if (ready := availability(member, node)) and ready[0] < previous.start:
+                if is_available_before(member, node, previous.start):
                     earlier.append(node)
                     break
         return earlier

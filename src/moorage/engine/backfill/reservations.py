@@ -91,6 +91,9 @@ class Reservations:
                 self._unconsidered = eligible, rank
                 break
             self._consider(first, rank, eligible)
+            # The leaves that are left rank behind the one that the rank is in.
+            if ahead_of and rank[:-1] == ahead_of[:-1] and self._is_settled(first.leaf):
+                break
         return len(self.nodes.by_unit) > made
 
     def holding_back(self, unit: Unit, rank: Rank, was_passed_over: bool = False) -> QuotaReservation | None:
@@ -163,6 +166,9 @@ class Reservations:
                 self._reserve_nodes(unit, pool)
             if self.nodes.is_exhausted(pool):
                 self._settled |= index.pools[shape]
+
+    def _is_settled(self, leaf: QueueHeap) -> bool:
+        return (classes := self._index.order.in_leaf(leaf)) & self._settled == classes
 
     def _rank_of(self, unit: Unit) -> Rank:
         assert unit.job_entries

@@ -97,9 +97,10 @@ def _is_running(event: Submit) -> bool:
 def _queue_for(partition: Partition, event: Submit) -> str:
     tree, request = partition.tree, (event.queue, event.user, event.groups, *event.tags.items())
     try:
-        return tree.placements.get(request) or tree.placements.put(
-            request, place(partition.policy.rules, tree.by_path, event, event.groups or (event.user,))
-        )
+        if (path := tree.placements.get(request)) is None:
+            path = place(partition.policy.rules, tree.by_path, event, event.groups or (event.user,))
+            tree.placements.put(request, path, times_the_usual=64)
+        return path
     except Refused:
         if _is_running(event):
             return RECOVERY_QUEUE

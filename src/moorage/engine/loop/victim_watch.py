@@ -4,9 +4,11 @@ Such a class needs a node on which more can be freed than before, or a queue tha
 that have no room, only what changes is asked, and the classes that it may help are forgotten when the round is over.
 """
 
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 from itertools import groupby
-from operator import itemgetter
+from operator import itemgetter, or_
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
@@ -16,7 +18,7 @@ from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.preemption_rights import has_priority_rights
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import Vector, at_least_zero, lanes_of, larger_of, smaller_of
+from moorage.engine.vectors import Demand, Vector, at_least_zero, lanes_of, larger_of, smaller_of
 from moorage.engine.victims.victim import NEVER_A_VICTIM
 
 _priority = itemgetter(0)
@@ -121,14 +123,26 @@ class VictimWatch:
                     helped |= self._of_priority_at_least(lowest)
                 else:
                     nodes |= lent
-        for node in self._partition.victims.nodes_in(nodes):
-            helped |= self._helped_by(node, base, is_guarded=True)
-            if self._unguarded:
-                helped |= self._unguarded & self._helped_by(node, base, is_guarded=False)
+        changed = list(self._partition.victims.nodes_in(nodes))
+        helped |= self._helped_by([step for node in changed for step in self._rooms(node, base, is_guarded=True)])
+        if self._unguarded:
+            steps = [step for node in changed for step in self._rooms(node, base, is_guarded=False)]
+            helped |= self._unguarded & self._helped_by(steps)
         return helped
 
-    def _helped_by(self, node: Node, base: Plan, is_guarded: bool) -> Bitmap:
-        """The classes that would fit on the node without the victims within their priority. Fences are ignored."""
+    def _helped_by(self, steps: list[tuple[int, Vector]]) -> Bitmap:
+        """The classes that fit in a room and have the priority for it. Most rooms are outdone by one that needs less."""
+        helped, asked = 0, list[Vector]()
+        for priority, room in sorted(steps, key=lambda step: (step[0], -step[1])):
+            if not any(map(Demand(at_least_zero(room)).fits, asked)):
+                if not (reaching := self._of_priority_at_least(priority)):
+                    break
+                helped |= reaching & self._fitting(room)
+                asked.insert(0, at_least_zero(room))
+        return helped
+
+    def _rooms(self, node: Node, base: Plan, is_guarded: bool) -> Iterator[tuple[int, Vector]]:
+        """What would be free on the node without the victims up to each priority. Fences are ignored."""
         holdings = self._partition.victims.holdings.get(node, {}).values()
         steps: list[tuple[int, Vector, Queue | None]] = []
         for holding in holdings:
@@ -141,35 +155,34 @@ class VictimWatch:
                 is_last = not (victim.gang or queue.above_guarantee(used - holding.need))
                 steps.append((victim.priority, holding.need, queue if is_last else None))
         room = base.free(node)
-        helped = self._fitting(room)
+        yield LOWEST_PRIORITY, room
         # Of the victims that would each end their queue's borrowing, only one can go.
         last: dict[Queue, Vector] = {}
         for priority, equals in groupby(sorted(steps, key=_priority), _priority):
-            if not (reaching := self.classes & self._of_priority_at_least(priority)):
-                break
             for _, need, lender in equals:
                 if lender:
                     last[lender] = larger_of(last.get(lender, 0), need)
                 else:
                     room += need
-            helped |= reaching & self._fitting(room + sum(last.values()))
-        return helped
+            yield priority, room + sum(last.values())
 
     def _within_reach(self, queue: Queue) -> tuple[int, int]:
         """The lowest priority under the queue, and the nodes of those of its victims that any class can reach."""
         lowest, nodes, groups = -LOWEST_PRIORITY, 0, self._partition.victims.groups
         for group in [group for leaf in queue.walk() for group in groups.get(leaf, {}).values()]:
             lowest = min(lowest, group.priorities[0])
-            for priority in group.priorities:
-                if nodes.bit_count() > MAX_LENT_NODES or not self.classes & self._of_priority_at_least(priority):
-                    break
-                nodes |= group.nodes[priority]
+            out_of_reach = bisect_left(group.priorities, True, key=self._is_out_of_reach)
+            nodes = reduce(or_, map(group.nodes.__getitem__, group.priorities[:out_of_reach]), nodes)
         return lowest, nodes
 
+    def _is_out_of_reach(self, priority: int) -> bool:
+        return not self._of_priority_at_least(priority)
+
     def _of_priority_at_least(self, priority: int) -> Bitmap:
+        """Among the watched classes."""
         if self._has_offsets or priority <= LOWEST_PRIORITY:
-            return -1
-        return ~self._partition.pending.index.of_priority_at_most(priority - 1)
+            return self.classes
+        return except_for(self.classes, self._partition.pending.index.of_priority_at_most(priority - 1))
 
 
 def _adjusts_priorities(queue: Queue) -> bool:

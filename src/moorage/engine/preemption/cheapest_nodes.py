@@ -44,12 +44,13 @@ class _Domains:
     """Ranks domains by the prices of their nodes for a gang's most numerous kind of member."""
 
     def __init__(self, rights: Rights, gang: Gang, most_freed: Vector) -> None:
-        base, node_set, prices = rights.base, rights.partition.node_set, rights.prices
+        base, prices = rights.base, rights.prices
         shape, self._count = max(rights.shapes.items(), key=lambda kind: kind[1])
         self._rights, self._gang, self._most_freed = rights, gang, most_freed
         self._members = members = MemberRoom([(shape, self._count)])
-        self._offers = prices.among(node_set.by_name(), shape, rights.exposed, base)
         self._freeable = prices.freeable(rights.exposed, base)
+        large_enough = [node for node, room in self._freeable.items() if shape.fits(room)]
+        self._offers = prices.among(large_enough, shape, rights.exposed, base)
         self._copies = {node: members.copies(0, node, base.room(node)) for node in nodes_with_room([shape], base)}
 
     def cheapest_first(self, labels: tuple[str, ...], level: int) -> Iterator[list[Node]]:

@@ -25,8 +25,10 @@ Availability = tuple[float, int, "Grant | None"]
 class BoundedCache(dict[K, V], Generic[K, V]):
     """A cache that is emptied when it is full."""
 
-    def put(self, key: K, value: V) -> V:
-        if len(self) >= MAX_CACHED:
+    __slots__ = ()
+
+    def put(self, key: K, value: V, times_the_usual: int = 1) -> V:
+        if len(self) >= MAX_CACHED * times_the_usual:
             self.clear()
         self[key] = value
         return value

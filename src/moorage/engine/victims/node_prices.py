@@ -94,11 +94,9 @@ class NodePrices:
     def among(self, nodes: list[Node], shape: Shape, exposed: Exposed, base: Plan) -> dict[Node, Offer]:
         """The prices of those of the nodes on which evictions can make room."""
         memo, index = self._memo(shape, exposed), self.index
-        wanted = (1 << len(nodes)) - 1 if nodes is index.nodes else index.bitmap(nodes)
-        for node in index.nodes_in(wanted & ~memo.known):
+        for node in index.nodes_in(index.bitmap(nodes) & ~memo.known):
             self._note(memo, node, self._price(shape, exposed, base, node))
-        offers = memo.offers
-        return offers if nodes is index.nodes else {node: offers[node] for node in nodes if node in offers}
+        return {node: memo.offers[node] for node in nodes if node in memo.offers}
 
     def ascending(self, shape: Shape, exposed: Exposed, base: Plan) -> Iterator[Offer]:
         """The nodes on which evictions can make room, the cheapest first, for a shape that many tasks have.

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from math import log2
 
 from moorage.engine.state.shapes import Shape
@@ -15,6 +16,7 @@ RARE_KINDS = 40
 _STEPS_PER_DOUBLING = 8
 
 
+@lru_cache(maxsize=MAX_SHAPES)
 def gpu_demand(shape: Shape) -> tuple[str | None, int]:
     """The kind of GPU that a shape asks for, and how much."""
     return next(((name, amount) for name, amount in shape.resources.items() if is_gpu(name)), (None, 0))

@@ -62,6 +62,8 @@ class LeastFragmentation:
 
     def best(self, shape: Shape, plan: Plan | None = None) -> Fit | None:
         if self._table and (table := self._table_for(shape)):
+            if plan and plan.candidate_nodes and len(plan.candidate_nodes) == 1 and not _is_share(shape):
+                return plan.admits(shape, plan.candidate_nodes[0])
             return next(table.picks(shape, plan or self._present, self._best_fit), None)
         return self._best_fit.best(shape, plan)
 
@@ -76,4 +78,9 @@ class LeastFragmentation:
             return None
         if (claim := shape.request.claim) and any(need.part != UNIT or need.admin for need in claim.needs):
             return None  # The table knows whole GPUs and shares of one, not partitions or consumable capacity.
-        return self._table if len(node_set.nodes) > 1 or 0 < gpu_demand(shape)[1] < UNIT else None
+        return self._table if len(node_set.nodes) > 1 or _is_share(shape) else None
+
+
+def _is_share(shape: Shape) -> bool:
+    """Only for a share of a GPU is there also a choice within a node."""
+    return 0 < gpu_demand(shape)[1] < UNIT

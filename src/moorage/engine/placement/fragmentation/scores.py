@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from math import inf, isnan
 from statistics import median_low
 
 import numpy as np
@@ -54,7 +55,7 @@ def _node_filter_key(shape: Shape) -> Hashable:
 
 def _penalty(shape: Shape, gpu_type: str | None, node: Node) -> float:
     penalty = node.penalty(shape) if gpu_type is None or gpu_type in node.size.capacity else None
-    return np.inf if penalty is None else penalty * _PENALTY_WEIGHT
+    return inf if penalty is None else penalty * _PENALTY_WEIGHT
 
 
 class ScoreTable:
@@ -149,8 +150,7 @@ class ScoreTable:
                 self._rows[self._index[node]] = self._row(node, node.free, node.device_usage)
         self._change_seq = self._node_set.change_seq
 
-    def _losses_of(self, shape: Shape, rows: Integers) -> Losses:
-        """Known at least for the states in `rows`."""
+    def _losses_of(self, shape: Shape) -> Losses:
         if self._unvalued:
             self._value.extend(self._unvalued)
             self._unvalued = []
@@ -164,11 +164,21 @@ class ScoreTable:
         if len(known.loss) < size:
             known.loss = np.append(known.loss, np.full(size, np.nan))
             known.remainder = np.append(known.remainder, np.zeros(size, np.intp))
-        unknown = rows[np.isnan(known.loss[rows])]
-        if len(unknown):
-            states = np.array([*dict.fromkeys(unknown.tolist())])
-            known.loss[states], known.remainder[states] = self._value.losses(states, known.gpu, known.needs)
         return known
+
+    def _scores(self, losses: Losses, rows: Integers, penalties: Floats) -> Iterator[tuple[int, float]]:
+        """By position, the lowest first. The first nearly always serves, so the rest are sorted only if asked for."""
+        scores = losses.loss[rows] + penalties
+        best = int(scores.argmin())
+        if isnan(scores[best]):
+            states = np.array([*dict.fromkeys(rows[np.isnan(scores)].tolist())])
+            losses.loss[states], losses.remainder[states] = self._value.losses(states, losses.gpu, losses.needs)
+            yield from self._scores(losses, rows, penalties)
+        elif (lowest := float(scores[best])) < inf:
+            yield best, lowest
+            finite = np.flatnonzero(scores < inf)
+            order = finite[scores[finite].argsort(kind="stable")][1:]
+            yield from zip(order.tolist(), scores[order].tolist(), strict=True)
 
     def _penalties_of(self, shape: Shape) -> Floats:
         node_set, key = self._node_set, _node_filter_key(shape)
@@ -189,24 +199,29 @@ class ScoreTable:
 
     def picks(self, shape: Shape, plan: Plan, best_fit: ByRank) -> Iterator[Fit]:
         """Where inter-task rules exclude one good node after another, `best_fit` takes over: it has an index."""
-        self._catch_up()
-        rows, penalties = self._rows.copy(), self._penalties_of(shape).copy()
+        if self._change_seq != self._node_set.change_seq:
+            self._catch_up()
+        nodes, positions, rows, penalties = self._nodes, self._index, self._rows, self._penalties_of(shape)
         if plan.candidate_nodes is not None:
-            candidate_nodes = [self._index[node] for node in plan.candidate_nodes if node in self._index]
-            penalties, allowed = np.full(len(rows), np.inf), penalties[candidate_nodes]
-            penalties[candidate_nodes] = allowed
-        changed = [node for node in plan.touched if node in self._index]
+            if not (among := sorted([positions[node] for node in plan.candidate_nodes if node in positions])):
+                return
+            nodes, rows, penalties = [nodes[each] for each in among], rows.take(among), penalties.take(among)
+            positions = {node: position for position, node in enumerate(nodes)}
+        changed, unfit = [node for node in plan.touched if node in positions], list[int]()
         while True:
+            if changed:
+                rows, penalties = rows.copy(), penalties.copy()
+                penalties[unfit], unfit = inf, []
             for node in changed:
-                rows[self._index[node]] = self._row(node, plan.free(node), plan.device_usage(node))
-            losses = self._losses_of(shape, rows)
+                rows[positions[node]] = self._row(node, plan.free(node), plan.device_usage(node))
+            losses = self._losses_of(shape)
             excludes = plan.filter_for(shape)
             chosen: Fit | None = None
-            enough, ties, filtered = np.inf, 0, 0
-            for index, score in _lowest_first(losses.loss[rows] + penalties):
+            enough, ties, filtered = inf, 0, 0
+            for index, score in self._scores(losses, rows, penalties):
                 if chosen and (score > enough or (ties := ties + 1) > MAX_TIES):
                     break
-                node = self._nodes[index]
+                node = nodes[index]
                 if excludes and excludes(node):
                     if not chosen and (filtered := filtered + 1) > MAX_FILTERED:
                         yield from best_fit.picks(shape, plan)
@@ -214,7 +229,7 @@ class ScoreTable:
                     continue
                 fit = plan.fit(shape, node) if node.registered else None
                 if fit is None:
-                    penalties[index] = np.inf
+                    unfit.append(index)
                     continue
                 if 0 < losses.gpu < UNIT:
                     fit = _beside(shape, fit, plan, UNIT - int(losses.remainder[rows[index]]))
@@ -226,16 +241,6 @@ class ScoreTable:
                 return
             yield chosen
             changed = [chosen[0]]
-
-
-def _lowest_first(scores: Floats) -> Iterator[tuple[int, float]]:
-    """The first nearly always serves, so the others are sorted only if they are asked for."""
-    best = int(scores.argmin())
-    if scores[best] < np.inf:
-        yield best, scores[best]
-        finite = np.flatnonzero(scores < np.inf)
-        order = finite[scores[finite].argsort(kind="stable")][1:]
-        yield from zip(order.tolist(), scores[order].tolist(), strict=True)
 
 
 def _beside(shape: Shape, fit: Fit, plan: Plan, in_use: int) -> Fit:
