@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from benchmarks.support.mixes import mix
+from moorage.engine.backfill import earliest_start
 from moorage.engine.backfill.reservations import Reservations
 from moorage.engine.engine import Engine
 from moorage.model.codec import event_from
@@ -14,6 +15,7 @@ from moorage.model.decisions import Place
 from moorage.model.events import Configure, End
 from moorage.runtime.loop import SLICE_BUDGET
 from moorage.simulator import simulate
+from tests.engine.support import builders
 
 FILLS_THE_CLUSTER = 450
 ENDS = 100
@@ -74,6 +76,20 @@ def test_what_a_quota_holds_back_between_rounds_it_would_hold_back_in_each(trait
     remembered = simulate(events).decisions
     monkeypatch.setattr(Reservations, "outlasts_the_round", lambda *_: False)
     assert simulate(events).decisions == remembered
+
+
+def test_a_reservation_compares_few_of_the_nodes_whose_tasks_end_at_one_time(monkeypatch):
+    compared, earliest_among = set(), earliest_start.earliest_among
+
+    def note_nodes(partition, unit, nodes, held):
+        compared.update(nodes)
+        return earliest_among(partition, unit, nodes, held)
+
+    monkeypatch.setattr(earliest_start, "earliest_among", note_nodes)
+    old, large = builders.job("old", count=6000, cpu=1, time_limit=1000), builders.job("large", cpu=4)
+    events = builders.config(), *builders.nodes(*[4] * 2000), old, large, builders.job("small", at=100, cpu=1)
+    assert simulate(events, until=100).decisions[-1].job == "small"
+    assert 0 < len(compared) < 4 * earliest_start.MAX_NODES_COMPARED
 
 
 def test_no_slice_grows_with_the_backlog_when_timers_fire_or_the_configuration_changes():

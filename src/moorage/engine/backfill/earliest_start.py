@@ -22,7 +22,7 @@ from moorage.engine.state.shapes import Shape
 MAX_POOL_SCANNED = 24
 """In a larger pool, nodes are considered in the order of their tasks' deadlines."""
 MAX_NODES_COMPARED = 128
-"""Where no start is known, nodes differ only in how many tasks must end, and so many are enough to choose from."""
+"""With equal or unknown starts, nodes differ only in how many tasks must end, and so many are enough to choose from."""
 
 Held = dict[Node, NodeShare]
 _node_of = itemgetter(4)
@@ -57,7 +57,9 @@ def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool]
             nodes += filter(is_usable, pool.keys() & unasked)
             found = earliest_among(partition, unit, nodes, held)
             # No node that is left out has anything ending sooner than the next deadline.
-            if found and found.start < (deadlines[seen][0] if seen < len(deadlines) else inf):
+            following = deadlines[seen][0] if seen < len(deadlines) else inf
+            has_enough = len(asked) >= MAX_NODES_COMPARED + shape.count
+            if found and (found.start < following or (has_enough and found.start == following < inf)):
                 return found
     usable, count = (node for node in pool if node not in held and is_usable(node)), MAX_NODES_COMPARED + shape.count
     compared = {node: None for node in held if node in pool and is_usable(node)}

@@ -131,7 +131,7 @@ class VictimWatch:
         return helped
 
     def _helped_by(self, steps: list[tuple[int, Vector]]) -> Bitmap:
-        """The classes that fit in a room and have the priority for it. Most rooms are outdone by one that needs less."""
+        """The classes that fit in a room and have the priority for it. Most rooms are outdone by an earlier one."""
         helped, asked = 0, list[Vector]()
         for priority, room in sorted(steps, key=lambda step: (step[0], -step[1])):
             if not any(map(Demand(at_least_zero(room)).fits, asked)):
