@@ -8,6 +8,7 @@ from moorage.model.codec import encoder
 from moorage.model.quantity import MEMORY, UNIT, VCORE
 from moorage.model.resources import Resources
 from moorage.model.runs import Run
+from moorage.model.text.wording import search_text
 from moorage.model.topology import is_gpu
 from moorage.model.views import JobView
 from moorage.runtime.outcomes import JobResult
@@ -18,10 +19,6 @@ _MAX_SEARCH_TEXT = 600
 
 def to_json(value: object) -> str:
     return encoder.encode(value).decode()
-
-
-def search_text(job: str, user: str, queue: str | None, name: str | None) -> str:
-    return f"{job} {user} {queue or ''} {name or ''}".casefold()
 
 
 def job_row(job: JobView, tags: Mapping[str, str], result: JobResult | None) -> JobRow:

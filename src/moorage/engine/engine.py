@@ -19,7 +19,7 @@ from moorage.engine.state.runs import RunLog
 from moorage.model import events
 from moorage.model.decisions import Decision, RejectConfig
 from moorage.model.errors import MoorageError
-from moorage.model.reasons import Explanation, Wait
+from moorage.model.reasons import Cause, Explanation, Wait
 
 # An engine that only keeps the accounting, as a standby's does, still has to clear its change logs.
 MAX_UNSCHEDULED = 200_000
@@ -120,6 +120,13 @@ class Engine:
             load, arguments = self.__reduce__()
             return with_expected_starts(load(*arguments), explanation)
         return explanation
+
+    def causes(self, job_ids: Sequence[str]) -> Iterator[tuple[str, Cause]]:
+        """Those of the jobs that wait, each with its first cause. For many, this takes far less than `explain`."""
+        from moorage.engine.explain.explain import causes
+
+        for partition in self.partitions.values():
+            yield from causes(partition, job_ids)
 
     def survey(self) -> Iterator[Wait]:
         """All that waits, in order, each with its cause. It changes nothing, and must be read before the next event."""

@@ -109,6 +109,8 @@ def _quotas(partition: Partition) -> Iterator[str]:
         yield from _differs(f"use by job {job.id}", unpack(job.used), total)
         if (allocated and not job.counts_as_running) or (job.counts_as_running and not job.tasks):
             yield f"job {job.id} is wrongly counted, or not counted, as running"
+        if job.counts_as_running and not allocated and job not in partition.once_idle:
+            yield f"job {job.id} holds nothing, and is not known to be idle"
         if tree.by_path.get(job.queue.path) is not job.queue or job.id not in job.queue.jobs:
             yield f"job {job.id} is not in the tree of queues"
         if not partition.to_refile:

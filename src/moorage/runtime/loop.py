@@ -1,6 +1,7 @@
 """The one writer of a live engine."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Callable, Iterable, Sequence
 
@@ -13,6 +14,8 @@ from moorage.runtime.outcomes import Outcomes
 # Steps of scheduling between two looks at the event loop: a few milliseconds, which is all that a burst can delay
 # an HTTP reply or the Lease. It is a count and not a time, so that a recording replays exactly.
 SLICE_BUDGET = 250
+# Young objects are collected in small steps. A full collection stops everything, so it waits for 12 million more.
+GC_THRESHOLDS = 20_000, 2, 200
 
 Listener = Callable[[Event, Sequence[Decision]], None]
 
@@ -66,6 +69,7 @@ class Runtime:
 
     async def run(self) -> None:
         """Schedule until cancelled."""
+        gc.set_threshold(*GC_THRESHOLDS)
         while True:
             due = None if self._paused else self.engine.next_wakeup(housekeeping=True)
             if due is not None and due <= self.now():

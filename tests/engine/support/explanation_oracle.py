@@ -20,9 +20,10 @@ def explanations(world):
     """Every waiting task is explained once, by a cause whose numbers are those of the raw records."""
     engine = world.engine
     surveyed = [name for wait in engine.survey() for name in wait.tasks]
-    waiting = []
+    waiting, causes = [], dict(engine.causes([job.id for _, job in jobs_of(engine)]))
     for partition, job in jobs_of(engine):
         explanation = engine.explain(job.id)
+        assert causes.get(job.id) == next((wait.cause for wait in explanation.waits), None), explanation
         names = [name for name, task in job.tasks.items() if task.state in (WAITING, NOMINATED) and not task.spec.hold]
         assert sorted(name for wait in explanation.waits for name in wait.tasks) == sorted(names), explanation
         assert all(line.endswith(".") for line in sentences.narrate(explanation))

@@ -9,6 +9,7 @@ import schemathesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moorage.engine.views import job_batches
 from moorage.runtime import whatif
 from moorage.server.api.client import Remote
 from moorage.server.http.responses import json_chunks
@@ -41,7 +42,9 @@ def test_queues_show_use_against_guarantee_and_maximum(busy):
         "search=&state=&offset=1&limit=2": ["train", "sweep"],
     }.items(),
 )
-def test_jobs_are_filtered_and_paged(busy, query, expected):
+@pytest.mark.parametrize("batch", [job_batches.BATCH_JOBS, 1, 2])
+def test_jobs_are_filtered_and_paged(busy, monkeypatch, query, expected, batch):
+    monkeypatch.setattr(job_batches, "BATCH_JOBS", batch)
     assert ids(busy.get(f"/api/v1/jobs?{query}")) == expected
 
 

@@ -4,6 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
+from moorage.runtime import whatif
 from moorage.server.http.settings import Listen
 from tests.server.support.harness import TWO_TEAMS, Server, config, gpu_node, job
 
@@ -33,6 +34,16 @@ def test_from_the_queues_to_why_a_job_waits_and_who_holds_the_gpus(page, busy):
     expect(page.locator("tbody tr")).to_contain_text(["to restore the guarantee of queue root.team-b"] * 2)
     page.goto(f"{busy.url}/jobs/lost")
     expect(page.locator("main section").first).to_contain_text("root.nowhere does not exist")
+
+
+def test_on_a_large_cluster_a_job_shows_its_cause_at_once_and_then_its_expected_start(page, monkeypatch):
+    monkeypatch.setattr(whatif, "_MAX_RECORDS_WITHOUT_FORK", 0)
+    with Server() as server:
+        server.apply(config(TWO_TEAMS), gpu_node("node1"), job("first", gpus=4, time_limit=600), job("second"))
+        first_answer = server.request("/jobs/second").body.decode()
+        assert "may use 4 GPUs" in first_answer and "Its expected start is being worked out." in first_answer
+        page.goto(f"{server.url}/jobs/second")
+        expect(page.locator("main section").first).to_contain_text("Should start in 10 min")
 
 
 def test_searching_by_keyboard_gives_a_linkable_address(page, busy):

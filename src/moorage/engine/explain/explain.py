@@ -50,6 +50,20 @@ def explain(partition: Partition, job_id: str) -> Explanation | None:
     )
 
 
+def causes(partition: Partition, job_ids: Iterable[str]) -> Iterator[tuple[str, Cause]]:
+    """For each of these jobs that waits, the cause of the first wait that `explain` would give."""
+    explainer, firsts = _Explainer(partition), list[JobEntries]()
+    for job in filter(None, map(partition.jobs.get, job_ids)):
+        if wait := next(explainer.not_pending(job), None):
+            yield job.id, with_drains(partition, wait).cause
+        elif job.entries_by_class:
+            firsts.append(min(job.entries_by_class.values(), key=explainer.rank))
+        elif wait := next(iter(gated_waits(partition, job)), None):
+            yield job.id, wait.cause
+    for first in sorted(firsts, key=explainer.rank):
+        yield first.job.id, with_drains(partition, explainer.in_brief([first.units[0]])).cause
+
+
 def survey(partition: Partition) -> Iterator[Wait]:
     """All waits. Each unit is charged to its quotas in turn, so that only what they would admit asks for nodes."""
     explainer = _Explainer(partition)
@@ -123,13 +137,17 @@ class _Explainer:
             self._reservation_causes[own] = self._reserved_against(unit, self.rank(unit.job_entries))
         return self._reservation_causes[own]
 
-    def in_depth(self, job_entries: JobEntries) -> Wait:
-        partition, unit = self._partition, job_entries.units[0]
-        wait = _wait(list(job_entries.units), self.cause(unit))
+    def in_brief(self, units: list[Unit]) -> Wait:
+        partition, unit = self._partition, units[0]
+        wait = _wait(units, self.cause(unit))
         if not is_possible(partition.node_set, unit.shape) and partition.node_set.by_name():
             # A quota will have room one day, and that will not help.
             room = self.lack_of_room(unit)
             wait = replace(wait, cause=room) if getattr(room, "never", False) else wait
+        return wait
+
+    def in_depth(self, job_entries: JobEntries) -> Wait:
+        partition, unit, wait = self._partition, job_entries.units[0], self.in_brief(list(job_entries.units))
         if isinstance(wait.cause, reasons.AwaitingTurn) or getattr(wait.cause, "never", False):
             return wait
         may_reserve = job_entries.pending_class.may_reserve

@@ -63,6 +63,8 @@ class Partition:
         """In the order of submission."""
         self.completing: OrderedDict[Job, float] = OrderedDict()
         """Jobs with no task left, and since when."""
+        self.once_idle: dict[Job, None] = {}
+        """The jobs that count as running and have at some time held nothing, as after an eviction."""
         self.past: OrderedDict[str, PastJob] = OrderedDict()
         self.submissions = 0
         self.allocations = 0
@@ -145,6 +147,8 @@ class Partition:
             task.attempt, task.run = task.attempt + 1, None
         del node.tasks[task]
         job.used -= need
+        if not job.used:
+            self.once_idle[job] = None
         for quota in job.quotas:
             quota.used -= need
             quota.last_end = self.now
@@ -203,6 +207,8 @@ class Partition:
     def set_counts_as_running(self, job: Job, counts: bool) -> None:
         """Count the job against `maxapplications`, or stop doing so."""
         job.counts_as_running = counts
+        if not counts:
+            self.once_idle.pop(job, None)
         for quota in job.quotas:
             if counts:
                 quota.running_job_ids[job.id] = None

@@ -2,22 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 
 from moorage.devices.machine import Machine
-from moorage.devices.usage import Grant
+from moorage.devices.usage import Grant, Usage
 from moorage.engine.engine import Engine
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import NOMINATED
 from moorage.engine.state.node import Node
-from moorage.engine.vectors import Vector
+from moorage.engine.vectors import Vector, amount_in
 from moorage.engine.views.tasks import TaskReader
 from moorage.model.events import SetForeign
 from moorage.model.quantity import UNIT, VCORE
 from moorage.model.resources import NOTHING, Resources
 from moorage.model.text.wording import natural_key
-from moorage.model.topology import is_gpu
+from moorage.model.topology import Device, is_gpu
 from moorage.model.views import DeviceView, GpuCount, Holder, NodeView, NumaView
 
 # Where a node's GPUs do not name their model, a label may: that of GPU feature discovery, of a cloud or of a trace.
@@ -76,18 +77,17 @@ class NodeReader(Struct, frozen=True, gc=False):
         """By model. A GPU is free only if all of it is, and only on a node that is schedulable."""
         node = self.record
         label = next((node.labels[name] for name in _MODEL_LABELS if node.labels.get(name)), None)
-        total, free, failed = Counter[str](), Counter[str](), Counter[str]()
-        devices = [device for device in node.machine.layout.devices if is_gpu(device.resource)] if node.machine else []
-        taken = node.machine.used(node.device_usage) if node.machine and devices and node.device_usage else {}
-        for device in devices:
-            model = device.model or label or device.resource
-            total[model] += 1
-            failed[model] += not device.healthy
-            free[model] += device.healthy and not taken.get(device.id)
-        for resource in filter(is_gpu, node.capacity.keys() - {device.resource for device in devices}):
-            total[label or resource] += node.capacity[resource] // UNIT
-            free[label or resource] += max(0, self.free.get(resource, 0)) // UNIT
-        return [GpuCount(model, count, free[model] * node.schedulable, failed[model]) for model, count in total.items()]
+        counts = _listed_gpus(node.machine, node.device_usage) if node.machine else ()
+        for resource in _only_counted_gpus(node.machine, node.capacity):
+            free = max(0, amount_in(node.free, self.partition.lanes.shift(resource)))
+            counts += ((None, resource, node.capacity[resource] // UNIT, free // UNIT, 0),)
+        by_model: dict[str, GpuCount] = {}
+        for model, resource, total, free, failed in counts:
+            name = model or label or resource
+            known = by_model.get(name) or GpuCount(name, 0, 0, 0)
+            free = known.free + free * node.schedulable
+            by_model[name] = GpuCount(name, known.total + total, free, known.failed + failed)
+        return list(by_model.values())
 
     def view(self, reserved_for: str | None) -> NodeView:
         partition, node = self.partition, self.record
@@ -171,3 +171,23 @@ def _grants(node: Node) -> Iterator[tuple[tuple[str, str | None, str | None, str
     for name, use in node.foreign.items():
         if use.grant:
             yield (name, None, None, None), use.grant
+
+
+@lru_cache(maxsize=4096)
+def _listed_gpus(machine: Machine, usage: Usage) -> tuple[tuple[str | None, str, int, int, int], ...]:
+    """For each model and resource type, how many GPUs there are, how many are free and how many have failed."""
+    taken, kinds = machine.used(usage), dict[tuple[str | None, str], list[Device]]()
+    for device in machine.layout.devices:
+        if is_gpu(device.resource):
+            kinds.setdefault((device.model, device.resource), []).append(device)
+    return tuple(
+        (*kind, len(gpus), sum(gpu.healthy and gpu.id not in taken for gpu in gpus), sum(not g.healthy for g in gpus))
+        for kind, gpus in kinds.items()
+    )
+
+
+@lru_cache(maxsize=4096)
+def _only_counted_gpus(machine: Machine | None, capacity: Resources) -> list[str]:
+    """The GPU types of which a node states a number but no devices."""
+    listed = {device.resource for device in machine.layout.devices} if machine else ()
+    return [name for name in capacity if is_gpu(name) and name not in listed]

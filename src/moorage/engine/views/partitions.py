@@ -11,6 +11,7 @@ from moorage.engine.explain.causes import job_limit_cause, quota_cause
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.plan import Plan
 from moorage.engine.vectors import Lanes
+from moorage.engine.views.job_batches import JobBatch, newest_first
 from moorage.engine.views.jobs import JobReader
 from moorage.engine.views.nodes import NodeReader, used_vector
 from moorage.engine.views.queues import QueueReader, QueueTotals
@@ -78,6 +79,9 @@ class PartitionReader:
     def past_jobs(self) -> list[JobReader]:
         """The latest to have ended, in the order of their ends."""
         return list(map(JobReader, repeat(self.record), self.record.past.values()))
+
+    def job_batches(self, past: bool = False) -> list[JobBatch]:
+        return newest_first(self.record, past)
 
     def live_job(self, job_id: str) -> JobReader | None:
         job = self.record.jobs.get(job_id)

@@ -150,7 +150,7 @@ class QueueTotals:
     @cached_property
     def _stopped_jobs(self) -> Counter[Queue]:
         """The jobs that count against `maxapplications` although none of their tasks runs, as after an eviction."""
-        stopped = {job for job in self._partition.jobs.values() if job.counts_as_running and not job.used}
+        stopped = {job for job in self._partition.once_idle if not job.used}
         stopped |= {task.job for task in self._nominated}
         return Counter(
             queue

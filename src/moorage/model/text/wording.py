@@ -54,3 +54,8 @@ def number_ranges(numbers: Iterable[int]) -> str:
 def gpus_first(resources: Iterable[str]) -> list[str]:
     """Resource types in display order: GPUs, CPUs, memory, then the rest by name."""
     return sorted(resources, key=lambda name: (not is_gpu(name), name != VCORE, name != MEMORY, name))
+
+
+def search_text(job: str, user: str, queue: str | None, name: str | None) -> str:
+    """What a search for jobs looks in."""
+    return f"{job} {user} {queue or ''} {name or ''}".casefold()

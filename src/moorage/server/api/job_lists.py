@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
+from typing import cast, get_args
 
 from msgspec.structs import asdict, replace
 
 from moorage.accounting import lookup
 from moorage.accounting.database import HistoryError
 from moorage.accounting.history import History
-from moorage.accounting.rows import search_text
+from moorage.engine.views.job_batches import Activity, JobBatch, JobFilter
 from moorage.engine.views.jobs import ENDED, JobReader, find_job
 from moorage.engine.views.partitions import PartitionReader
 from moorage.model.reasons import JobState
-from moorage.model.views import JobPage, JobReport
+from moorage.model.views import JobPage, JobReport, Page
 from moorage.runtime.loop import Runtime
 from moorage.server.api.params import JobParams
 from moorage.server.http.responses import Pacer
@@ -60,18 +61,17 @@ class JobLists:
 
     async def page(self, query: JobParams, partitions: list[PartitionReader]) -> JobPage:
         """While the history is unavailable, the ended jobs are the few that the engine remembers."""
-        jobs = [job for each in partitions for job in reversed(each.live_jobs())]
+        jobs = [batch for each in partitions for batch in each.job_batches()]
         if query.state in _HISTORY_STATES and not self._history.warning:
             with suppress(HistoryError):
-                active = await self._matching(query, jobs, lambda job: job.state not in ENDED)
+                active = await self._matching(query, jobs, JobFilter(state="active"))
                 return await self._with_ended(query, active, partitions[0].name if query.partition else None)
         if query.state in _HISTORY_STATES:
-            jobs += [job for each in partitions for job in reversed(each.past_jobs())]
-        page = await self._pacer.page(await self._matching(query, jobs), query.offset, query.limit, self.report)
+            jobs += [batch for each in partitions for batch in each.job_batches(past=True)]
+        page = await self._matching(query, jobs)
         return JobPage(page.items, page.total, page.offset)
 
-    async def _with_ended(self, query: JobParams, active: list[JobReader], partition: str | None) -> JobPage:
-        first = await self._pacer.page(active, query.offset, query.limit, self.report)
+    async def _with_ended(self, query: JobParams, first: Page[JobReport], partition: str | None) -> JobPage:
         wanted = lookup.JobFilter(
             partition=partition,
             queue=query.queue and query.queue.lower(),
@@ -81,7 +81,7 @@ class JobLists:
             words=_words(query),
             ended_before=query.ended_before,
         )
-        offset, limit = max(0, query.offset - len(active)), query.limit - len(first.items)
+        offset, limit = max(0, query.offset - first.total), query.limit - len(first.items)
         ended = await self._history.read(partial(lookup.ended_jobs, wanted=wanted, offset=offset, limit=limit))
         shown = {job.id for job in first.items}  # One of them may have ended meanwhile.
         rest = [job if query.state else self._with_engine_state(job) for job in ended.items if job.id not in shown]
@@ -93,38 +93,24 @@ class JobLists:
         is_completing = job and job.state == "completing" and stored.state == "completed"
         return replace(stored, state="completing") if is_completing else stored
 
-    async def _matching(
-        self, query: JobParams, jobs: list[JobReader], *more: Callable[[JobReader], bool]
-    ) -> list[JobReader]:
-        for matches in (*self._filters(query), *more):
-            jobs = await self._pacer.filter(jobs, matches)
-        return jobs
+    async def _matching(self, query: JobParams, batches: list[JobBatch], *more: JobFilter) -> Page[JobReport]:
+        state = query.state if query.state in get_args(Activity) else None
+        wanted = JobFilter(query.user, query.queue and query.queue.lower(), _words(query), cast(Activity, state))
+        tests, shown, total = list(self._outcome_tests(query, state is None)), list[JobReader](), 0
+        async for batch in self._pacer.over(batches):
+            found = reduce(JobBatch.where, tests, reduce(JobBatch.matching, (wanted, *more), batch))
+            shown += found.readers(max(0, query.offset - total), max(0, query.offset + query.limit - total))
+            total += len(found)
+        return Page([self.report(job) async for job in self._pacer.over(shown)], total, query.offset)
 
-    def _filters(self, query: JobParams) -> Iterator[Callable[[JobReader], bool]]:
+    def _outcome_tests(self, query: JobParams, by_state: bool) -> Iterator[Callable[[JobReader], bool]]:
         if (before := query.ended_before) is not None:
             yield lambda job: job.state in ENDED and (job.view(count_tasks=False).ended or before) < before
-        if query.user:
-            yield lambda job: job.user == query.user
-        if query.state == "waiting":
-            yield lambda job: job.is_waiting
-        elif query.state == "running":
-            yield lambda job: job.is_running
-        elif query.state in ("active", "finished"):
-            yield lambda job: (job.state in ENDED) == (query.state == "finished")
-        elif query.state:
+        if by_state and query.state:
             yield lambda job: self.state_of(job) == query.state
         if query.outcome:
             yield lambda job: (result := self._outcomes.of(job.id)) is not None and result.outcome == query.outcome
-        if query.queue:
-            prefix = f"{query.queue.lower()}."
-            yield lambda job: f"{job.queue}.".startswith(prefix)
-        for word in _words(query):
-            yield partial(_mentions, word)
 
 
 def _words(query: JobParams) -> tuple[str, ...]:
     return tuple(query.search.casefold().split()[:_MAX_SEARCH_WORDS])
-
-
-def _mentions(word: str, job: JobReader) -> bool:
-    return word in search_text(job.id, job.user, job.queue, job.tags.get("name"))

@@ -125,7 +125,16 @@ class QueryService:
 
     async def explanation(self, job: str) -> Explanation:
         """Why a job waits and when it should start, or what became of it. Amounts in causes are thousandths."""
-        explanation = await self.explainer.explain(job)
+        return await self._or_outcome(job, await self.explainer.explain(job))
+
+    async def explanation_at_once(self, job: str) -> tuple[Explanation, bool]:
+        """With whether the expected start is yet to come. A simulation's pages do not ask again, so they wait."""
+        if self.driver.kind == "simulation":
+            return await self.explanation(job), False
+        explanation, is_incomplete = await self.explainer.explain_at_once(job)
+        return await self._or_outcome(job, explanation), is_incomplete
+
+    async def _or_outcome(self, job: str, explanation: Explanation | None) -> Explanation:
         if explanation and (explanation.running or explanation.waiting):
             return explanation
         report = await self.job(job)

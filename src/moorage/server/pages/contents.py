@@ -114,11 +114,12 @@ async def jobs(service: QueryService, request: web.Request) -> Context:
 async def job(service: QueryService, request: web.Request) -> Context:
     query, job_id = read_query(request, JobPageParams), request.match_info["job"]
     report = await service.job(job_id)
-    explanation = await service.explanation(job_id) if report.ended is None else None
+    explanation, awaits_start = await service.explanation_at_once(job_id) if report.ended is None else (None, False)
     context: Context = {
         "query": query,
         "job": report,
         "explanation": explanation,
+        "awaits_start": awaits_start,
         "details": explanation and [_details(wait, wording.Clock(explanation.at)) for wait in explanation.waits[:1]],
         "page": await service.tasks_of_job(job_id, query),
     }
