@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from moorage.engine.loop import victim_indexing
 from moorage.model.decisions import Notice
 from tests.engine.support import audit, builders
 from tests.engine.support.generators import EVERYTHING, EventGenerator, over_seeds
@@ -73,3 +74,16 @@ def test_slicing_changes_no_decision():
 
 def test_questions_change_no_decision():
     assert over_seeds(is_the_same_when_questioned, 20)["decisions"] > 1000
+
+
+def test_indexing_victims_in_steps_changes_no_decision(monkeypatch):
+    def is_the_same(seed):
+        events = EventGenerator(seed, EVERYTHING).script(40)
+        at_once = World(*events, shutdown=5, checked=False).until(10**6).log
+        with monkeypatch.context() as patch:
+            patch.setattr(victim_indexing, "MAX_UNINDEXED_CHANGES", 0)
+            patch.setattr(victim_indexing, "NODES_AT_A_TIME", 1)
+            assert World(*events, shutdown=5, budget=1, checked=False).until(10**6).log == at_once
+        return Counter(type(decision).__name__ for decision in at_once)
+
+    assert over_seeds(is_the_same, 30)["Preempt"] > 0

@@ -11,7 +11,7 @@ from moorage.engine.backfill import earliest_start
 from moorage.engine.backfill.reservations import Reservations
 from moorage.engine.engine import Engine
 from moorage.model.codec import event_from
-from moorage.model.decisions import Place
+from moorage.model.decisions import Place, Preempt
 from moorage.model.events import Configure, End
 from moorage.runtime.loop import SLICE_BUDGET
 from moorage.simulator import simulate
@@ -90,6 +90,21 @@ def test_a_reservation_compares_few_of_the_nodes_whose_tasks_end_at_one_time(mon
     events = builders.config(), *builders.nodes(*[4] * 2000), old, large, builders.job("small", at=100, cpu=1)
     assert simulate(events, until=100).decisions[-1].job == "small"
     assert 0 < len(compared) < 4 * earliest_start.MAX_NODES_COMPARED
+
+
+def test_no_slice_grows_with_the_running_tasks_at_the_first_preemption():
+    def longest_slice(nodes):
+        queues = builders.config(a=builders.queue(), b=builders.queue(guaranteed=10))
+        events = queues, *builders.nodes(*[20] * nodes), builders.job("old", count=20 * nodes, cpu=1)
+        engine, steps, decisions = simulate(events).engine, [], []
+        engine.apply(builders.job("new", at=100, queue="b", cpu=1, since=0))
+        while not decisions and len(steps) < 1000:
+            calls, decisions = calls_of(lambda: engine.schedule(100, SLICE_BUDGET))
+            steps.append(calls)
+        assert type(decisions[0]) is Preempt
+        return max(steps)
+
+    assert longest_slice(1500) < 2 * longest_slice(300)
 
 
 def test_no_slice_grows_with_the_backlog_when_timers_fire_or_the_configuration_changes():

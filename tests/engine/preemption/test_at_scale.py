@@ -9,7 +9,7 @@ from moorage.engine.preemption.eligibility import rights_of
 from moorage.engine.preemption.guarantees import claim_of
 from moorage.engine.victims import node_prices
 from moorage.model.constraints import Constraints, Identity, Peers, Requirement
-from tests.engine.support.builders import config, gang, job, node, queue, tasks
+from tests.engine.support.builders import config, gang, job, node, queue, tasks, update
 from tests.engine.support.harness import World
 
 OWNER = {"a": queue(), "b": queue(guaranteed={"cpu": 10_000, "gpu": 10_000})}
@@ -100,3 +100,13 @@ def test_ten_times_the_nodes_cost_a_preemption_no_more_prices(monkeypatch, prior
 
     victims_on = node_prices.victims_on
     assert prices_worked_out(500) <= 1.5 * prices_worked_out(50)
+
+
+def test_a_task_that_has_moved_is_still_a_victim_when_its_new_node_is_indexed_before_its_old_one():
+    world = World(config(**OWNER), cluster(2), job("old", cpu=8, node="n001")).until(0)
+    partition = world.engine.partitions["default"]
+    partition.node_prices.catch_up()
+    world.engine.apply(update("old-0", cpu=8, node="n000"))
+    partition.node_prices.catch_up(most_nodes=1)
+    holdings = partition.node_prices.catch_up().holdings
+    assert {node.id: [victim.tasks[0].name for victim in holdings[node]] for node in holdings} == {"n000": ["old-0"]}

@@ -8,11 +8,30 @@ from moorage.engine.explain.no_preemption import preemption_cause
 from moorage.engine.pending.pending_queue import pending_units
 from moorage.engine.preemption import preempt
 from moorage.engine.preemption.preempt import try_preempt
+from moorage.model.constraints import Constraints, HostPort, Identity, Peers, Requirement, Spread, Volume
 from tests.engine.support.builders import config, job, node, queue
 from tests.engine.support.harness import World
 
 
-def full_cluster(seed, jobs):
+def rules(generator, kinds):
+    """The fields of a task that has some of these kinds of rule, or that others' rules count."""
+    app, other = generator.choice("abc"), generator.choice("abc")
+    host, zone = (Peers((Requirement("app", values=frozenset(other)),), key) for key in ("host", "zone"))
+    choices = {
+        "port": {"ports": (HostPort(generator.randint(1, 2)),)},
+        "volume": {"volumes": (Volume(f"v{generator.randrange(3)}", exclusive="cluster"),)},
+        "disk": {"volumes": (Volume("disk", exclusive=generator.choice(["node", None])),)},
+        "host": {"anti_affinity": (host,)},
+        "zone": {"anti_affinity": (zone,)},
+        "near": {"affinity": (zone,)},
+        "spread": {"spread": (Spread(zone),)},
+    }
+    chosen = {key: rule for kind in kinds if generator.random() < 0.3 for key, rule in choices[kind].items()}
+    selector = {"zone": [f"z{generator.randrange(3)}"]} if generator.random() < 0.3 else {}
+    return {"constraints": Constraints(Identity(labels={"app": app}), **chosen), "selector": selector}
+
+
+def full_cluster(seed, jobs, kinds=()):
     """Four queues near their guarantees, with a backlog of unlike jobs."""
     generator = random.Random(seed)
     share = generator.choice([20, 24, 30])
@@ -20,7 +39,8 @@ def full_cluster(seed, jobs):
     traits = generator.choice([{}, {}, {}, {"evict_lower": "enabled"}, {"max": {"cpu": 40}}])
     a, b, x, y = [queue(guaranteed=guarantee, delay="5s", offset=n * (seed % 7 == 0), **traits) for n in range(4)]
     parent = queue(x=x, y=y, **generator.choice([{}, {}, {"max": {"cpu": 64}}]))
-    events = [config(a=a, b=b, p=parent), *(node(f"n{n}", cpu=16, mem=100, gpu=4) for n in range(6))]
+    nodes = (node(f"n{n}", cpu=16, mem=100, gpu=4, labels={"host": f"n{n}", "zone": f"z{n // 2}"}) for n in range(6))
+    events = [config(a=a, b=b, p=parent), *nodes]
     priorities, has_gangs = generator.choice([1, 3, 1000]), generator.random() < 0.5
     for number in range(jobs):
         fields = {
@@ -32,6 +52,8 @@ def full_cluster(seed, jobs):
             fields["gpu"] = generator.choice([0, 1, 1, 2])
         if has_gangs and generator.random() < 0.2:
             fields |= {"count": generator.randint(2, 3), "gang": True}
+        if kinds and generator.random() < 0.8:
+            fields |= rules(generator, kinds)
         leaf = generator.choice(["a", "b", "p.x", "p.y"])
         at = 0 if leaf in ("a", "p.x") else generator.choice([20, number * 5])
         events.append(job(f"j{number}", at=at, queue=leaf, duration=generator.randint(20, 200), **fields))
@@ -50,6 +72,16 @@ class Watched(World):
 @pytest.mark.parametrize("seed", range(12))
 def test_at_rest_nothing_that_waits_could_preempt(seed):
     assert Watched(full_cluster(seed, 40), checked=False, shutdown=seed % 3 * 4).until().starts()
+
+
+def nothing_with_rules_could_preempt(seed):
+    kinds = random.Random(seed).sample(["port", "volume", "disk", "host", "zone", "near", "spread"], 1 + seed % 3)
+    assert Watched(full_cluster(seed, 40, kinds), checked=False, shutdown=seed % 5 % 3 * 4).until().starts()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_at_rest_nothing_with_rules_between_tasks_could_preempt(seed):
+    nothing_with_rules_could_preempt(seed)
 
 
 def test_a_deep_backlog_costs_a_few_failed_preemptions_for_each_job(monkeypatch):

@@ -13,6 +13,7 @@ from moorage.engine.loop.candidates import Candidates
 from moorage.engine.loop.gang_timeouts import GangTimeouts
 from moorage.engine.loop.round import Round
 from moorage.engine.loop.timers import fire, set_some_timers
+from moorage.engine.loop.victim_indexing import VictimIndexing
 from moorage.engine.loop.wakeups import Wakeups
 from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.claim_alternatives import choose_alternatives
@@ -28,6 +29,7 @@ class Scheduler:
         self.candidates = Candidates(partition)
         self._wakeups = Wakeups(partition, self.candidates)
         self._gang_timeouts = GangTimeouts(partition, self.candidates)
+        self._victim_indexing = VictimIndexing(partition)
         self._round: Round | None = None
         self._holds_back = False
         """Whether a reservation keeps any unit from starting. Only then can a new reservation let one start."""
@@ -71,6 +73,9 @@ class Scheduler:
             elif partition.dirty:
                 self._begin_round()
             elif self._round:
+                if partition.pending.preemptor_count and self._victim_indexing.is_due():
+                    budget -= self._victim_indexing.index_some()
+                    continue
                 budget, is_over = self._round.walk(budget)
                 if is_over:
                     self._end_round()

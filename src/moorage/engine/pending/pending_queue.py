@@ -18,6 +18,8 @@ class PendingQueue:
 
     def __init__(self, root: Queue, preemption: bool, now: float) -> None:
         self.class_count = 0
+        self.preemptor_count = 0
+        """How many of the classes may preempt."""
         self.now = now
         self.preemption = preemption
         self.root = QueueHeap(root, None)
@@ -71,6 +73,7 @@ class PendingQueue:
         if is_new := pending_class is None:
             pending_class = leaf.classes[class_key] = PendingClass(leaf, class_key)
             self.class_count += 1
+            self.preemptor_count += pending_class.may_preempt
             unit.shape.pending_classes += 1
         assert pending_class
         job_entries = job.entries_by_class.get(pending_class)
@@ -150,6 +153,7 @@ class PendingQueue:
             ):
                 return self.refile(timer.waiting())
             leaf.classes[new] = leaf.classes.pop(old)
+            self.preemptor_count += rights[1] - pending_class.may_preempt
             pending_class.class_key, (pending_class.may_reserve, pending_class.may_preempt) = new, rights
             if pending_class.slot is not None:
                 self.index.note_rights(pending_class, 1 << pending_class.slot)
@@ -236,6 +240,7 @@ class PendingQueue:
         pending_class.entry = None
         del pending_class.leaf.classes[pending_class.class_key]
         self.class_count -= 1
+        self.preemptor_count -= pending_class.may_preempt
         pending_class.shape.pending_classes -= 1
         # Without these the class is freed at once, even while the cycle collector is off.
         del pending_class.key, pending_class.heap

@@ -50,8 +50,9 @@ class NodePrices:
         self._stale_in_memos = 0
         self._memos: dict[tuple[Hashable, frozenset[tuple[VictimGroup, float]]], _Memo] = {}
 
-    def catch_up(self) -> VictimIndex:
-        changed = self.index.catch_up()
+    def catch_up(self, most_nodes: int | None = None) -> VictimIndex:
+        """With `most_nodes` it does only part of the work, and nothing may be read."""
+        changed = self.index.catch_up(most_nodes)
         self._changed_nodes |= -1 if changed is None else changed
         if len(self.index.changed_leaves) > 2 * len(self.index.groups) + MAX_REMEMBERED:
             self._changed_nodes, self.index.changed_leaves = -1, {}

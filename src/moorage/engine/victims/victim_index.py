@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import islice, repeat
 
 from moorage.engine.constraints.overlay_counter import adjust
 from moorage.engine.state.jobs import PLACEHOLDER, RUNNING, TERMINATING, Gang, Task
@@ -48,7 +48,7 @@ class VictimIndex:
     def is_behind(self) -> bool:
         return bool(self.changed) or self._change_seq != self._node_set.change_seq
 
-    def catch_up(self) -> int | None:
+    def catch_up(self, most_nodes: int | None = None) -> int | None:
         """Returns a bitmap of the nodes on which anything has changed, or None if the nodes have been renumbered."""
         node_set = self._node_set
         renumbered = node_set.by_name() is not self.nodes and self._renumber()
@@ -59,11 +59,11 @@ class VictimIndex:
             self._change_seq = node_set.change_seq
         if not self.changed:
             return None if renumbered else 0
-        changed, self.changed = self.changed, {}
-        self._stale = changed.copy()
-        for node in changed:
-            self._remove_departed(node)
-        for node in changed:
+        changed = list(islice(self.changed, most_nodes))
+        self._stale, self.changed = dict.fromkeys(changed), dict.fromkeys(islice(self.changed, len(changed), None))
+        # A partial `catch_up` that saw a moved task's new node first has taken the task for a known one.
+        moved_to = [task.node for node in changed for task in self._remove_departed(node) if task.node]
+        for node in dict.fromkeys(changed + moved_to):
             self._add_arrived(node)
         for gang in self._regrouped:
             self._add_gang(gang)
@@ -90,7 +90,8 @@ class VictimIndex:
                     group.nodes[priority] = self.bitmap({node for victim in victims for node in victim.holdings})
         return True
 
-    def _remove_departed(self, node: Node) -> None:
+    def _remove_departed(self, node: Node) -> list[Task]:
+        """Returns those of the tasks that were victims of their own."""
         serials = node.tasks
         departed = [
             victim
@@ -102,6 +103,7 @@ class VictimIndex:
             self._remove(victim)
             if gang := victim.gang or victim.tasks[0].elastic_gang:
                 self._regrouped[gang] = None
+        return [victim.tasks[0] for victim in departed if not victim.gang]
 
     def _add_arrived(self, node: Node) -> None:
         known = self._victims
