@@ -1,6 +1,6 @@
 """Full clusters whose backlogs combine traits. Each mix is a set of trait names, as in `responsive+limits+pools`."""
 
-from benchmarks.support.events import config, job
+from benchmarks.support.events import GPU, config, job
 
 TRAITS = {
     "queues": "200 queues in two levels, not five",
@@ -17,6 +17,10 @@ TRAITS = {
     "apart": "a third of the jobs keep their tasks on separate nodes",
     "ports": "a fifth of the jobs need one of three host ports",
     "volumes": "a third of the jobs need one of 200 exclusive volumes",
+    "spread": "a fifth of the jobs belong to one of 50 services, which each spread over four zones",
+    "gpus": "every node has eight GPUs, and half of the jobs need some",
+    "job-limits": "`maxapplications` on every queue, at about what it would run anyway",
+    "evict-lower": "higher priorities evict lower ones within a queue",
     "gangs": "a fifth of the jobs are gangs",
     "stream": "jobs arrive at twice the rate at which they end, not all at once",
 }
@@ -29,6 +33,7 @@ MIXES = (
     "apart+ports+volumes+limits",
     "guarantees+priorities+limits",
     "fair+gangs+pools+stream+user-limits",
+    "guarantees+pools+apart+ports+volumes",
 )
 NODES = 100
 
@@ -42,14 +47,9 @@ def mix(name):
         queues, leaves = _queues(traits)
         yield config(queues)
         for i in range(NODES):
-            labels = {"host": f"n{i}", "pool": f"p{i % 10}"}
-            yield {
-                "at": 0,
-                "type": "node",
-                "id": f"n{i}",
-                "labels": labels,
-                "capacity": {"vcore": 64, "memory": "512Gi"},
-            }
+            labels = {"host": f"n{i}", "pool": f"p{i % 10}", "zone": f"z{i * 4 // NODES}"}
+            capacity = {"vcore": 64, "memory": "512Gi"} | ({GPU: 8} if "gpus" in traits else {})
+            yield {"at": 0, "type": "node", "id": f"n{i}", "labels": labels, "capacity": capacity}
         jobs = [_job(traits, rng, i, leaves, scale) for i in range(2000 * scale)]
         yield from sorted(jobs, key=lambda each: each["at"])
 
@@ -63,6 +63,10 @@ def _queues(traits):
     leaf["resources"] = {"max": {"vcore": NODES * 64 // count + 16}} if "maxima" in traits else {}
     if "guarantees" in traits:
         leaf["resources"] |= {"guaranteed": {"vcore": NODES * 64 // count}}
+    if "job-limits" in traits:
+        leaf["maxapplications"] = 4 * NODES // count
+    if "evict-lower" in traits:
+        leaf["properties"]["preemption.priority"] = "enabled"
     if "user-limits" in traits:
         limit = min(400 if "few-users" in traits else 64, leaf["resources"].get("max", {"vcore": 400})["vcore"])
         leaf["limits"] = [{"limit": "each", "users": ["*"], "maxresources": {"vcore": limit}}]
@@ -89,6 +93,12 @@ def _job(traits, rng, i, leaves, scale):
         constraints["ports"] = [{"port": 8000 + rng.randrange(3)}]
     if "volumes" in traits and rng.random() < 1 / 3:
         constraints["volumes"] = [{"id": f"v{rng.randrange(200)}", "exclusive": "cluster"}]
+    if "spread" in traits and "identity" not in constraints and rng.random() < 0.2:
+        app = f"s{rng.randrange(50)}"
+        term = {"topology_key": "zone", "selector": [{"key": "app", "values": [app]}]}
+        constraints |= {"identity": {"labels": {"app": app}}, "spread": [{"peers": term}]}
+    if "gpus" in traits and rng.random() < 0.5:
+        size[GPU] = rng.choice([1, 1, 2, 4, 8])
     if constraints:
         group["constraints"] = constraints
     if is_gang := "gangs" in traits and "volumes" not in constraints and rng.random() < 0.2:

@@ -4,10 +4,13 @@ import random
 
 import pytest
 
-from moorage.engine.explain.no_preemption import preemption_cause
 from moorage.engine.pending.pending_queue import pending_units
+from moorage.engine.planning.commit import after_terminations
 from moorage.engine.preemption import preempt
+from moorage.engine.preemption.eligibility import is_limited, rights_of
+from moorage.engine.preemption.guarantees import claim_of
 from moorage.engine.preemption.preempt import try_preempt
+from moorage.engine.preemption.victim_search import find_eviction
 from moorage.model.constraints import Constraints, HostPort, Identity, Peers, Requirement, Spread, Volume
 from tests.engine.support.builders import config, job, node, queue
 from tests.engine.support.harness import World
@@ -60,13 +63,21 @@ def full_cluster(seed, jobs, kinds=()):
     return sorted(events, key=lambda event: event.at)
 
 
+def could_preempt(partition, unit):
+    if not unit.job_entries.pending_class.may_preempt or is_limited(unit):
+        return False
+    base = after_terminations(partition)
+    plans = ((rights, find_eviction(rights)) for rights in rights_of(partition, unit, base, claim_of(unit, base)))
+    return any(eviction and not preempt.would_only_skip_the_line(rights, eviction) for rights, eviction in plans)
+
+
 class Watched(World):
     def settle(self):
         super().settle()
         partition = self.engine.partitions["default"]
         for each in partition.jobs.values():
             for unit in pending_units(each):
-                assert preemption_cause(partition, unit), f"{unit} could preempt at {self.now}"
+                assert not could_preempt(partition, unit), f"{unit} could preempt at {self.now}"
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -84,8 +95,17 @@ def test_at_rest_nothing_with_rules_between_tasks_could_preempt(seed):
     nothing_with_rules_could_preempt(seed)
 
 
-def test_a_deep_backlog_costs_a_few_failed_preemptions_for_each_job(monkeypatch):
+def test_a_preemptor_acts_at_once_when_a_start_makes_a_queue_borrow():
+    queues = config(a=queue(guaranteed=4), b=queue(guaranteed=4), c=queue())
+    cluster = node("large", cpu=4), node("small0", cpu=3), node("small1", cpu=3)
+    running = job("old", cpu=4), job("brief", queue="c", cpu=1, duration=50)
+    world = World(queues, *cluster, *running, job("claim", at=1, queue="b", cpu=4), job("more", at=60, cpu=2))
+    assert world.until(1000).starts()["claim"] == 60
+
+
+@pytest.mark.parametrize(("seed", "kinds", "most"), [(2, (), 4), (4, ("volume",), 12), (4, ("host",), 10)])
+def test_a_deep_backlog_costs_a_few_failed_preemptions_for_each_job(monkeypatch, seed, kinds, most):
     outcomes = []
     monkeypatch.setattr(preempt, "try_preempt", lambda *args: outcomes.append(try_preempt(*args)) or outcomes[-1])
-    World(full_cluster(2, 600), checked=False).until()
-    assert 0 < len(list(filter(None, outcomes))) < 4 * 600
+    World(full_cluster(seed, 600, kinds), checked=False).until()
+    assert 0 < len(list(filter(None, outcomes))) < most * 600

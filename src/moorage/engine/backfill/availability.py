@@ -1,11 +1,10 @@
 """What has to end before one node can take a task."""
 
 from collections.abc import Iterable
-from math import inf
 
 from moorage.engine.constraints.conflicts import CLUSTER, NODE, Domain, conflict_scopes, domain_of
 from moorage.engine.constraints.filters import CountCheck, Filter
-from moorage.engine.state.jobs import Task, by_deadline
+from moorage.engine.state.jobs import Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_cache import Availability, NodeShare
 from moorage.engine.state.node_set import NodeSet
@@ -23,7 +22,7 @@ def availability(shape: Shape, node: Node, beside: NodeShare = NO_SHARE) -> Avai
 
 def is_available_before(shape: Shape, node: Node, latest: float) -> bool:
     """On most nodes nothing at all ends so soon, which is quicker to see."""
-    if not shape.fits(node.free) and min(map(by_deadline, node.tasks), default=inf) >= latest:
+    if (not node.tasks or node.tasks_by_deadline()[0].deadline >= latest) and not shape.fits(node.free):
         return False
     found = availability(shape, node)
     return found is not None and found[0] < latest

@@ -99,6 +99,8 @@ class NodeReservations:
             contested = list(self.by_node)
         if found is None:
             return None
+        has_rules = unit.shape.has_constraints or node_set.inter_task.barred
+        read = [*found.shares, *node_set.sharing_volumes(unit.shape)] if has_rules else found.shares
         return Reservation(
             unit.job.id,
             unit.shape,
@@ -108,7 +110,8 @@ class NodeReservations:
             found.constraints,
             change_seq=node_set.change_seq,
             version=node_set.spec_version,
-            node_caches=dict(zip(found.shares, map(Node.cached, found.shares), strict=True)),
+            node_caches={node: node.cache or node.cached() for node in read},
+            had_wide_rules=bool(has_rules) and node_set.has_wide_rules(unit.shape),
             contested_nodes=contested and list(filter(self.by_node.__contains__, contested)),
         )
 
@@ -125,11 +128,12 @@ class NodeReservations:
 
     def _is_unchanged(self, previous: Reservation) -> bool:
         node_set = self._partition.node_set
-        if previous.version != node_set.spec_version or previous.constraints:
-            return False
-        if node_set.inter_task.barred and node_set.inter_task.filter_for(None):
+        if previous.version != node_set.spec_version or previous.had_wide_rules:
             return False
         for node, cache in previous.node_caches.items():
-            if node.cache is not cache or not self._is_usable(node):
+            if node.cache is not cache or (node in previous.shares and not self._is_usable(node)):
                 return False
-        return True
+        shape = previous.shape
+        if shape.has_constraints and not all(map(previous.node_caches.__contains__, node_set.sharing_volumes(shape))):
+            return False
+        return not (node_set.inter_task.barred and node_set.has_wide_rules(shape))

@@ -128,12 +128,14 @@ class Reservations:
     def outlasts_the_round(self, reservation: QuotaReservation, leaf: QueueHeap) -> bool:
         """Whether the holder stays ahead of what it holds back in a leaf, for as long as the quota's classes stay.
 
-        Within one leaf the order changes only with its classes, unless it goes by users and the quota has several.
+        Within one leaf the order changes only with its classes and usage, and with time for users who have tasks there.
         """
-        quota, index = reservation.quota, self._index
-        if reservation.is_for_nodes or (reservation.holder.job.queue.order.ranks_users and not quota.user):
-            return False
+        quota, index, job = reservation.quota, self._index, reservation.holder.job
         is_leaf_max = quota is leaf.queue and not leaf.queue.children
+        if reservation.is_for_nodes:
+            return False
+        if job.queue.order.ranks_users and not quota.user:
+            return is_leaf_max and not job.queue.order.changes_with_time(job.user)
         return is_leaf_max or not except_for(index.by_quota[quota], index.order.in_leaf(leaf))
 
     def next_expiry(self) -> float:

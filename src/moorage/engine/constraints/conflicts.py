@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from moorage.engine.constraints.domain_counts import spread_query
 from moorage.engine.constraints.node_rules import NodeInfo
-from moorage.engine.constraints.ports_and_volumes import compete
+from moorage.engine.constraints.ports_and_volumes import cannot_share_a_node, compete
 from moorage.model.constraints import Constraints
 
 # A scope is a topology key or one of these, which no label can be named.
@@ -33,6 +33,15 @@ def conflict_scopes(task: Constraints, other: Constraints) -> Iterator[str]:
         shared = {volume.id for volume in task.volumes} & {volume.id for volume in other.volumes}
         volumes = (*task.volumes, *other.volumes)
         yield CLUSTER if any(each.exclusive == "cluster" and each.id in shared for each in volumes) else NODE
+
+
+def always_conflict(one: Constraints, other: Constraints, node: NodeInfo) -> bool:
+    """Whether the two cannot both be on the node, whatever else runs."""
+    for task, peer in (one, other), (other, one):
+        for peers in task.anti_affinity:
+            if peers.topology_key in node.labels and peers.include(peer.identity):
+                return True
+    return cannot_share_a_node(one, other)
 
 
 def domain_of(node: NodeInfo, scope: str) -> Domain:

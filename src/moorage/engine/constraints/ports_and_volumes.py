@@ -86,15 +86,24 @@ class PortsAndVolumesCheck(Struct):
         return self.ports_and_volumes.stamp(self.task)
 
 
+def cannot_share_a_node(one: Constraints, other: Constraints) -> bool:
+    """Because of a port or an exclusive volume."""
+    for mine in one.ports:
+        for theirs in other.ports:
+            is_same_port = mine.port == theirs.port and mine.protocol == theirs.protocol
+            if is_same_port and (mine.address == theirs.address or EVERY_ADDRESS in (mine.address, theirs.address)):
+                return True
+    return bool(one.volumes and other.volumes) and any(
+        mine.id == theirs.id and (mine.exclusive or theirs.exclusive)
+        for mine in one.volumes
+        for theirs in other.volumes
+    )
+
+
 def compete(one: Constraints, other: Constraints) -> bool:
     """Whether the two tasks may stand in each other's way over a port, a volume or an attach limit."""
-    return any(
-        (mine.port, mine.protocol) == (theirs.port, theirs.protocol)
-        and (mine.address == theirs.address or EVERY_ADDRESS in (mine.address, theirs.address))
-        for mine in one.ports
-        for theirs in other.ports
-    ) or any(
-        (mine.exclusive or theirs.exclusive) if mine.id == theirs.id else (mine.driver and mine.driver == theirs.driver)
+    return cannot_share_a_node(one, other) or any(
+        mine.driver and mine.driver == theirs.driver and mine.id != theirs.id
         for mine in one.volumes
         for theirs in other.volumes
     )

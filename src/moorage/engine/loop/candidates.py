@@ -114,6 +114,7 @@ class Candidates:
         self.behind_timeout = except_for(self.behind_timeout, slots)
         self._excluded_from.clear()
         self.holds.forget(slots)
+        self.preemptors.forget(slots)
 
     def retry_nodes(self, slots: Bitmap) -> None:
         """Forget what nodes have had against these classes."""
@@ -126,12 +127,11 @@ class Candidates:
             self.no_room = except_for(self.no_room, anywhere & self.kept_out)
             self.kept_out = except_for(self.kept_out, anywhere)
             self.barred = except_for(self.barred, anywhere)
+            self.preemptors.watch.classes = except_for(self.preemptors.watch.classes, anywhere)
         slots = anywhere | on_open_nodes
         self.no_node = except_for(self.no_node, slots)
         self.no_member_fits = except_for(self.no_member_fits, slots)
         self.feasibility.forget(slots)
-        if self.preemptors.has_obstacles():
-            self.preemptors.forget(slots)
 
     def open(self, nodes: Collection[Node]) -> None:
         """A round begins, and these may have gained capacity."""

@@ -90,6 +90,8 @@ def without_victims(
     index, failing = partition.pending.index, 0
     for need in failure.total_at_least:
         failing |= index.column(total_need).at_least(need)
+    if failure.volume:
+        failing |= index.rules[failure.volume]
     if failure.member_at_least is not None or failure.budgets is not None:
         alike = 0
         if failure.budgets is not None and not pending_class.shape.has_constraints:

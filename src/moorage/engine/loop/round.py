@@ -351,7 +351,7 @@ class Round:
             roomless |= places.short(unit.shape.same, NOTHING_RESERVED, self._index.may_preempt)
         failing = bit | failures.without_victims(partition, pending_class, failure, roomless)
         if failure.is_local:
-            candidates.preemptors.watch.add(failing, unit)
+            candidates.preemptors.watch.add(failing, unit, lacks_volume=failure.volume is not None)
         if failure.retry_queue:
             candidates.preemptors.exceed_guarantee(failing, failure.retry_queue)
         else:

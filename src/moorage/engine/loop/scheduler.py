@@ -143,6 +143,7 @@ class Scheduler:
         partition, ended = self._partition, self._round
         assert ended
         self._round = None
+        had_preemptors = self.candidates.preemptors.has_obstacles()  # A start may have helped one that `finish` frees.
         self._holds_back, has_reordered, self._alarm = ended.finish()
         if has_reordered:
             partition.dirty = True
@@ -150,6 +151,7 @@ class Scheduler:
             is_woken = bool(partition.pending.index.all) and self._wakeups.after_task_changes()
             if self._gang_timeouts.timed:
                 is_woken |= self._gang_timeouts.forget_departed()
+            is_woken |= had_preemptors and bool(partition.pending.index.may_preempt)
             if is_woken or partition.degraded_gangs or partition.with_alternatives:
                 partition.dirty = True
         for queue in partition.over_quota:

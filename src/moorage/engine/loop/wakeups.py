@@ -49,7 +49,6 @@ class Wakeups:
         is_woken = bool(index.watched) and candidates.holds.release_changed(partition.now)
         if index.may_preempt and partition.changed_types and candidates.preemptors.has_obstacles():
             candidates.preemptors.note_types(partition.changed_types)
-            is_woken = True
         partition.changed_types = 0
         if partition.node_set.inter_task.changes:
             is_woken |= self._after_rule_changes()

@@ -26,6 +26,7 @@ from moorage.engine.state.jobs import (
 )
 from moorage.engine.state.runs import amend_run, current_run
 from moorage.engine.state.timers import GateReview, Overdue
+from moorage.engine.vectors import ALL
 from moorage.model.decisions import EvictionCause, Finished, Hold, Nominate, Notice, Place, Preempt
 from moorage.model.reasons import JobState
 from moorage.model.runs import EndCause
@@ -176,7 +177,9 @@ def mark_terminating(partition: Partition, task: Task) -> None:
     partition.set_deadline(task, partition.now)
     # Its capacity counts as freed from now on, which may give its own queue a claim.
     partition.usage_changed[task.job] = None
-    partition.changed_types |= task.shape.types
+    partition.changed_types |= task.shape.types or ALL
+    if task.spec.constraints:
+        partition.node_set.inter_task.changes.note(task.spec.constraints, task.node, has_come=False)
     if task.gang:
         partition.changed_gangs[task.gang] = None
 

@@ -10,6 +10,7 @@ Column = Callable[[PendingClass], Vector]
 Keys = Callable[[PendingClass], Iterable[Hashable]]
 
 NO_LIMIT = 2**60
+RESTRICTED, MIXED = "restricted", "mixed"
 COUNTER_DIGITS = 10
 """Of the counters with which `loop/gang_capacity.py` counts each gang's places."""
 
@@ -49,6 +50,15 @@ def by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
     return ((pending_class.leaf, pending_class.is_critical, pending_class.shape.pool),)
 
 
+def by_restriction(pending_class: PendingClass) -> Iterable[Hashable]:
+    """Whether any rule can keep it off a node with room, and whether it has members of several kinds."""
+    shape = pending_class.shape
+    if len(shape.members) > 1:
+        return RESTRICTED, MIXED
+    member = next(iter(shape.members), shape)
+    return (RESTRICTED,) if member.filter or member.constraints else ()
+
+
 def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
     """The digits that are set in its counter at the start, and its required label."""
     shape = pending_class.shape
@@ -59,4 +69,4 @@ def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
 
 
 COLUMNS: tuple[Column, ...] = smallest_member, total_need, whole_seconds, priority_above_lowest
-GROUPINGS: tuple[Keys, ...] = by_shape, by_constraints, by_rights, by_gang_size
+GROUPINGS: tuple[Keys, ...] = by_shape, by_constraints, by_rights, by_restriction, by_gang_size

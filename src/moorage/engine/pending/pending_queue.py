@@ -191,6 +191,7 @@ class PendingQueue:
         """The leaf's order has lost or regained what it knew of its users."""
         if queue in self.heaps:
             self.index.order.reorder_users(self.heaps[queue])
+            self.index.note_change((queue,))
 
     def reconfigure(self, preemption: bool, changed_leaves: Iterable[Queue]) -> None:
         """Follow a reload. The jobs of the changed leaves must be refiled before anything is scheduled."""

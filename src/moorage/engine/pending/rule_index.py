@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from moorage.engine.bitmaps.slots import Bitmap, Grouping
 from moorage.engine.constraints.conflicts import CLUSTER, NODE
+from moorage.engine.constraints.node_rules import NodeInfo
 from moorage.engine.constraints.selector_index import SelectorIndex
 from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import Constraints, Peers
@@ -56,6 +57,24 @@ class RuleIndex(Grouping[Shape]):
             yield peers.topology_key, self[peers] | barred
         for key in _contested(task):
             yield CLUSTER if key[0] == "volume" else NODE, self[key]
+
+    def kept_off_by(self, task: Constraints, node: NodeInfo) -> Bitmap:
+        """Classes with a member that cannot run on the node while this task does. Some others cannot either."""
+        classes = 0
+        for peers in self._selectors.candidates(task.identity) if task.identity.labels else ():
+            if peers.topology_key in node.labels and peers.include(task.identity):
+                classes |= self["avoids", peers]
+        for port in task.ports:
+            classes |= self[port]
+        for volume in task.volumes:
+            classes |= self["volume", volume.id] if volume.exclusive else 0
+        return classes
+
+    def sharing_a_volume(self, task: Constraints) -> Bitmap:
+        classes = 0
+        for volume in task.volumes:
+            classes |= self["volume", volume.id]
+        return classes
 
     def _group_added(self, key: Hashable) -> None:
         if isinstance(key, Peers):

@@ -10,8 +10,20 @@ from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.preemption_rights import guarantee_queue_of
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import GUARD, LANE, WIDTH, Demand, Lanes, Types, Vector, at_least_zero, each_type, lanes_of
-from moorage.engine.victims.victim import Victim, VictimGroup
+from moorage.engine.vectors import (
+    ALL,
+    GUARD,
+    LANE,
+    WIDTH,
+    Demand,
+    Lanes,
+    Types,
+    Vector,
+    at_least_zero,
+    each_type,
+    lanes_of,
+)
+from moorage.engine.victims.victim import Victim, VictimGroup, without_followers
 from moorage.model.quantity import MEMORY, VCORE
 from moorage.model.topology import is_gpu
 
@@ -153,6 +165,12 @@ class Guards:
                 return refusing
             guarded = refused
         return None
+
+    def allows_one_more(self, allowed: Iterable[Victim], victim: Victim, short: Types) -> bool:
+        """Whether a victim that may go alone may go with a set that is allowed. Only those under its guards matter."""
+        highest = self.of(victim.group.queue)[-1:]
+        related = [each for each in allowed if highest and self.of(each.group.queue)[-1:] == highest]
+        return not (related and self.refusal_of_all(without_followers([*related, victim]), short, ALL))
 
     def count(self, victim: Victim, used: dict[Queue, Vector], plan: Plan, times: int) -> None:
         """Add the victim so many times to its guards' usage, which starts at that of the plan."""

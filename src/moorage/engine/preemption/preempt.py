@@ -10,6 +10,7 @@ from moorage.engine.partition.transitions import evict
 from moorage.engine.planning.commit import after_terminations
 from moorage.engine.planning.nominations import nominate
 from moorage.engine.planning.planner import plan_unit
+from moorage.engine.preemption.blockers import has_wide_rules, withheld_volume
 from moorage.engine.preemption.eligibility import Rights, is_limited, rights_of
 from moorage.engine.preemption.guarantees import Claim, claim_of, devices_among
 from moorage.engine.preemption.selection import Eviction
@@ -19,6 +20,7 @@ from moorage.engine.state.plan import Plan
 from moorage.engine.state.preemption_rights import has_priority_rights
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import ALL, Types, Vector, at_least_zero, each_type, lanes_of, larger_of, smaller_of
+from moorage.model.constraints import Volume
 
 MAX_BUDGETS = 16
 
@@ -40,9 +42,12 @@ class NoVictims(Struct, frozen=True):
     task_at_most: tuple[Vector, Types] | None = None
     """If set, `member_at_least` rules out only lone tasks, and only those with no more than this of these types."""
     is_local: bool = False
-    """Only a change to a node that could then hold a member can help, or more borrowing by a victim's queue."""
+    """Only a change to a node that could then hold a member can help, or more borrowing by a victim's queue, or a task
+    coming or going that one of the unit's own rules counts."""
     budgets: tuple[Vector, ...] | None = None
     """If set, a unit that fits no node as it is fails too, unless one of its members fits in one of these."""
+    volume: Volume | None = None
+    """If set, a task that may not be evicted has this exclusive volume, and every unit that needs it fails too."""
 
 
 def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
@@ -96,12 +101,20 @@ def _guarantee_used(claim: Claim, base: Plan) -> NoVictims:
 def _diagnose(rights: Rights) -> NoVictims:
     shape, is_task, partition = rights.unit.shape, isinstance(rights.unit, Task), rights.partition
     watched, any_priority = rights.watched | rights.prices.index.shielding_types, not rights.spares_by_priority
+    if rights.has_filter:
+        watched = ALL
+        if not rights.blocking_queues and (volume := withheld_volume(rights)):
+            return NoVictims(any_priority=any_priority, is_local=True, volume=volume)
     if could_hold_all(rights):
-        if rights.has_filter or rights.blocking_queues or not is_task:
-            return NoVictims(ALL if rights.has_filter else shape.types | watched)
-        is_local = not (rights.claim and rights.claim.exceeded)
+        is_local = not (rights.blocking_queues or (rights.claim and rights.claim.exceeded))
+        if rights.has_filter and has_wide_rules(rights):
+            # Only a gang evicts on nodes that it does not use, and the ends of others' rules are not followed.
+            is_barred = partition.node_set.inter_task.is_barred_by_others(shape.constraints)
+            return NoVictims(is_local=is_local and is_task and not is_barred)
+        if rights.blocking_queues or not is_task:
+            return NoVictims(shape.types | watched, is_local=is_local)
         # A kubelet may admit a larger task, and a victim keeps its devices' share only of what a small one lacks.
-        if devices_among(watched, partition.lanes) or any(node.machine for node in partition.node_set.by_name()):
+        if devices_among(rights.watched, partition.lanes) or any(node.machine for node in partition.node_set.by_name()):
             return NoVictims(shape.types | watched, is_local=is_local)
         return NoVictims(shape.types | watched, None, (), shape.need, any_priority, _still_uncovered(rights), is_local)
     # If one type alone is too scarce, nothing about the others matters.
@@ -151,5 +164,6 @@ def _combined(failures: list[NoVictims]) -> NoVictims:
             task_at_most=max(bounds, key=itemgetter(1), default=None),  # Only a guarantee's names any type.
             is_local=first.is_local and other.is_local,
             budgets=None if first.budgets is None or other.budgets is None else first.budgets + other.budgets,
+            volume=first.volume if first.volume == other.volume else None,
         )
     return first

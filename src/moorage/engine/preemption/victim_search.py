@@ -6,6 +6,7 @@ from itertools import islice
 from moorage.engine.planning.gang_search import depends_on_order, needs_search
 from moorage.engine.planning.planner import plan_unit, required_domains
 from moorage.engine.planning.topology import nodes_with_room
+from moorage.engine.preemption.blockers import has_wide_rules, most_copies_on, withheld_volume
 from moorage.engine.preemption.cheapest_nodes import by_cheapest_nodes, could_afford, offers_for_task
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest
@@ -14,7 +15,7 @@ from moorage.engine.state.jobs import Gang, Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import ALL, Demand, Types, Vector, at_least_zero, copies_in, each_type, lanes_of
-from moorage.engine.victims.victim import Victim, by_order, without_followers
+from moorage.engine.victims.victim import Victim, by_order
 
 FEW_VICTIMS = 11
 """With no more exposed victims than this, every set of them is tried."""
@@ -25,6 +26,8 @@ MAX_SETS_TRIED = 200
 def find_eviction(rights: Rights) -> Eviction | None:
     """A plan after which the whole unit fits. Reserved nodes are open to it, so it may need no victim."""
     unit = rights.unit
+    if rights.has_filter and withheld_volume(rights):
+        return None
     if isinstance(unit, Gang):
         if not could_hold_all(rights):
             return None
@@ -38,12 +41,13 @@ def find_eviction(rights: Rights) -> Eviction | None:
 
 
 def could_hold_all(rights: Rights, types: Types = ALL) -> bool:
-    """False if, in these types alone, some kind of member would lack room even without all the exposed victims."""
-    freeable = rights.prices.freeable(rights.exposed, rights.base)
-    return all(_could_hold(rights, shape, count, types, freeable) for shape, count in rights.shapes.items())
+    """False if, in these types alone, some kind of member would lack a place even without all the exposed victims."""
+    return all(_could_hold(rights, shape, count, types, evicting=True) for shape, count in rights.shapes.items())
 
 
-def _could_hold(rights: Rights, shape: Shape, count: int, types: Types, freeable: dict[Node, Vector]) -> bool:
+def _could_hold(rights: Rights, shape: Shape, count: int, types: Types, evicting: bool) -> bool:
+    """Without `evicting`, it goes only by what is free, and not by the rules between tasks."""
+    freeable = rights.prices.freeable(rights.exposed, rights.base) if evicting else {}
     demand = Demand(shape.need if types == ALL else shape.need & lanes_of(types))
     same, totals = rights.unit.shape.same, dict[str | None, int]()
     copies: dict[Vector, int] = {}
@@ -57,7 +61,8 @@ def _could_hold(rights: Rights, shape: Shape, count: int, types: Types, freeable
             if free not in copies:
                 copies[free] = copies_in(free, demand.need, count)
             domain = node.labels.get(same) if same else ""
-            totals[domain] = totals.get(domain, 0) + copies[free]
+            here = most_copies_on(rights, shape, node, copies[free]) if evicting and rights.has_filter else copies[free]
+            totals[domain] = totals.get(domain, 0) + here
             if totals[domain] >= count and domain is not None:
                 return True
     return False
@@ -137,12 +142,25 @@ class _SetSearch:
                 break
             if nodes is not None and not could_afford(self._rights, nodes, self._most_freed):
                 continue
-            selection = Selection(self._rights)
-            selection.plan.candidate_nodes = nodes
-            fit_test = FitTest(self._rights, selection.plan)
-            if eviction := self._extend(selection, fit_test, self._candidates(nodes), self._surely_short(nodes)):
-                return eviction
+            short, guards = self._surely_short(nodes), self._rights.guards
+            victims = [each for each in self._candidates(nodes) if not guards.refusal_of_all((each,), short, ALL)]
+            if victims and self._could_do(victims, nodes):
+                selection = self._selection_on(nodes)
+                if eviction := self._extend(selection, FitTest(self._rights, selection.plan), victims, short):
+                    return eviction
         return None
+
+    def _selection_on(self, nodes: list[Node] | None) -> Selection:
+        selection = Selection(self._rights)
+        selection.plan.candidate_nodes = nodes
+        return selection
+
+    def _could_do(self, victims: list[Victim], nodes: list[Node] | None) -> bool:
+        """False if there would be too little room even without all of them."""
+        selection = self._selection_on(nodes)
+        for victim in victims:
+            selection.take(victim)
+        return FitTest(self._rights, selection.plan).could_fit()
 
     def _areas(self) -> Iterator[list[Node] | None]:
         rights = self._rights
@@ -157,12 +175,27 @@ class _SetSearch:
 
     def _candidates(self, nodes: list[Node] | None) -> list[Victim]:
         rights = self._rights
-        if nodes is None or len(self._first) <= FEW_VICTIMS:
+        if len(self._first) <= FEW_VICTIMS:
+            return self._first
+        if isinstance(rights.unit, Gang) and not (rights.has_filter and has_wide_rules(rights)):
+            nodes = self._fit_for_a_member(nodes)
+        if nodes is None:
             return self._first
         found = {holding.victim for node in nodes for holding in rights.prices.holdings(node, rights.exposed)}
         for queue in rights.blocking_queues:
             found.update(islice(rights.victims(rights.quota_short, queue), FEW_VICTIMS))
         return sorted((victim for victim in found if not rights.is_own(victim)), key=by_order)[:MAX_SETS_TRIED]
+
+    def _fit_for_a_member(self, nodes: list[Node] | None) -> list[Node] | None:
+        """Those of the nodes on which victims can be of use, unless they are very many."""
+        rights = self._rights
+        freeable = rights.prices.freeable(rights.exposed, rights.base)
+        useful = (
+            node
+            for node in (freeable if nodes is None else filter(freeable.__contains__, nodes))
+            if any(shape.fits(freeable[node]) and node.penalty(shape) is not None for shape in rights.shapes)
+        )
+        return few if len(few := list(islice(useful, MAX_SETS_TRIED))) < MAX_SETS_TRIED else nodes
 
     def _surely_short(self, nodes: list[Node] | None) -> Types:
         rights = self._rights
@@ -170,8 +203,11 @@ class _SetSearch:
         for types in each_type(rights.unit.shape.types):
             if nodes is not None and isinstance(rights.unit, Task):
                 short |= rights.unit.shape.short(rights.base.free(nodes[0]))
-            elif not all(_could_hold(rights, shape, count, types, {}) for shape, count in rights.shapes.items()):
+            elif not all(_could_hold(rights, *kind, types, evicting=False) for kind in rights.shapes.items()):
                 short |= types
+        # A guarantee evicts only if a type that it names is short.
+        if (claim := rights.claim) and not claim.devices and claim.named.bit_count() == 1:
+            short |= claim.named if short or not rights.has_filter else 0
         return short
 
     def _extend(self, selection: Selection, fit_test: FitTest, rest: list[Victim], short: Types) -> Eviction | None:
@@ -179,16 +215,17 @@ class _SetSearch:
             self._budget -= 1
             if self._budget < 0:
                 break
+            if victim in selection.victims or not self._rights.guards.allows_one_more(selection.victims, victim, short):
+                continue
             added = selection.take(victim)
-            if added and not self._rights.guards.refusal_of_all(without_followers(selection.victims), short, ALL):
-                for each in added:
-                    fit_test.update(each)
-                if selection.fits_quota() and (placements := fit_test.find()):
-                    eviction = selection.copy().finish(placements)
-                else:
-                    eviction = self._extend(selection, fit_test, rest[position + 1 :], short)
-                if eviction:
-                    return eviction
+            for each in added:
+                fit_test.update(each)
+            if selection.fits_quota() and (placements := fit_test.find()):
+                eviction = selection.copy().finish(placements)
+            else:
+                eviction = self._extend(selection, fit_test, rest[position + 1 :], short)
+            if eviction:
+                return eviction
             selection.spare(added)
             for each in added:
                 fit_test.update(each)

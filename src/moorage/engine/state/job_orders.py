@@ -40,6 +40,10 @@ class JobOrder:
     def user_key(self, user: str, now: float) -> float:
         return 0.0
 
+    def changes_with_time(self, user: str) -> bool:
+        """Whether the `user_key` does, before the user is next charged."""
+        return False
+
     def class_key(self, user: str, need: Vector, time_limit: float, may_reserve: bool, now: float) -> float:
         """With the user "", the highest that it can be for any user."""
         return self.user_key(user, now)
@@ -105,6 +109,9 @@ class UserFair(JobOrder):
                 at, total = usage.updated, usage.past
             usage.key = now, log2(total) + at / self.half_life if total else -inf
         return usage.key[1]
+
+    def changes_with_time(self, user: str) -> bool:
+        return user in self.usage and bool(self.usage[user].present)
 
     def decayed(self, usage: Usage, now: float) -> float:
         if now == usage.updated:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS, PartitionPolicy
 from moorage.devices.usage import EMPTY_GRANT, Grant, Request
+from moorage.engine.constraints.filters import CountCheck
 from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.state.node import Foreign, Node, Size
 from moorage.engine.state.node_cache import BoundedCache
@@ -228,6 +229,26 @@ class NodeSet:
             }
             pool = self._pools.put(shape.pool, dict.fromkeys(sorted(nodes, key=attrgetter("id"))))
         return pool
+
+    def has_wide_rules(self, shape: Shape) -> bool:
+        """Whether a task on one node can decide if the shape may run on another, by anything but a volume."""
+        for member in shape.members or (shape,):
+            if (rules := member.constraints) and (rules.affinity or rules.spread):
+                return True
+            for check in excludes.checks if (excludes := self.inter_task.filter_for(rules)) else ():
+                if type(check) is CountCheck and len(self.domains(check.key)) < len(self.by_name()):
+                    return True
+        return False
+
+    def sharing_volumes(self, shape: Shape) -> list[Node]:
+        """The nodes on which one of the shape's volumes is in use."""
+        return [
+            self.nodes[node_id]
+            for member in shape.members or (shape,)
+            if member.constraints
+            for volume in member.constraints.volumes
+            for node_id in self.inter_task.nodes_using(volume.id)
+        ]
 
     def gpu_share(self, memory: int) -> Resources:
         """The share that gives this many bytes on every GPU large enough to give them: NVIDIA's, if there are any."""

@@ -43,6 +43,8 @@ class Reservation(Struct, eq=False):
     change_seq: int = 0
     version: int = 0
     node_caches: dict[Node, NodeCache] = {}
+    """Of its own nodes, and of those where its volumes were in use."""
+    had_wide_rules: bool = False
     contested_nodes: list[Node] = []
     """Nodes that offered an earlier start but were reserved for others."""
 
