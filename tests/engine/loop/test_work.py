@@ -64,13 +64,19 @@ def calls_for_each_start(traits, waiting):
 
 
 @pytest.mark.parametrize(
-    "traits", ["limits+priorities+maxima", "user-fair+user-limits", "responsive+few-users+limits", "pools+apart+ports"]
+    "traits",
+    [
+        *("limits+priorities+maxima", "user-fair+user-limits", "responsive+few-users+limits", "pools+apart+ports"),
+        *("job-limits", "evict-lower+apart"),
+    ],
 )
 def test_a_start_takes_about_as_much_work_with_thirty_times_the_backlog(traits):
     assert calls_for_each_start(traits, 10_000) < 2 * calls_for_each_start(traits, 300)
 
 
-@pytest.mark.parametrize("traits", ["queues+maxima+limits+priorities", "pools+limits+maxima"])
+@pytest.mark.parametrize(
+    "traits", ["queues+maxima+limits+priorities", "pools+limits+maxima", "user-fair+maxima+limits"]
+)
 def test_what_a_quota_holds_back_between_rounds_it_would_hold_back_in_each(traits, monkeypatch):
     events = list(map(event_from, mix(traits)(Random(5), 1)))
     remembered = simulate(events).decisions

@@ -8,7 +8,7 @@ from moorage.engine.planning.commit import after_terminations
 from moorage.engine.preemption.eligibility import rights_of
 from moorage.engine.preemption.guarantees import claim_of
 from moorage.engine.victims import node_prices
-from moorage.model.constraints import Constraints, Identity, Peers, Requirement
+from moorage.model.constraints import Constraints, Identity, Peers, Requirement, Volume
 from tests.engine.support.builders import config, gang, job, node, queue, tasks, update
 from tests.engine.support.harness import World
 
@@ -110,3 +110,10 @@ def test_a_task_that_has_moved_is_still_a_victim_when_its_new_node_is_indexed_be
     partition.node_prices.catch_up(most_nodes=1)
     holdings = partition.node_prices.catch_up().holdings
     assert {node.id: [victim.tasks[0].name for victim in holdings[node]] for node in holdings} == {"n000": ["old-0"]}
+
+
+def test_a_task_takes_its_volume_and_the_room_beside_it_although_another_node_has_room():
+    disk = Constraints(volumes=(Volume("disk", exclusive="cluster"),))
+    running = job("holder", cpu=1, constraints=disk, node="n000"), job("beside", cpu=7, node="n000")
+    world = evicted(cluster(2), *running, job("new", at=1, queue="b", cpu=8, constraints=disk))
+    assert world.where("new") == ["n000"]

@@ -34,14 +34,18 @@ def rules(generator, kinds):
     return {"constraints": Constraints(Identity(labels={"app": app}), **chosen), "selector": selector}
 
 
-def full_cluster(seed, jobs, kinds=()):
+def full_cluster(seed, jobs, kinds=(), evict_lower=False):
     """Four queues near their guarantees, with a backlog of unlike jobs."""
     generator = random.Random(seed)
     share = generator.choice([20, 24, 30])
     guarantee = generator.choice([share, share, {"cpu": share, "mem": 150}, {"gpu": 6}, {"cpu": share, "gpu": 6}])
     traits = generator.choice([{}, {}, {}, {"evict_lower": "enabled"}, {"max": {"cpu": 40}}])
+    above = generator.choice([{}, {}, {"max": {"cpu": 64}}])
+    if evict_lower:
+        traits, guarantee = traits | {"evict_lower": "enabled"}, generator.choice([guarantee, None])
+        above |= generator.choice([{}, {"evict_lower": "enabled"}])
     a, b, x, y = [queue(guaranteed=guarantee, delay="5s", offset=n * (seed % 7 == 0), **traits) for n in range(4)]
-    parent = queue(x=x, y=y, **generator.choice([{}, {}, {"max": {"cpu": 64}}]))
+    parent = queue(x=x, y=y, **above)
     nodes = (node(f"n{n}", cpu=16, mem=100, gpu=4, labels={"host": f"n{n}", "zone": f"z{n // 2}"}) for n in range(6))
     events = [config(a=a, b=b, p=parent), *nodes]
     priorities, has_gangs = generator.choice([1, 3, 1000]), generator.random() < 0.5
@@ -87,7 +91,8 @@ def test_at_rest_nothing_that_waits_could_preempt(seed):
 
 def nothing_with_rules_could_preempt(seed):
     kinds = random.Random(seed).sample(["port", "volume", "disk", "host", "zone", "near", "spread"], 1 + seed % 3)
-    assert Watched(full_cluster(seed, 40, kinds), checked=False, shutdown=seed % 5 % 3 * 4).until().starts()
+    events = full_cluster(seed, 40, kinds if seed % 4 else (), evict_lower=seed % 2 == 0)
+    assert Watched(events, checked=False, shutdown=seed % 5 % 3 * 4).until().starts()
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from moorage.model.constraints import Constraints, Identity, Peers, Requirement, Spread
-from moorage.model.decisions import Preempt
+from moorage.model.decisions import Nominate, Preempt
 from moorage.model.events import Configure
 from tests.engine.support.builders import config, finish, gang, job, machine, node, nodes, queue, tasks
 from tests.engine.support.harness import World
@@ -152,3 +152,10 @@ def test_a_gang_that_waits_for_a_victim_takes_a_freed_node_ahead_of_the_line():
     waiting = gang("new", at=10, queue="b", count=2, cpu=2), job("next", at=20, cpu=2, priority=9)
     world = World(queues, nodes(2, 2, 2), *running, *waiting, shutdown=100_000)
     assert world.apply(finish("old", 1, at=45), finish("kept", at=50)).starts()["new"] == 50
+
+
+def test_a_priority_that_outranks_nothing_gives_no_claim_to_room_that_victims_are_leaving():
+    events = config(a=queue(evict_lower="enabled", delay="1s")), node("n", cpu=4), job("old", cpu=4)
+    world = World(*events, job("urgent", at=1, cpu=1, priority=5), job("plain", at=1, cpu=1), shutdown=10).until()
+    assert [each.job for each in world.decided(Nominate)] == ["urgent"]
+    assert world.starts()["plain"] == 12

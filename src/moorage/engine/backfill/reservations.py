@@ -120,10 +120,14 @@ class Reservations:
         """A class that a reservation on a quota holds back, with those of the classes behind it that it does too."""
         assert held.slot is not None
         index, bit = self._index, 1 << held.slot
-        if reservation.returned is None or not (others := except_for(behind & index.by_quota[reservation.quota], bit)):
+        if not (others := except_for(behind & index.by_quota[reservation.quota], bit)):
             return bit
         others = except_for(others, index.maybe_ending_within(reservation.start - self._partition.now))
-        return bit | index.exceeding(others, reservation.spare(), reservation.types)
+        if reservation.returned is not None:
+            return bit | index.exceeding(others, reservation.spare(), reservation.types)
+        # The holder needs the last of `maxapplications`, which its own job's other classes would only share.
+        own = sum([1 << each.slot for each in reservation.holder.job.entries_by_class if each.slot is not None])
+        return bit | except_for(others & index.needs_slot, own)
 
     def outlasts_the_round(self, reservation: QuotaReservation, leaf: QueueHeap) -> bool:
         """Whether the holder stays ahead of what it holds back in a leaf, for as long as the quota's classes stay.

@@ -166,7 +166,7 @@ class Candidates:
 
     def roomless(self, reserved: ReservedNodes) -> Bitmap:
         """The classes that fit on no node, even with its reserved room."""
-        roomless = except_for(self.no_room, self.barred)
+        roomless = except_for(self.no_room, self.kept_out | self.barred)
         for node in *self.open_nodes, *reserved:
             roomless = except_for(roomless, self.fitting(node.free))
         return roomless

@@ -21,7 +21,7 @@ from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import Constraints
 
 if TYPE_CHECKING:
-    from moorage.engine.preemption.preempt import NoVictims
+    from moorage.engine.preemption.no_victims import NoVictims
 
 
 def tasks_without_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
@@ -92,17 +92,18 @@ def without_victims(
         failing |= index.column(total_need).at_least(need)
     if failure.volume:
         failing |= index.rules[failure.volume]
-    if failure.member_at_least is not None or failure.budgets is not None:
-        alike = 0
-        if failure.budgets is not None and not pending_class.shape.has_constraints:
-            alike = except_for(roomless, reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0))
-        if failure.member_at_least is not None:
-            alike |= index.column(smallest_member).at_least(failure.member_at_least)
+    if failure.budgets is not None:
+        failing |= except_for(roomless, reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0))
+    if failure.rooms:
+        plain = except_for(index.grouping(by_constraints)[frozenset([None])], index.gangs)
+        failing |= plain & reduce(or_, map(index.column(smallest_member).fitting, failure.rooms))
+    if failure.member_at_least is not None:
+        alike = index.column(smallest_member).at_least(failure.member_at_least)
         if failure.task_at_most:
             alike &= index.column(smallest_member).fitting_in(*failure.task_at_most)
             alike = except_for(alike, index.gangs)
         (constraints,) = by_constraints(pending_class)
-        failing |= alike & index.grouping(by_constraints)[constraints]
+        failing |= alike if failure.any_rules else alike & index.grouping(by_constraints)[constraints]
     if failing:
         (rights,) = by_rights(pending_class)
         failing &= index.grouping(by_rights)[rights]

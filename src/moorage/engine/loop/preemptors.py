@@ -3,18 +3,26 @@
 from collections.abc import Callable, Collection
 from functools import reduce
 from operator import or_
+from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.outranked import Outranked
 from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.partition.partition import Partition
+from moorage.engine.state.jobs import Unit
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import ALL, Demand, Types, Vector
+
+if TYPE_CHECKING:
+    from moorage.engine.preemption.no_victims import NoVictims
 
 
 class Preemptors:
     def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap]) -> None:
         self._partition = partition
         self.watch = VictimWatch(partition, fitting)
+        self._outranked = Outranked(partition)
+        """The other obstacles of these classes leave their priority out of account."""
         self._by_types: dict[Types, Bitmap] = {}
         """They found no victims, and try again when a task with one of these types comes or goes."""
         self._by_guarantee: dict[Queue, tuple[Bitmap, Demand]] = {}
@@ -26,13 +34,20 @@ class Preemptors:
     def has_obstacles(self) -> bool:
         return bool(self._by_types or self._by_guarantee or self.watch.classes)
 
-    def found_no_victims(self, classes: Bitmap, until: Types) -> None:
-        self._by_types[until], self._certain = self._by_types.get(until, 0) | classes, None
-
-    def exceed_guarantee(self, classes: Bitmap, queue: Queue) -> None:
-        self._review(queue)
-        known, _ = self._by_guarantee.get(queue) or (0, None)
-        self._by_guarantee[queue], self._certain = (classes | known, Demand(queue.used)), None
+    def rule_out(self, classes: Bitmap, unit: Unit, failure: "NoVictims") -> None:
+        """The classes would fail as the unit has."""
+        if failure.is_local:
+            self.watch.add(classes, unit, failure.lacks_volume, failure.is_outranked)
+        if failure.is_outranked:
+            self._outranked.add(classes, unit.job.queue)
+        if queue := failure.retry_queue:
+            self._review(queue)
+            known, _ = self._by_guarantee.get(queue) or (0, None)
+            self._by_guarantee[queue] = classes | known, Demand(queue.used)
+        else:
+            self._by_types[failure.retry_types] = self._by_types.get(failure.retry_types, 0) | classes
+        if self._certain is not None:
+            self._certain |= self._by_guarantee[queue][0] if queue else classes
 
     def ruled_out(self) -> Bitmap:
         """Without those that only the watch rules out, which takes longer to ask."""
@@ -58,6 +73,8 @@ class Preemptors:
 
     def note_types(self, types: Types) -> None:
         """Tasks with these types have come or gone."""
+        if self._outranked.by_scope and (released := self._outranked.released()):
+            self.forget(released)
         if types == ALL:
             self.watch.classes = 0
         if self._by_types:
@@ -71,6 +88,7 @@ class Preemptors:
 
     def forget(self, slots: Bitmap) -> None:
         self.watch.classes = except_for(self.watch.classes, slots)
+        self._outranked.forget(slots)
         self._by_types = {key: rest for key, failed in self._by_types.items() if (rest := except_for(failed, slots))}
         for queue, (failed, used) in list(self._by_guarantee.items()):
             if rest := except_for(failed, slots):

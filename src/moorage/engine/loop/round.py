@@ -350,10 +350,5 @@ class Round:
             places = candidates.gang_capacity.known(unit.shape, bit) or candidates.gang_capacity.find(unit.shape)
             roomless |= places.short(unit.shape.same, NOTHING_RESERVED, self._index.may_preempt)
         failing = bit | failures.without_victims(partition, pending_class, failure, roomless)
-        if failure.is_local:
-            candidates.preemptors.watch.add(failing, unit, lacks_volume=failure.volume is not None)
-        if failure.retry_queue:
-            candidates.preemptors.exceed_guarantee(failing, failure.retry_queue)
-        else:
-            candidates.preemptors.found_no_victims(failing, failure.retry_types)
+        candidates.preemptors.rule_out(failing, unit, failure)
         return False

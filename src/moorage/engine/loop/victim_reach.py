@@ -34,8 +34,12 @@ class VictimReach(Struct):
     classes: Bitmap
     has_offsets: bool
     """Whether any queue adjusts priorities, which then rule nothing out."""
-    is_guarded: bool = True
-    """Whether their queues' guarantees protect the victims from all of these classes."""
+    scope: Queue | None
+    """The victims are under this queue. With None there are none."""
+    margin: int = 0
+    """By how much a class must outrank a victim."""
+    is_guarded: bool = False
+    """Whether their queues' guarantees protect the victims."""
 
     def could_start_on(self, nodes: list[Node]) -> Bitmap:
         index, spec_version = self.partition.pending.index, self.partition.node_set.spec_version
@@ -95,7 +99,7 @@ class VictimReach(Struct):
                 is_last = self._is_under_guarantee(victim) and not (
                     victim.gang or queue.above_guarantee(self.base.used(queue) - holding.need)
                 )
-                steps.append((victim.priority, holding.need, queue if is_last else None))
+                steps.append((victim.priority + self.margin, holding.need, queue if is_last else None))
         room = self.base.free(node)
         yield LOWEST_PRIORITY, room
         # Of the victims that would each end their queue's borrowing, only one can go.
@@ -124,13 +128,15 @@ class VictimReach(Struct):
                     yield task.spec.constraints, holding.victim
 
     def _able_to_evict(self, victim: Victim) -> Bitmap:
-        return 0 if self._is_protected(victim) else self.of_priority_at_least(victim.priority)
+        return 0 if self._is_protected(victim) else self.of_priority_at_least(victim.priority + self.margin)
 
     def _is_under_guarantee(self, victim: Victim) -> bool:
         return self.is_guarded and bool(victim.demand.types & victim.group.queue.guarantee_mask)
 
     def _is_protected(self, victim: Victim) -> bool:
         queue = victim.group.queue
-        return victim.group.protection == NEVER_A_VICTIM or (
-            self._is_under_guarantee(victim) and not victim.demand.types & queue.above_guarantee(self.base.used(queue))
+        if victim.group.protection == NEVER_A_VICTIM or self.scope not in queue.path_to_root:
+            return True
+        return self._is_under_guarantee(victim) and not victim.demand.types & queue.above_guarantee(
+            self.base.used(queue)
         )

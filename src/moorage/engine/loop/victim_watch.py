@@ -4,7 +4,8 @@ Such a class needs a node on which more can be freed than before, or a queue tha
 that have no room, only what changes is asked, and the classes that it may help are forgotten when the round is over.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import after_terminations
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
-from moorage.engine.state.preemption_rights import has_priority_rights
+from moorage.engine.state.preemption_rights import adjusts_priorities, has_priority_rights, priority_scope_of
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import Vector, at_least_zero, lanes_of, smaller_of
 
@@ -29,10 +30,11 @@ class VictimWatch:
         self.classes: Bitmap = 0
         self._partition = partition
         self._fitting = fitting
-        self._unguarded: Bitmap = 0
-        """The classes that may evict in their own queue or whatever is guaranteed, so that every victim counts."""
+        self._with_guarantee: Bitmap = 0
+        self._by_scope: dict[tuple[Queue, int], Bitmap] = {}
+        """The classes with another right, by the queue under which they may evict and their margin of priority."""
         self._without_volume: Bitmap = 0
-        """The classes whose exclusive volume a task has that they may not evict. Room is of no use to them."""
+        """The classes that must evict the task with their exclusive volume. Room elsewhere is of no use to them."""
         self._used: dict[Queue, Vector] = {}
         """For each queue with a guarantee, its usage when the last round ended, or less if a class failed at less."""
         self._queues: dict[Queue, None] = {}
@@ -45,7 +47,7 @@ class VictimWatch:
         self._was_asked = False
         """In this round."""
 
-    def add(self, classes: Bitmap, unit: Unit, lacks_volume: bool) -> None:
+    def add(self, classes: Bitmap, unit: Unit, lacks_volume: bool, is_outranked: bool) -> None:
         """The classes have the same leaf and rights as the unit."""
         partition, base = self._partition, after_terminations(self._partition)
         self._catch_up()
@@ -53,17 +55,22 @@ class VictimWatch:
         if not self.classes:
             queues = partition.tree.by_path.values()
             self._used = {queue: base.used(queue) for queue in queues if queue.guarantee_mask}
-            self._has_offsets = any(map(_adjusts_priorities, queues))
-            self._queues, self._nodes, self._unguarded, self._helped = {}, 0, 0, 0
+            self._has_offsets = any(map(adjusts_priorities, queues))
+            self._queues, self._nodes, self._by_scope, self._helped = {}, 0, {}, 0
         for queue in self._queues.keys() & self._used.keys():
             self._used[queue] = smaller_of(self._used[queue], base.used(queue))
-        self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, unit.job.queue.path_to_root))
+        self._has_offsets = self._has_offsets or any(map(adjusts_priorities, unit.job.queue.path_to_root))
         self.classes |= classes
         self._without_volume = except_for(self._without_volume, classes) | (classes if lacks_volume else 0)
         if self._helped:
             self._helped = except_for(self._helped, classes)
-        if has_priority_rights(unit) or unit.shape.required_node:
-            self._unguarded |= classes
+        leaf, is_tied = unit.job.queue, bool(unit.shape.required_node)
+        has_guarantee = leaf.guaranteed_on_path & unit.shape.types and not is_tied
+        self._with_guarantee = except_for(self._with_guarantee, classes) | (classes if has_guarantee else 0)
+        if is_tied or has_priority_rights(unit):
+            scope = None if is_tied or unit.spec.critical else priority_scope_of(leaf)
+            key = scope or partition.tree.root, int(not is_tied)
+            self._by_scope[key] = except_for(self._by_scope.get(key, 0), classes) | (0 if is_outranked else classes)
 
     def note_usage(self, queues: Iterable[Queue]) -> None:
         for queue in queues:
@@ -105,13 +112,13 @@ class VictimWatch:
             self._nodes, self._helped = self._nodes | nodes, None
         for leaf in leaves:
             self.note_usage(leaf.path_to_root)
-            self._has_offsets = self._has_offsets or any(map(_adjusts_priorities, leaf.path_to_root))
+            self._has_offsets = self._has_offsets or any(map(adjusts_priorities, leaf.path_to_root))
 
     def _find_helped(self) -> Bitmap:
         base, helped, nodes = after_terminations(self._partition), 0, self._nodes
         if nodes < 0 or nodes.bit_count() > MAX_NODES_WATCHED:
             return -1
-        reach = VictimReach(self._partition, base, self._fitting, self.classes, self._has_offsets)
+        reach = VictimReach(self._partition, base, self._fitting, self.classes, self._has_offsets, scope=None)
         for queue in self._queues:
             used = base.used(queue)
             if queue.above_guarantee(used) and at_least_zero(used - self._used.get(queue, 0)) & lanes_of(
@@ -123,19 +130,24 @@ class VictimWatch:
                 else:
                     nodes |= lent
         changed = list(self._partition.victims.nodes_in(nodes))
-        if guarded := except_for(self.classes, self._unguarded):
-            helped |= self._helped_on(changed, replace(reach, classes=guarded))
-        if unguarded := self.classes & self._unguarded:
-            helped |= self._helped_on(changed, replace(reach, classes=unguarded, is_guarded=False))
+        for each in self._by_right(changed, reach):
+            helped |= self._helped_on(changed, each) if each.classes else 0
         return helped
+
+    def _by_right(self, nodes: list[Node], reach: VictimReach) -> Iterator[VictimReach]:
+        """A unit evicts by one right at a time. One with no victim on the nodes can still be helped by free room."""
+        partition, asked = self._partition, self.classes & self._with_guarantee
+        yield replace(reach, classes=asked, scope=partition.tree.root, is_guarded=True)
+        if self._by_scope:
+            leaves = {victim.group.queue for node in nodes for victim in partition.victims.holdings.get(node, ())}
+            for scope, margin in product({queue for leaf in leaves for queue in leaf.path_to_root}, (0, 1)):
+                if classes := self.classes & self._by_scope.get((scope, margin), 0):
+                    asked |= classes
+                    yield replace(reach, classes=classes, scope=scope, margin=margin)
+        yield replace(reach, classes=self.classes ^ asked)
 
     def _helped_on(self, nodes: list[Node], reach: VictimReach) -> Bitmap:
         if not (without_volume := reach.classes & self._without_volume):
             return reach.could_start_on(nodes)
         others = replace(reach, classes=reach.classes ^ without_volume)
         return reach.could_take_a_volume(nodes, without_volume) | (others.classes and others.could_start_on(nodes))
-
-
-def _adjusts_priorities(queue: Queue) -> bool:
-    properties = queue.policy.properties
-    return properties.priority_fence or properties.priority_offset != 0

@@ -174,6 +174,7 @@ def mark_terminating(partition: Partition, task: Task) -> None:
         partition.timers.add(due, Overdue(task, task.attempt))
     task.move_to(TERMINATING)
     partition.terminating[task] = partition.victims.changed[task.node] = None
+    partition.victims.note_priority(task.job.queue, task.spec.priority)
     partition.set_deadline(task, partition.now)
     # Its capacity counts as freed from now on, which may give its own queue a claim.
     partition.usage_changed[task.job] = None

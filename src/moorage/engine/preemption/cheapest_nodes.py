@@ -7,6 +7,7 @@ from itertools import islice
 from moorage.engine.placement.member_room import MemberRoom
 from moorage.engine.planning.planner import members_by_shape, required_domains
 from moorage.engine.planning.topology import DomainRoom, by_domain, levels_of, nodes_with_room
+from moorage.engine.preemption.blockers import node_of_volume
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.selection import Eviction, Selection, is_in_the_way, short_on
 from moorage.engine.state.jobs import Gang, Task
@@ -28,6 +29,8 @@ _UNPRICED: Cost = (-1, 0, 0)
 
 def by_cheapest_nodes(rights: Rights, most_freed: Vector) -> Eviction | None:
     unit, node_set = rights.unit, rights.partition.node_set
+    if rights.has_filter and (only := node_of_volume(rights)):
+        return _Placer(rights, most_freed, [only]).run()
     if isinstance(unit, Task):
         return _Placer(rights, most_freed, node_set.candidates(unit.shape) if unit.shape.required_node else None).run()
     labels = levels_of(unit) or ((unit.shape.tied_by,) if unit.shape.tied_by else ())

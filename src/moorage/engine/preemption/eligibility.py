@@ -51,6 +51,8 @@ class Rights:
         self.exposed: Exposed = {}
         self.spares_by_priority = False
         """Whether a unit of higher priority would have more victims."""
+        self.outranks_any = False
+        """Whether any task has a priority that it could evict, guarantees and types aside."""
         self._groups = self.prices.catch_up().groups
         self._expose()
 
@@ -140,6 +142,8 @@ class Rights:
     def _expose_queue(self, queue: Queue, highest: float, guards: _Standings) -> None:
         for group in self._groups[queue].values():
             types = group.types
+            if highest >= group.priorities[0] and group.protection != NEVER_A_VICTIM:
+                self.outranks_any = True
             for named, above in guards:
                 if types & named and not types & above:
                     break
@@ -174,4 +178,11 @@ def rights_of(partition: Partition, unit: Unit, base: Plan, claim: Claim | None)
     if claim and not claim.blocking:
         yield Rights(partition, unit, base, "guarantee", claim, Guards(leaf, base))
     if has_priority_rights(unit):
-        yield Rights(partition, unit, base, "priority", None, Guards(leaf, base))
+        rights = Rights(partition, unit, base, "priority", None, Guards(leaf, base))
+        if rights.outranks_any or unit.spec.critical or _outranks_a_terminating_task(partition, unit):
+            yield rights
+
+
+def _outranks_a_terminating_task(partition: Partition, unit: Unit) -> bool:
+    scope, priority = priority_scope_of(unit.job.queue), unit.spec.priority
+    return any(task.spec.priority < priority and scope in task.job.queue.path_to_root for task in partition.terminating)

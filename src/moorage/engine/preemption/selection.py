@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from moorage.engine.constraints.inter_task import InterTaskState
 from moorage.engine.planning.gang_search import depends_on_order
+from moorage.engine.preemption.blockers import node_of_volume
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest, Placements
 from moorage.engine.state.jobs import Gang
@@ -58,8 +59,8 @@ class Selection:
 
     def finish(self, placements: Placements) -> Eviction | None:
         """The unit fits at `placements`, which are not assigned on the plan. None if no allowed plan comes of it."""
-        self.plan.candidate_nodes = None
         rights, fitted_quota = self.rights, self.fits_quota()
+        self.plan.candidate_nodes = [only] if rights.has_filter and (only := node_of_volume(rights)) else None
         if not (fitted_quota or self._relieve_quota(placements)):
             return None
         if depends_on_order(rights.shapes) and (len(placements) > 1 or not fitted_quota):

@@ -6,7 +6,7 @@ from itertools import islice
 from moorage.engine.planning.gang_search import depends_on_order, needs_search
 from moorage.engine.planning.planner import plan_unit, required_domains
 from moorage.engine.planning.topology import nodes_with_room
-from moorage.engine.preemption.blockers import has_wide_rules, most_copies_on, withheld_volume
+from moorage.engine.preemption.blockers import has_wide_rules, most_copies_on, node_of_volume, withheld_volume
 from moorage.engine.preemption.cheapest_nodes import by_cheapest_nodes, could_afford, offers_for_task
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.fit_test import FitTest
@@ -40,14 +40,15 @@ def find_eviction(rights: Rights) -> Eviction | None:
     return eviction
 
 
-def could_hold_all(rights: Rights, types: Types = ALL) -> bool:
+def could_hold_all(rights: Rights, types: Types = ALL, with_rules: bool = True) -> bool:
     """False if, in these types alone, some kind of member would lack a place even without all the exposed victims."""
-    return all(_could_hold(rights, shape, count, types, evicting=True) for shape, count in rights.shapes.items())
+    freeable, with_rules = rights.prices.freeable(rights.exposed, rights.base), with_rules and rights.has_filter
+    return all(_could_hold(rights, *kind, types, freeable, with_rules) for kind in rights.shapes.items())
 
 
-def _could_hold(rights: Rights, shape: Shape, count: int, types: Types, evicting: bool) -> bool:
-    """Without `evicting`, it goes only by what is free, and not by the rules between tasks."""
-    freeable = rights.prices.freeable(rights.exposed, rights.base) if evicting else {}
+def _could_hold(
+    rights: Rights, shape: Shape, count: int, types: Types, freeable: dict[Node, Vector], with_rules: bool
+) -> bool:
     demand = Demand(shape.need if types == ALL else shape.need & lanes_of(types))
     same, totals = rights.unit.shape.same, dict[str | None, int]()
     copies: dict[Vector, int] = {}
@@ -61,7 +62,7 @@ def _could_hold(rights: Rights, shape: Shape, count: int, types: Types, evicting
             if free not in copies:
                 copies[free] = copies_in(free, demand.need, count)
             domain = node.labels.get(same) if same else ""
-            here = most_copies_on(rights, shape, node, copies[free]) if evicting and rights.has_filter else copies[free]
+            here = most_copies_on(rights, shape, node, copies[free]) if with_rules else copies[free]
             totals[domain] = totals.get(domain, 0) + here
             if totals[domain] >= count and domain is not None:
                 return True
@@ -167,6 +168,9 @@ class _SetSearch:
         if isinstance(rights.unit, Gang):
             yield from required_domains(rights.unit, rights.partition.node_set)
             return
+        if rights.has_filter and (only := node_of_volume(rights)):
+            yield [only]
+            return
         shape = rights.unit.shape
         nodes = [node for _, _, node in offers_for_task(rights, self._most_freed)]
         if rights.quota_short:
@@ -203,7 +207,7 @@ class _SetSearch:
         for types in each_type(rights.unit.shape.types):
             if nodes is not None and isinstance(rights.unit, Task):
                 short |= rights.unit.shape.short(rights.base.free(nodes[0]))
-            elif not all(_could_hold(rights, *kind, types, evicting=False) for kind in rights.shapes.items()):
+            elif not all(_could_hold(rights, *kind, types, {}, with_rules=False) for kind in rights.shapes.items()):
                 short |= types
         # A guarantee evicts only if a type that it names is short.
         if (claim := rights.claim) and not claim.devices and claim.named.bit_count() == 1:

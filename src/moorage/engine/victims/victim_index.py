@@ -19,6 +19,8 @@ from moorage.engine.victims.victim import (
     protection_of,
 )
 
+MAX_GONE_LEAVES = 1024
+
 
 class VictimIndex:
     def __init__(self, node_set: NodeSet) -> None:
@@ -33,6 +35,7 @@ class VictimIndex:
         """The resource types of gang members whose end could leave the rest of their gang less protected."""
         self.changed_leaves: dict[Queue, None] = {}
         """The leaves in which `catch_up` has seen a task come or go."""
+        self._lowered: dict[Queue, int] = {}
         self._node_set = node_set
         self._change_seq = -1
         self._victims: dict[Task | Gang, Victim] = {}
@@ -44,6 +47,17 @@ class VictimIndex:
         if victim := self._victims.get(gang):
             self.changed.update(dict.fromkeys(victim.holdings))
             self._remove(victim)
+
+    def note_priority(self, leaf: Queue, priority: int) -> None:
+        """The leaf may have had no task of so low a priority."""
+        self._lowered[leaf] = min(priority, self._lowered.get(leaf, priority))
+        if len(self._lowered) > 2 * len(self.groups) + MAX_GONE_LEAVES:
+            self._lowered = {each: lowest for each, lowest in self._lowered.items() if each.jobs}
+
+    def take_lowered(self) -> dict[Queue, int]:
+        """The leaves whose lowest priority may have fallen since the last call, and to what."""
+        lowered, self._lowered = self._lowered, {}
+        return lowered
 
     def is_behind(self) -> bool:
         return bool(self.changed) or self._change_seq != self._node_set.change_seq
@@ -156,6 +170,8 @@ class VictimIndex:
         if priority not in group.victims:
             group.victims[priority], group.nodes[priority] = {}, 0
             insort(group.priorities, priority)
+            if priority == group.priorities[0]:
+                self.note_priority(group.queue, priority)
         group.victims[priority][victim] = None
         adjust(group.sizes, demand.need, 1)
         if group.ordered is not None:
