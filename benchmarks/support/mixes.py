@@ -11,6 +11,7 @@ TRAITS = {
     "limits": "every job has its own time limit",
     "priorities": "every job has its own priority",
     "maxima": "the queues' maxima add up to about the cluster",
+    "parent-maxima": "the queues' parents have maxima, which add up to four fifths of the cluster",
     "user-limits": "a limit on every user",
     "guarantees": "the queues have guarantees, and half of them come late",
     "pools": "four jobs in five select one of ten pools",
@@ -57,12 +58,12 @@ def mix(name):
 
 
 def _queues(traits):
-    count = 200 if "queues" in traits else 5
+    count, shared = 200 if "queues" in traits else 5, NODES * 64 * (4 if "parent-maxima" in traits else 5) // 5
     order = min(traits & {"user-fair", "responsive", "fair"}, default="fifo")
     leaf = {"properties": {"application.sort.policy": order}}
     leaf["resources"] = {"max": {"vcore": NODES * 64 // count + 16}} if "maxima" in traits else {}
     if "guarantees" in traits:
-        leaf["resources"] |= {"guaranteed": {"vcore": NODES * 64 // count}}
+        leaf["resources"] |= {"guaranteed": {"vcore": shared // count}}
     if "job-limits" in traits:
         leaf["maxapplications"] = 4 * NODES // count
     if "evict-lower" in traits:
@@ -70,11 +71,14 @@ def _queues(traits):
     if "user-limits" in traits:
         limit = min(400 if "few-users" in traits else 64, leaf["resources"].get("max", {"vcore": 400})["vcore"])
         leaf["limits"] = [{"limit": "each", "users": ["*"], "maxresources": {"vcore": limit}}]
-    if count == 5:
+    if count == 5 and "parent-maxima" not in traits:
         return [{"name": f"q{q}", **leaf} for q in range(5)], [f"root.q{q}" for q in range(5)]
-    teams = [{"name": f"q{q}", **leaf} for q in range(20)]
-    paths = [f"root.o{o}.q{q}" for o in range(10) for q in range(20)]
-    return [{"name": f"o{o}", "queues": teams} for o in range(10)], paths
+    parents = 10 if "queues" in traits else 1
+    parent = {"queues": [{"name": f"q{q}", **leaf} for q in range(count // parents)]}
+    if "parent-maxima" in traits:
+        parent["resources"] = {"max": {"vcore": shared // parents}}
+    paths = [f"root.o{o}.q{q}" for o in range(parents) for q in range(count // parents)]
+    return [{"name": f"o{o}", **parent} for o in range(parents)], paths
 
 
 def _job(traits, rng, i, leaves, scale):

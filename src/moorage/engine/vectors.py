@@ -150,6 +150,17 @@ def smaller_of(first: Vector, second: Vector) -> Vector:
     return first - at_least_zero(first - second)
 
 
+def largest_of(rooms: Iterable[Vector], most: int) -> list[Vector] | None:
+    """Those that no other equals or exceeds in every type. None if they are more than `most`."""
+    largest: list[Vector] = []
+    for room in sorted(set(map(at_least_zero, set(rooms))), reverse=True):
+        if not any(map(Demand(room).fits, largest)):
+            largest.insert(0, room)
+            if len(largest) > most:
+                return None
+    return largest
+
+
 def one_of_each(need: Vector) -> Vector:
     """The least amount of each type that is in `need`."""
     return join(map(bool, split(need)))

@@ -41,6 +41,8 @@ def full_cluster(seed, jobs, kinds=(), evict_lower=False):
     guarantee = generator.choice([share, share, {"cpu": share, "mem": 150}, {"gpu": 6}, {"cpu": share, "gpu": 6}])
     traits = generator.choice([{}, {}, {}, {"evict_lower": "enabled"}, {"max": {"cpu": 40}}])
     above = generator.choice([{}, {}, {"max": {"cpu": 64}}])
+    if above and kinds and share == 20:
+        above = {"max": {"cpu": 44, "mem": 300}}
     if evict_lower:
         traits, guarantee = traits | {"evict_lower": "enabled"}, generator.choice([guarantee, None])
         above |= generator.choice([{}, {"evict_lower": "enabled"}])

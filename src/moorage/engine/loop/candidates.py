@@ -1,7 +1,9 @@
 """Which indexed classes need a visit. A class is ruled out by what has stopped it, until that changes."""
 
 from collections.abc import Collection
+from functools import reduce
 from math import inf
+from operator import or_
 
 from moorage.engine.backfill.feasibility import Feasibility
 from moorage.engine.bitmaps.slots import Bitmap, except_for
@@ -13,11 +15,13 @@ from moorage.engine.pending.class_traits import smallest_member
 from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.node import Node
 from moorage.engine.state.reservation import NOTHING_RESERVED, Reservation, ReservedNodes
-from moorage.engine.vectors import Vector
+from moorage.engine.vectors import Vector, largest_of
 
 MAX_OPEN_NODES = 24
 """Past so many, trying classes again costs less than asking each node after each start."""
 MAX_NODES_ASKED = 200
+MAX_NODES_LISTED = 1000
+MAX_ROOMS = 16
 
 
 class Candidates:
@@ -53,6 +57,9 @@ class Candidates:
         """For this round, with what was free and reserved on each open node."""
         self._excluded_from: dict[Node, Bitmap] = {}
         """For this round, the classes that an inter-task rule keeps off each open node."""
+
+        self._largest_rooms: tuple[object, list[Vector] | None] = None, None
+        """What is free on the emptiest nodes, with the state in which it was."""
 
         self.startable: Bitmap = 0
         """The latest candidates that may start without preempting."""
@@ -169,7 +176,17 @@ class Candidates:
         roomless = except_for(self.no_room, self.kept_out | self.barred)
         for node in *self.open_nodes, *reserved:
             roomless = except_for(roomless, self.fitting(node.free))
+        # A class that a rule or a quota has stopped has not shown whether any node has room for it.
+        if untested := (self.kept_out | self.no_node | self.refusals.all) & self._index.may_preempt:
+            roomless |= except_for(untested, self._fitting_some_node())
         return roomless
+
+    def _fitting_some_node(self) -> Bitmap:
+        partition, nodes = self._partition, self._partition.node_set.by_name()
+        if (state := (partition.allocations, partition.node_set.change_seq)) != self._largest_rooms[0]:
+            rooms = largest_of([node.free for node in nodes], MAX_ROOMS) if len(nodes) <= MAX_NODES_LISTED else None
+            self._largest_rooms = state, rooms
+        return -1 if (rooms := self._largest_rooms[1]) is None else reduce(or_, map(self.fitting, rooms), 0)
 
     def _startable_on(self, node: Node, reserved: ReservedNodes) -> Bitmap:
         known, reservation = self._startable_by_node.get(node), reserved.get(node)

@@ -104,6 +104,8 @@ def without_victims(
             alike = except_for(alike, index.gangs)
         (constraints,) = by_constraints(pending_class)
         failing |= alike if failure.any_rules else alike & index.grouping(by_constraints)[constraints]
+    for needs in failure.only_among if failing else ():
+        failing &= reduce(or_, map(index.column(total_need).at_least, needs))
     if failing:
         (rights,) = by_rights(pending_class)
         failing &= index.grouping(by_rights)[rights]

@@ -23,6 +23,8 @@ class Preemptors:
         self.watch = VictimWatch(partition, fitting)
         self._outranked = Outranked(partition)
         """The other obstacles of these classes leave their priority out of account."""
+        self._until_change: dict[Queue, tuple[Bitmap, Vector]] = {}
+        """Their other obstacles hold only until a task under the queue ends, or it no longer uses this much."""
         self._by_types: dict[Types, Bitmap] = {}
         """They found no victims, and try again when a task with one of these types comes or goes."""
         self._by_guarantee: dict[Queue, tuple[Bitmap, Demand]] = {}
@@ -40,7 +42,10 @@ class Preemptors:
             self.watch.add(classes, unit, failure.lacks_volume, failure.is_outranked)
         if failure.is_outranked:
             self._outranked.add(classes, unit.job.queue)
-        if queue := failure.retry_queue:
+        for each in failure.retry_queues:
+            known, used = self._until_change.get(each) or (0, each.used)
+            self._until_change[each] = classes | known, used
+        if queue := failure.spent_guarantee:
             self._review(queue)
             known, _ = self._by_guarantee.get(queue) or (0, None)
             self._by_guarantee[queue] = classes | known, Demand(queue.used)
@@ -66,6 +71,8 @@ class Preemptors:
 
     def note_usage(self, queues: Collection[Queue]) -> None:
         """These queues have used less. Often a start makes up for that before any preemptor's turn comes."""
+        if self._until_change:
+            self._release(self._until_change.keys() & queues)
         if concerned := self._by_guarantee.keys() & queues:
             self._may_use_less, self._certain = self._may_use_less | concerned, None
         if self.watch.classes:
@@ -75,6 +82,8 @@ class Preemptors:
         """Tasks with these types have come or gone."""
         if self._outranked.by_scope and (released := self._outranked.released()):
             self.forget(released)
+        if self._until_change:
+            self._release([queue for queue, (_, used) in self._until_change.items() if queue.used != used])
         if types == ALL:
             self.watch.classes = 0
         if self._by_types:
@@ -89,6 +98,9 @@ class Preemptors:
     def forget(self, slots: Bitmap) -> None:
         self.watch.classes = except_for(self.watch.classes, slots)
         self._outranked.forget(slots)
+        self._until_change = {
+            queue: (rest, used) for queue, (own, used) in self._until_change.items() if (rest := except_for(own, slots))
+        }
         self._by_types = {key: rest for key, failed in self._by_types.items() if (rest := except_for(failed, slots))}
         for queue, (failed, used) in list(self._by_guarantee.items()):
             if rest := except_for(failed, slots):
@@ -97,6 +109,10 @@ class Preemptors:
                 del self._by_guarantee[queue]
                 self._may_use_less.discard(queue)
         self._certain = None
+
+    def _release(self, queues: Collection[Queue]) -> None:
+        if queues:
+            self.forget(reduce(or_, [self._until_change.pop(queue)[0] for queue in queues]))
 
     def _review(self, queue: Queue) -> None:
         if queue in self._may_use_less:

@@ -86,6 +86,7 @@ def start_nominated(partition: Partition) -> None:
         if _can_start(present, tasks):
             begin_unit(partition, unit, partition.nominations.pop(unit))
             partition.victims.changed.update({task.node: None for task in tasks if task.node})
+            partition.usage_changed[unit.job] = None  # Its queue has more possible victims.
         elif partition.terminating:
             present.unevict(tasks)
         else:

@@ -6,57 +6,80 @@ from itertools import chain, islice
 from operator import itemgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from moorage.engine.preemption.blockers import has_wide_rules, node_of_volume, withheld_volume
 from moorage.engine.preemption.eligibility import Rights
 from moorage.engine.preemption.guarantees import Claim, devices_among
-from moorage.engine.preemption.victim_search import could_hold_all
+from moorage.engine.preemption.victim_search import could_hold_all, unrelieved_maximum
 from moorage.engine.state.jobs import Task
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import ALL, Types, Vector, at_least_zero, each_type, lanes_of, larger_of, smaller_of
+from moorage.engine.vectors import (
+    ALL,
+    Types,
+    Vector,
+    at_least_zero,
+    each_type,
+    lanes_of,
+    larger_of,
+    largest_of,
+    smaller_of,
+)
 from moorage.model.constraints import Volume
 
 MAX_BUDGETS = 16
 
 
-class NoVictims(Struct, frozen=True):
+AnyOf = tuple[Vector, ...]
+"""It stands for the units whose total need is at least one of these."""
+
+
+class NoVictims(Struct, frozen=True, kw_only=True):
+    # When to try again. A change of a node or of the configuration is always worth that.
     retry_types: Types = ALL
-    """Retry after a task that holds one of these types is allocated, is released or starts terminating. `ALL` also
-    covers tasks that hold nothing. A change of a node or of the configuration is always worth a retry."""
-    retry_queue: Queue | None = None
-    """If set, this queue's guarantee is used up, and the retry waits for its usage to fall instead."""
-    total_at_least: tuple[Vector, ...] = ()
-    """Units of the same leaf, `critical`, types and filter fail too if they need at least one of these."""
-    member_at_least: Vector | None = None
-    """So do those with the same inter-task constraints whose members all need at least this."""
-    any_priority: bool = False
-    """If false, only units of no higher priority are ruled out."""
-    task_at_most: tuple[Vector, Types] | None = None
-    """If set, `member_at_least` rules out only lone tasks, and only those with no more than this of these types."""
+    """After a task with one of these comes, goes or starts terminating. `ALL` also covers tasks that hold nothing."""
+    spent_guarantee: Queue | None = None
+    """If set, only once this queue uses less."""
     is_local: bool = False
-    """Only a change to a node that could then hold a member can help, or more borrowing by a victim's queue, or a task
-    coming or going that one of the unit's own rules counts."""
-    budgets: tuple[Vector, ...] | None = None
-    """If set, a unit that fits no node as it is fails too, unless one of its members fits in one of these."""
-    volume: Volume | None = None
-    """If set, a task that may not be evicted has this exclusive volume, and every unit that needs it fails too."""
-    rooms: tuple[Vector, ...] = ()
-    """Lone tasks without inter-task constraints fail too if they fit in one of these: they need no victim."""
+    """If true, only after a change to a node that could then hold a member, more borrowing by a victim's queue, or the
+    start or end of a task that one of the unit's own rules counts."""
     lacks_volume: bool = False
-    """Only a change to the task that has the unit's exclusive volume, or to that task's node or queue, can help."""
-    any_rules: bool = False
-    """If true, `member_at_least` also rules out units with other inter-task constraints."""
+    """If true, the only such node is that of the task with the unit's exclusive volume."""
+    retry_queues: tuple[Queue, ...] = ()
+    """Whatever the above say, after a task under one of these comes, goes or starts terminating."""
     is_outranked: bool = False
-    """No task has a priority that the unit could evict. All else here holds only until one does."""
+    """No task has a priority that the unit could evict. Whatever the above say, once one does."""
+
+    # Which other units of the same leaf, `critical` and pool fail too.
+    total_at_least: AnyOf = ()
+    member_at_least: Vector | None = None
+    """Those with the same inter-task constraints whose members all need at least this."""
+    any_rules: bool = False
+    """If true, `member_at_least` also holds with other constraints."""
+    task_at_most: tuple[Vector, Types] | None = None
+    """If set, `member_at_least` holds only for lone tasks, and only those with no more than this of these types."""
+    budgets: list[Vector] | None = None
+    """Those that fit no node as it is, and of which no member fits in one of these."""
+    rooms: tuple[Vector, ...] = ()
+    """Lone tasks without inter-task constraints that fit in one of these, and so need no victim."""
+    volume: Volume | None = None
+    """Those that need this exclusive volume, which a task has that they may not evict."""
+    only_among: tuple[AnyOf, ...] = ()
+    """None that is not in each of these sets."""
+    any_priority: bool = False
+    """If false, none of higher priority."""
 
 
 def guarantee_used(claim: Claim, base: Plan) -> NoVictims:
-    left = at_least_zero(claim.queue.guarantee - base.used(claim.queue))
-    lanes = map(lanes_of, each_type(claim.devices or claim.named))
-    too_much = tuple([(left & lane) + (lane & -lane) for lane in lanes])
-    return NoVictims(claim.named, claim.queue, too_much, any_priority=True)
+    too_much = _more_than(claim.queue.guarantee - base.used(claim.queue), claim.devices or claim.named)
+    return NoVictims(spent_guarantee=claim.queue, total_at_least=too_much, any_priority=True)
+
+
+def _more_than(left: Vector, types: Types) -> AnyOf:
+    """For each type, the least amount that does not fit."""
+    return tuple([(at_least_zero(left) & lane) + (lane & -lane) for lane in map(lanes_of, each_type(types))])
 
 
 def needs_no_victim(rights: Rights, nodes: Iterable[Node]) -> NoVictims:
@@ -75,40 +98,55 @@ def needs_no_victim(rights: Rights, nodes: Iterable[Node]) -> NoVictims:
 
 
 def diagnose(rights: Rights) -> NoVictims:
-    shape, is_task, partition = rights.unit.shape, isinstance(rights.unit, Task), rights.partition
-    watched, any_priority = rights.watched | rights.prices.index.shielding_types, not rights.spares_by_priority
-    is_local = not (rights.blocking_queues or (rights.claim and rights.claim.exceeded))
-    if rights.has_filter:
-        watched = ALL
-        if not rights.blocking_queues and (volume := withheld_volume(rights)):
-            return NoVictims(any_priority=any_priority, is_local=True, volume=volume, lacks_volume=True)
-        if is_local and node_of_volume(rights) and not _may_come_to_evict_for_quota(rights):
-            return NoVictims(is_local=True, lacks_volume=True)
-    if could_hold_all(rights):
-        if rights.has_filter and has_wide_rules(rights):
-            # Only a gang evicts on nodes that it does not use, and the ends of others' rules are not followed.
-            is_barred = partition.node_set.inter_task.is_barred_by_others(shape.constraints)
-            return NoVictims(is_local=is_local and is_task and not is_barred)
-        if rights.blocking_queues or not is_task:
-            return NoVictims(shape.types | watched, is_local=is_local)
-        # A kubelet may admit a larger task, and a victim keeps its devices' share only of what a small one lacks.
-        if devices_among(rights.watched, partition.lanes) or any(node.machine for node in partition.node_set.by_name()):
-            return NoVictims(shape.types | watched, is_local=is_local)
-        return NoVictims(shape.types | watched, None, (), shape.need, any_priority, _still_uncovered(rights), is_local)
+    shape, any_priority = rights.unit.shape, not rights.spares_by_priority
+    if unrelieved := unrelieved_maximum(rights):
+        queue, used = unrelieved
+        too_much = _more_than(queue.max_vector - used, queue.limited_mask & shape.types)
+        return NoVictims(retry_types=0, retry_queues=(queue,), total_at_least=too_much, any_priority=any_priority)
+    if rights.has_filter and not rights.blocking_queues and (volume := withheld_volume(rights)):
+        return NoVictims(is_local=True, lacks_volume=True, volume=volume, any_priority=any_priority)
+    is_local = not (rights.claim and rights.claim.exceeded)
+    if rights.has_filter and is_local and node_of_volume(rights) and not _may_come_to_evict_for_quota(rights):
+        return NoVictims(is_local=True, lacks_volume=True)
+    watched = ALL if rights.has_filter else rights.watched | rights.prices.index.shielding_types
+    if not could_hold_all(rights):
+        return _without_places(rights, watched)
+    partition, is_task = rights.partition, isinstance(rights.unit, Task)
+    failure = NoVictims(retry_types=shape.types | watched, is_local=is_local, retry_queues=(*rights.blocking_queues,))
+    if rights.has_filter and has_wide_rules(rights):
+        # Only a gang evicts on nodes that it does not use, and the ends of others' rules are not followed.
+        is_barred = partition.node_set.inter_task.is_barred_by_others(shape.constraints)
+        return replace(failure, is_local=is_local and is_task and not is_barred)
+    # A kubelet may admit a larger task, and a victim keeps its devices' share only of what a small one lacks.
+    has_devices = devices_among(rights.watched, partition.lanes) or any(n.machine for n in partition.node_set.by_name())
+    if has_devices or rights.blocking_queues or not is_task:
+        return failure
+    return replace(
+        failure, member_at_least=shape.need, task_at_most=_still_uncovered(rights), any_priority=any_priority
+    )
+
+
+def _without_places(rights: Rights, watched: Types) -> NoVictims:
+    """The nodes could not hold the unit even without all the exposed victims."""
+    shape, partition = rights.unit.shape, rights.partition
     any_rules = not (rights.has_filter and could_hold_all(rights, with_rules=False))
     # If one type alone is too scarce, nothing about the others matters.
     devices = each_type(devices_among(shape.types, partition.lanes))
     scarce = next((types for types in devices if not could_hold_all(rights, types, not any_rules)), shape.types)
+    budgets = None if partition.terminating else _budgets(rights)
     # A maximum that is in the way leaves a guarantee only the victims below it.
-    is_narrowed = bool(rights.blocking_queues) and rights.cause == "guarantee"
-    budgets = None if is_narrowed or partition.terminating else _budgets(rights)
+    narrowing = rights.blocking_queues[:1] if rights.cause == "guarantee" else ()
     return NoVictims(
-        (scarce if budgets is None else shape.types) | watched,
-        member_at_least=shape.need & lanes_of(scarce) if is_task else None,
-        any_priority=any_priority,
-        is_local=not is_narrowed,
-        budgets=budgets,
+        retry_types=(scarce if budgets is None else shape.types) | watched,
+        is_local=True,
+        retry_queues=tuple(narrowing),
+        member_at_least=shape.need & lanes_of(scarce) if isinstance(rights.unit, Task) else None,
         any_rules=any_rules,
+        budgets=budgets,
+        only_among=tuple(
+            _more_than(q.max_vector - rights.base.used(q), q.limited_mask & shape.types) for q in narrowing
+        ),
+        any_priority=not rights.spares_by_priority,
     )
 
 
@@ -118,15 +156,11 @@ def _may_come_to_evict_for_quota(rights: Rights) -> bool:
     return any(queue.limited_mask for queue in (path[1:] if rights.cause == "guarantee" else path))
 
 
-def _budgets(rights: Rights) -> tuple[Vector, ...] | None:
-    """The most that nodes can be freed to, without those that another exceeds. None if there are too many."""
-    largest: list[Vector] = []
-    for room in sorted(set(rights.prices.freeable(rights.exposed, rights.base).values()), reverse=True):
-        if all(at_least_zero(room - other) for other in largest):
-            largest.append(room)
-            if len(largest) > MAX_BUDGETS:
-                return None
-    return tuple(largest)
+def _budgets(rights: Rights) -> list[Vector] | None:
+    """The most that the nodes of the unit's pool can be freed to. None if that takes too many vectors."""
+    pool = rights.partition.node_set.pool_of(rights.unit.shape)
+    freeable = rights.prices.freeable(rights.exposed, rights.base)
+    return largest_of((room for node, room in freeable.items() if node in pool), MAX_BUDGETS)
 
 
 def _still_uncovered(rights: Rights) -> tuple[Vector, Types]:
@@ -140,21 +174,28 @@ def _still_uncovered(rights: Rights) -> tuple[Vector, Types]:
     return (reduce(smaller_of, uncovered), rights.claim.named) if rights.claim and uncovered else (0, 0)
 
 
-def combined(failures: list[NoVictims]) -> NoVictims:
-    """Another unit is ruled out only if each of its rights fails, and a retry is due if any of them may now succeed."""
-    first, *others = failures
-    for other in others:
-        one, two = first.member_at_least, other.member_at_least
-        bounds = [each.task_at_most for each in (first, other) if each.task_at_most]
-        first = NoVictims(
-            first.retry_types | other.retry_types,
-            member_at_least=None if one is None or two is None else larger_of(one, two),
-            any_priority=first.any_priority and other.any_priority,
-            task_at_most=max(bounds, key=itemgetter(1), default=None),  # Only a guarantee's names any type.
-            is_local=first.is_local and other.is_local,
-            budgets=None if first.budgets is None or other.budgets is None else first.budgets + other.budgets,
-            volume=first.volume if first.volume == other.volume else None,
-            lacks_volume=first.lacks_volume and other.lacks_volume,
-            any_rules=first.any_rules and other.any_rules,
-        )
-    return first
+def combined(first: NoVictims, other: NoVictims) -> NoVictims:
+    """Another unit is ruled out only if both its rights fail, and a retry is due if either may now succeed."""
+    if other.total_at_least:
+        first, other = other, first
+    queues, only_among = first.retry_queues + other.retry_queues, first.only_among + other.only_among
+    any_priority = first.any_priority and other.any_priority
+    if first.total_at_least:  # That failure depends on one queue alone.
+        queues += (first.spent_guarantee,) if first.spent_guarantee else ()
+        only_among += (first.total_at_least,)
+        return replace(other, retry_queues=queues, only_among=only_among, any_priority=any_priority)
+    one, two = first.member_at_least, other.member_at_least
+    bounds = [each.task_at_most for each in (first, other) if each.task_at_most]
+    return NoVictims(
+        retry_types=first.retry_types | other.retry_types,
+        is_local=first.is_local and other.is_local,
+        lacks_volume=first.lacks_volume and other.lacks_volume,
+        retry_queues=queues,
+        member_at_least=None if one is None or two is None else larger_of(one, two),
+        any_rules=first.any_rules and other.any_rules,
+        task_at_most=max(bounds, key=itemgetter(1), default=None),  # Only a guarantee's names any type.
+        budgets=None if first.budgets is None or other.budgets is None else first.budgets + other.budgets,
+        volume=first.volume if first.volume == other.volume else None,
+        only_among=only_among,
+        any_priority=any_priority,
+    )

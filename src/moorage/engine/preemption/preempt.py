@@ -1,5 +1,7 @@
 """Preemption for a waiting unit: by a guarantee, by priority, or for a task that is tied to a node."""
 
+from functools import reduce
+
 from msgspec.structs import replace
 
 from moorage.engine.partition.partition import Partition
@@ -9,7 +11,13 @@ from moorage.engine.planning.nominations import nominate
 from moorage.engine.planning.planner import plan_unit
 from moorage.engine.preemption.eligibility import Rights, is_limited, rights_of
 from moorage.engine.preemption.guarantees import claim_of
-from moorage.engine.preemption.no_victims import NoVictims, combined, diagnose, guarantee_used, needs_no_victim
+from moorage.engine.preemption.no_victims import (
+    NoVictims,
+    combined,
+    diagnose,
+    guarantee_used,
+    needs_no_victim,
+)
 from moorage.engine.preemption.selection import Eviction
 from moorage.engine.preemption.victim_search import find_eviction
 from moorage.engine.state.jobs import TERMINATING, Unit
@@ -23,7 +31,7 @@ def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
         return NoVictims()
     base = after_terminations(partition)
     claim = None if unit.shape.required_node else claim_of(unit, base)
-    failures, may_use_priority = [], False
+    failures, may_use_priority = [guarantee_used(claim, base)] if claim and claim.blocking else [], False
     for rights in rights_of(partition, unit, base, claim):
         eviction = find_eviction(rights)
         if eviction and not would_only_skip_the_line(rights, eviction):
@@ -32,11 +40,7 @@ def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
         nodes = (node for node, _ in eviction.placements.values()) if eviction else None
         failures.append(needs_no_victim(rights, nodes) if nodes else diagnose(rights))
         may_use_priority = rights.cause == "priority"
-    if claim and claim.blocking and may_use_priority:
-        failures.append(NoVictims(claim.named, member_at_least=unit.shape.need, any_priority=True, any_rules=True))
-    elif claim and claim.blocking:
-        failures.append(guarantee_used(claim, base))
-    failure = combined(failures) if failures else NoVictims(retry_types=0, total_at_least=(0,))
+    failure = reduce(combined, failures) if failures else NoVictims(retry_types=0, total_at_least=(0,))
     is_outranked = has_priority_rights(unit) and not (may_use_priority or unit.shape.required_node)
     return replace(failure, any_priority=False, is_outranked=True) if is_outranked else failure
 

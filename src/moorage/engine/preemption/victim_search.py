@@ -1,7 +1,8 @@
 """Finding victims for one right: by the cheapest nodes, and where that fails by two more thorough searches."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
+from operator import sub
 
 from moorage.engine.planning.gang_search import depends_on_order, needs_search
 from moorage.engine.planning.planner import plan_unit, required_domains
@@ -13,6 +14,7 @@ from moorage.engine.preemption.fit_test import FitTest
 from moorage.engine.preemption.selection import Eviction, Selection
 from moorage.engine.state.jobs import Gang, Task
 from moorage.engine.state.node import Node
+from moorage.engine.state.queues import Queue
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import ALL, Demand, Types, Vector, at_least_zero, copies_in, each_type, lanes_of
 from moorage.engine.victims.victim import Victim, by_order
@@ -26,7 +28,7 @@ MAX_SETS_TRIED = 200
 def find_eviction(rights: Rights) -> Eviction | None:
     """A plan after which the whole unit fits. Reserved nodes are open to it, so it may need no victim."""
     unit = rights.unit
-    if rights.has_filter and withheld_volume(rights):
+    if (rights.has_filter and withheld_volume(rights)) or (rights.blocking_queues and unrelieved_maximum(rights)):
         return None
     if isinstance(unit, Gang):
         if not could_hold_all(rights):
@@ -38,6 +40,19 @@ def find_eviction(rights: Rights) -> Eviction | None:
     if eviction is None and rights.claim and _could_straddle(rights) and could_hold_all(rights):
         return _search(rights.straddling())
     return eviction
+
+
+def unrelieved_maximum(rights: Rights) -> tuple[Queue, Vector] | None:
+    """A queue whose maximum the unit would pass even without all the exposed victims, and what it would then use."""
+    shape = rights.unit.shape
+    for queue in rights.blocking_queues:
+        freed = (victim.demand.need for victim in rights.victims(queue.limited_mask, queue))
+        for used in accumulate(freed, sub, initial=rights.base.used(queue)):
+            if not shape.short(queue.max_vector - used) & queue.limited_mask:
+                break
+        else:
+            return queue, used
+    return None
 
 
 def could_hold_all(rights: Rights, types: Types = ALL, with_rules: bool = True) -> bool:
