@@ -1,7 +1,7 @@
 """Where and when a unit could start, if it waited for the tasks in its way in the order of their deadlines."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from math import inf
 from operator import itemgetter
 
@@ -25,7 +25,7 @@ MAX_NODES_COMPARED = 128
 """With equal or unknown starts, nodes differ only in how many tasks must end, and so many are enough to choose from."""
 
 Held = dict[Node, NodeShare]
-_node_of = itemgetter(4)
+_node_of, _deadline_and_node = itemgetter(4), itemgetter(0, 4)
 
 
 class _Offer(Struct, order=True):
@@ -45,22 +45,13 @@ def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool]
     pool = node_set.pool_of(shape)
     if len(pool) > MAX_POOL_SCANNED and partition.deadline_count:
         with_room = [node for member in shape.members or (shape,) for node in node_set.nodes_with_room(member)]
-        unasked = {*held, *(with_room if shape.members else sorted(with_room)[:MAX_NODES_COMPARED])}
-        deadlines, seen, step = partition.deadlines(), 0, 8 * shape.count
-        asked, nodes, found = set[Node](), list[Node](), None
-        while seen < len(deadlines):
-            unasked.update(map(_node_of, deadlines[seen : seen + step]))
-            seen, step, unasked = seen + step, 3 * step, unasked - asked
-            asked |= unasked
-            # For one task, only the best of the nodes so far can win.
-            nodes = nodes if shape.members else list(found.shares) if found else []
-            nodes += filter(is_usable, pool.keys() & unasked)
-            found = earliest_among(partition, unit, nodes, held)
-            # No node that is left out has anything ending sooner than the next deadline.
-            following = deadlines[seen][0] if seen < len(deadlines) else inf
-            has_enough = len(asked) >= MAX_NODES_COMPARED + shape.count
-            if found and (found.start < following or (has_enough and found.start == following < inf)):
-                return found
+        first = {*held, *(with_room if shape.members else sorted(with_room)[:MAX_NODES_COMPARED])}
+        if shape.members or node_set.inter_task.filter_for(shape.constraints):
+            found = _in_growing_batches(partition, unit, first, is_usable, held)
+        else:
+            found = earliest_among(partition, unit, _soonest(partition, shape, first, is_usable), held)
+        if found:
+            return found
     usable, count = (node for node in pool if node not in held and is_usable(node)), MAX_NODES_COMPARED + shape.count
     compared = {node: None for node in held if node in pool and is_usable(node)}
     if not shape.members:  # The search for one task often ends at its first few nodes.
@@ -72,6 +63,45 @@ def earliest(partition: Partition, unit: Unit, is_usable: Callable[[Node], bool]
             break
         compared |= more
     return found
+
+
+def _in_growing_batches(
+    partition: Partition, unit: Unit, unasked: set[Node], is_usable: Callable[[Node], bool], held: Held
+) -> EarliestStart | None:
+    """The earliest known start. Nodes are added to the first ones in the order of their tasks' deadlines."""
+    shape, pool = unit.shape, partition.node_set.pool_of(unit.shape)
+    deadlines, seen, step = partition.deadlines(), 0, 8 * shape.count
+    asked, nodes, found = set[Node](), list[Node](), None
+    while seen < len(deadlines):
+        unasked.update(map(_node_of, deadlines[seen : seen + step]))
+        seen, step, unasked = seen + step, 3 * step, unasked - asked
+        asked |= unasked
+        # For one task, only the best of the nodes so far can win.
+        nodes = nodes if shape.members else list(found.shares) if found else []
+        nodes += filter(is_usable, pool.keys() & unasked)
+        found = earliest_among(partition, unit, nodes, held)
+        # No node that is left out has anything ending sooner than the next deadline.
+        following = deadlines[seen][0] if seen < len(deadlines) else inf
+        has_enough = len(asked) >= MAX_NODES_COMPARED + shape.count
+        if found and (found.start < following or (has_enough and found.start == following < inf)):
+            return found
+    return None
+
+
+def _soonest(partition: Partition, shape: Shape, first: set[Node], is_usable: Callable[[Node], bool]) -> list[Node]:
+    """The nodes with the earliest known start for a task without rules between tasks, which needs no batches."""
+    now, pool, asked = partition.now, partition.node_set.pool_of(shape), set[Node]()
+    start, nodes = inf, list[Node]()
+    for deadline, node in chain(zip(repeat(-inf), first), map(_deadline_and_node, partition.deadlines())):
+        if deadline >= start and (deadline > start or len(asked) > MAX_NODES_COMPARED):
+            break
+        if node not in asked:
+            asked.add(node)
+            if node in pool and (found := availability(shape, node)) and found[0] <= start and is_usable(node):
+                if now < start > found[0]:
+                    start, nodes = max(found[0], now), []
+                nodes.append(node)
+    return nodes if start < inf else []
 
 
 def earliest_among(partition: Partition, unit: Unit, nodes: Iterable[Node], held: Held) -> EarliestStart | None:

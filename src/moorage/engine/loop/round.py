@@ -261,14 +261,15 @@ class Round:
             self._reservations.forget_ranks()
 
     def _best_node(self, task: Task, slot: int | None) -> Fit | None:
-        plan = self._reserving().plan_for(task) if self._reserved else None
-        partition = self._partition
-        if slot is not None and (nodes := self._candidates.nodes_for(slot)):
-            plan = plan or partition.present
-            # On a full cluster there is seldom a choice. On a node with devices, the node order also chooses those.
-            if len(nodes) == 1 and nodes[0].machine is None:
-                return plan.admits(task.shape, nodes[0])
-            plan = plan.copy()
+        partition, reserved = self._partition, self._reserved
+        nodes = slot is not None and self._candidates.nodes_for(slot)
+        # On a full cluster there is seldom a choice. On a node with devices, the node order also chooses those.
+        if nodes and len(nodes) == 1 and (node := nodes[0]).machine is None:
+            is_bound = node in reserved or reserved.with_constraints
+            return (self._reserving().plan_for(task) if is_bound else partition.present).admits(task.shape, node)
+        plan = self._reserving().plan_for(task) if reserved else None
+        if nodes:
+            plan = (plan or partition.present).copy()
             plan.candidate_nodes = nodes
         return partition.choice.best(task.shape, plan)
 

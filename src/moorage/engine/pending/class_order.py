@@ -75,6 +75,9 @@ class ClassOrder:
             if parent.classes and (own := self.in_leaf(parent) & candidates):
                 return self._leaves[parent].first(own, now)
             children = self._children[parent]
+            if len(children.groups) == 1:
+                (parent,) = children.groups
+                continue
             if children.changed:
                 children.catch_up(_sibling_key)
             candidates = children.lowest(candidates)
