@@ -48,6 +48,14 @@ def test_jobs_are_filtered_and_paged(busy, monkeypatch, query, expected, batch):
     assert ids(busy.get(f"/api/v1/jobs?{query}")) == expected
 
 
+def test_a_search_follows_a_job_that_is_moved_or_renamed(busy):
+    assert ids(busy.get("/api/v1/jobs?search=team-b")) == ["train"]
+    busy.apply({"type": "update-job", "job": "later", "queue": "root.team-b"})
+    assert ids(busy.get("/api/v1/jobs?search=team-b")) == ["later", "train"]
+    busy.apply(job("sweep") | {"tags": {"name": "ablation"}})
+    assert ids(busy.get("/api/v1/jobs?search=ablation")) == ["sweep"]
+
+
 def test_a_job_is_found_by_the_name_its_user_gave_it(busy):
     busy.apply(job("7") | {"tags": {"name": "ablation", "note": "hunter2"}})
     reply = busy.request("/api/v1/jobs?search=ablat")

@@ -52,7 +52,7 @@ def submit(partition: Partition, event: Submit) -> None:
     if job is None:
         job = _accept(partition, event, path)
     elif event.tags and event.tags != job.tags and event.tags.get("namespace") == job.tags.get("namespace"):
-        job.tags = event.tags
+        job.tags, job.search_text = event.tags, None
         _apply_namespace_tags(partition, job.queue, event.tags)
     if event.held or event.after or event.max_running or partition.drains:
         add_rules(partition, job, event)

@@ -81,7 +81,7 @@ def _move(partition: Partition, job: Job, path: str) -> None:
         partition.set_counts_as_running(job, False)
     partition.usage_changed.pop(job, None)
     leave_queue(partition, job)
-    job.queue = partition.tree.leaf(path)
+    job.queue, job.search_text = partition.tree.leaf(path), None
     job.queue.jobs[job.id] = job
     partition.tree.open_quotas(job)
     partition.decisions.append(Accept(partition.now, job.id, path))

@@ -127,6 +127,7 @@ class Job:
         "priority",
         "queue",
         "quotas",
+        "search_text",
         "serial",
         "state",
         "submitted",
@@ -146,6 +147,8 @@ class Job:
         self.user = event.user
         self.groups = event.groups or (event.user,)
         self.tags = event.tags
+        self.search_text: str | None = None
+        """Kept from the first search on, since a page repeats its search. Cleared when the queue or the tags change."""
         self.submitted = now if event.submitted is None else min(event.submitted, now)
         self.state: JobState = "new"
         self.log: list[tuple[float, JobState]] = [(now, "new")]

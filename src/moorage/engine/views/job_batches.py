@@ -50,7 +50,7 @@ class JobBatch(Struct, frozen=True):
             jobs = [job for job in jobs if (job.state in ENDED) is (wanted.state == "finished")]
         elif wanted.state == "waiting" and not self.partition.nominations:
             # A job that holds something for its only task runs, unless that task is nominated or a placeholder.
-            jobs = [job for job in jobs if type(job) is Job and (not job.used or len(job.tasks) > 1 or job.gangs)]
+            jobs = [job for job in jobs if type(job) is Job and (not job.used or job.next_number > 1 or job.gangs)]
         batch = JobBatch(self.partition, jobs)
         if wanted.state in ("waiting", "running"):
             batch = batch.where(attrgetter(f"is_{wanted.state}"))
@@ -61,9 +61,11 @@ class JobBatch(Struct, frozen=True):
 
 
 def _search_text(job: Job | PastJob) -> str:
-    if isinstance(job, Job):
-        return search_text(job.id, job.user, job.queue.path, job.tags.get("name"))
-    return search_text(job.id, job.user, job.queue, None)
+    if isinstance(job, PastJob):
+        return search_text(job.id, job.user, job.queue, None)
+    if job.search_text is None:
+        job.search_text = search_text(job.id, job.user, job.queue.path, job.tags.get("name"))
+    return job.search_text
 
 
 def newest_first(partition: Partition, past: bool) -> list[JobBatch]:
