@@ -101,6 +101,8 @@ class Blockers:
         if (domain := domain_of(node, scope)) not in self._in_domain:
             nodes = self._nodes_in(node, scope)
             own = self._shape.constraints or UNCONSTRAINED
+            if scope not in (NODE, CLUSTER) and (ids := self._node_set.inter_task.nodes_with_peers(own)) is not None:
+                nodes = [node for node in nodes if node.id in ids]
             self._in_domain[domain] = [
                 task
                 for each in nodes

@@ -141,6 +141,16 @@ class InterTaskState:
             affinity.append(WeightedCounts(peers.topology_key, sums, REQUIRED_AFFINITY_WEIGHT))
         return SoftRules(affinity, spread)
 
+    def nodes_with_peers(self, task: Constraints) -> set[str] | None:
+        """At least those with a task that its anti-affinity or spread counts. None if another's rule counts it."""
+        if next(self._bars.selecting(task.identity), None):
+            return None
+        terms = *task.anti_affinity, *(spread.peers for spread in task.spread)
+        return {node for peers in terms for _, by_node in self._placed.candidates(peers) for node in by_node}
+
+    def lacks_a_volume(self, task: Constraints) -> bool:
+        return bool(task.volumes) and self._ports_and_volumes.closes_every_node(task)
+
     def nodes_using(self, volume_id: str) -> list[str]:
         return list(self._ports_and_volumes.nodes_by_volume.get(volume_id, ()))
 

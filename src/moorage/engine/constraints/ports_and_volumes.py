@@ -54,6 +54,12 @@ class PortsAndVolumes:
                 return f"attach limit of {driver}"
         return None
 
+    def closes_every_node(self, constraints: Constraints) -> bool:
+        return any(
+            (volume.exclusive == "cluster" and self._users[None, volume.id]) or self._sole_users[None, volume.id]
+            for volume in constraints.volumes
+        )
+
     def stamp(self, constraints: Constraints) -> object:
         """A node that refuses the task goes on doing so while this stays equal."""
         users = {volume: self._users[None, volume.id] for volume in constraints.volumes}

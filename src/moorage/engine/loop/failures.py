@@ -1,11 +1,12 @@
 """What one failure says about other classes, so that thousands of unlike ones are ruled out by a few visits."""
 
 from collections.abc import Hashable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.constraints.filters import Filter
 from moorage.engine.loop.candidates import Candidates
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import (
@@ -16,6 +17,7 @@ from moorage.engine.pending.class_traits import (
     total_need,
 )
 from moorage.engine.pending.classes import PendingClass
+from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
 from moorage.model.constraints import Constraints
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 def tasks_without_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
     """If no node has enough free for the task, whatever else they lack: the classes of its pool that need no less."""
     index, pool = partition.pending.index, partition.node_set.pool_of(shape)
-    if any(node in pool and shape.fits(plan.free(node)) for node in partition.node_set.nodes_with_room(shape)):
+    if partition.node_set.any_with_room(shape, lambda node: node in pool and shape.fits(plan.free(node))):
         return 0
     return index.pools[shape] & index.column(smallest_member).at_least(shape.need)
 
@@ -63,13 +65,15 @@ def kept_out_by_a_rule(partition: Partition, candidates: Candidates, pending_cla
         for node in filter(excludes, candidates.open_nodes):
             candidates.exclude(sharing, node)
         pool, sharing = node_set.pool_of(shape), sharing & index.pools[shape]
-        if not candidates.no_room & bit and all(
-            excludes(node) for node in node_set.nodes_with_room(shape) if node in pool
-        ):
+        if not (candidates.no_room & bit or node_set.any_with_room(shape, partial(_is_open, pool, excludes))):
             where_free |= sharing & index.column(smallest_member).at_least(shape.need)
             if all(map(excludes, pool)):
                 candidates.no_node |= sharing
     return where_free
+
+
+def _is_open(pool: dict[Node, None], excludes: Filter, node: Node) -> bool:
+    return node in pool and not excludes(node)
 
 
 def _single_rules(rules: Constraints) -> Iterator[tuple[Hashable, Constraints]]:

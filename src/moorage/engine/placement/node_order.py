@@ -90,6 +90,8 @@ class ByRank:
         return None
 
     def _search(self, shape: Shape, plan: Plan) -> Fit | None:
+        if plan.lacks_a_volume(shape):
+            return None
         if len(self._node_set.nodes) == 1 and plan.candidate_nodes is None:
             (node,) = self._node_set.nodes.values()
             return plan.admits(shape, node)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
-from itertools import chain
+from collections.abc import Callable, Collection, Hashable
+from itertools import chain, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from moorage.engine.state.shapes import Shape
 
 MAX_ROOMS_KEPT = 256
+NODES_SAMPLED = 64
 
 _Layout = tuple[tuple[NumaNode, ...], tuple[Device, ...], TopologyPolicy, TopologyScope]
 
@@ -87,6 +88,14 @@ class NodeSet:
     def nodes_with_room(self, demand: Demand) -> list[Node]:
         """Like `with_room`, for a demand that may not come again. Demands of about one size share their work."""
         return [node for node in self.with_room(Demand(rounded_down(demand.need))) if demand.fits(node.free)]
+
+    def any_with_room(self, demand: Demand, is_wanted: Callable[[Node], object]) -> bool:
+        """Where many nodes have room, a few that had it before show that, and none need be listed."""
+        _, before = self._with_room.get(rounded_down(demand.need), (-1, ()))
+        few = islice(before, NODES_SAMPLED) if len(before) > NODES_SAMPLED else ()
+        if any(demand.fits(node.free) and node.registered and is_wanted(node) for node in few):
+            return True
+        return any(map(is_wanted, self.nodes_with_room(demand)))
 
     def has_forgotten(self, change_seq: int) -> bool:
         return change_seq < self._forgotten

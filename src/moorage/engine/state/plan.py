@@ -118,6 +118,10 @@ class Plan:
             return Filter([*(excludes.checks if excludes else ()), ReservedDomains(closed)])
         return excludes
 
+    def lacks_a_volume(self, shape: Shape) -> bool:
+        """Whether the filter would refuse every node, because of a volume that only one task may have."""
+        return shape.constraints is not None and self._inter_task.lacks_a_volume(shape.constraints)
+
     def reserved_domains(self, shape: Shape) -> frozenset[Domain]:
         """Where a task of this shape would keep the holder of a reservation out."""
         return frozenset(
