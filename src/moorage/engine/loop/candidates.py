@@ -174,8 +174,10 @@ class Candidates:
     def roomless(self, reserved: ReservedNodes) -> Bitmap:
         """The classes that fit on no node, even with its reserved room."""
         roomless = except_for(self.no_room, self.kept_out | self.barred)
-        for node in *self.open_nodes, *reserved:
-            roomless = except_for(roomless, self.fitting(node.free))
+        pools, spec_version = self._index.pools, self._partition.node_set.spec_version
+        for node in self.open_nodes | reserved:
+            if fitting := roomless & self.fitting(node.free):
+                roomless ^= pools.allowed_on(node, fitting, spec_version)
         # A class that a rule or a quota has stopped has not shown whether any node has room for it.
         if untested := (self.kept_out | self.no_node | self.refusals.all) & self._index.may_preempt:
             roomless |= except_for(untested, self._fitting_some_node())

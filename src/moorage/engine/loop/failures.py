@@ -92,17 +92,19 @@ def without_victims(
 ) -> Bitmap:
     """`roomless` is the classes that are known to fit no node, reserved or not."""
     index, failing = partition.pending.index, 0
+    pool = index.pools[pending_class.shape]
     for need in failure.total_at_least:
         failing |= index.column(total_need).at_least(need)
     if failure.volume:
         failing |= index.rules[failure.volume]
     if failure.budgets is not None:
+        roomless = roomless if failure.any_pool else roomless & pool
         failing |= except_for(roomless, reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0))
     if failure.rooms:
         plain = except_for(index.grouping(by_constraints)[frozenset([None])], index.gangs)
-        failing |= plain & reduce(or_, map(index.column(smallest_member).fitting, failure.rooms))
+        failing |= plain & pool & reduce(or_, map(index.column(smallest_member).fitting, failure.rooms))
     if failure.member_at_least is not None:
-        alike = index.column(smallest_member).at_least(failure.member_at_least)
+        alike = pool & index.column(smallest_member).at_least(failure.member_at_least)
         if failure.task_at_most:
             alike &= index.column(smallest_member).fitting_in(*failure.task_at_most)
             alike = except_for(alike, index.gangs)

@@ -10,7 +10,7 @@ from math import inf
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.class_traits import COUNTER_DIGITS, by_gang_size, smallest_member
+from moorage.engine.pending.class_traits import COUNTER_DIGITS, by_gang_size, member_count, smallest_member
 from moorage.engine.state.node import Node, by_name
 from moorage.engine.state.node_cache import BoundedCache, NodeCache
 from moorage.engine.state.reservation import Reservation, ReservedNodes
@@ -23,7 +23,7 @@ MAX_NODES_COUNTED = 100
 """Where more nodes have something free, only the gangs are counted that are about as large as the one in hand."""
 
 Places = list[Bitmap]
-"""The gangs that have room on a node for one member, those that have it for two, and so on."""
+"""The gangs that have room on a node for one member, those of two or more that have it for two, and so on."""
 
 
 @lru_cache(maxsize=4096)
@@ -38,6 +38,7 @@ class GangPlaces:
         self.gangs = gangs
         self._partition = partition
         self._members = partition.pending.index.column(smallest_member)
+        self._counts = partition.pending.index.column(member_count)
         self.pool = partition.node_set.pool_of(shape)
         self._change_seq = partition.node_set.change_seq
         self.by_node: dict[Node, tuple[NodeCache, Places]] = {}
@@ -80,6 +81,8 @@ class GangPlaces:
                             break
                     else:
                         short ^= carry
+                if not short:
+                    return 0
         return short
 
     def _read(self, nodes: Iterable[Node]) -> None:
@@ -95,7 +98,8 @@ class GangPlaces:
             places.append(fitting)
             if len(places) == MAX_PLACES_ON_A_NODE:
                 break
-            fitting &= self._members.fitting(_divided(free, len(places) + 1))
+            if fitting := except_for(fitting, self._counts.fitting(len(places))):
+                fitting &= self._members.fitting(_divided(free, len(places) + 1))
         return places
 
     def _bound(self, node: Node, places: Places, reservation: Reservation) -> Places:

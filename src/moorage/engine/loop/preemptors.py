@@ -9,12 +9,16 @@ from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.loop.outranked import Outranked
 from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.partition.partition import Partition
+from moorage.engine.pending.class_traits import by_rights
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import ALL, Demand, Types, Vector
 
 if TYPE_CHECKING:
     from moorage.engine.preemption.no_victims import NoVictims
+
+MIN_FAILURES = 1
+NODES_PER_FAILURE = 50
 
 
 class Preemptors:
@@ -32,6 +36,7 @@ class Preemptors:
         self._may_use_less: set[Queue] = set()
         self._certain: Bitmap | None = 0
         """All those classes but the ones of the queues that may use less. None until it is worked out again."""
+        self._failures: tuple[object, int] = None, 0
 
     def has_obstacles(self) -> bool:
         return bool(self._by_types or self._by_guarantee or self.watch.classes)
@@ -40,6 +45,11 @@ class Preemptors:
         """The classes would fail as the unit has."""
         if failure.is_local:
             self.watch.add(classes, unit, failure.lacks_volume, failure.is_outranked)
+            if not (failure.any_priority or failure.is_outranked) and self._has_failed_often(unit):
+                index = self._partition.pending.index
+                assert unit.job_entries
+                (rights,) = by_rights(unit.job_entries.pending_class)
+                self.watch.add_out_of_reach(index.grouping(by_rights)[rights] & index.may_preempt, unit)
         if failure.is_outranked:
             self._outranked.add(classes, unit.job.queue)
         for each in failure.retry_queues:
@@ -90,10 +100,10 @@ class Preemptors:
             self._by_types = {key: failed for key, failed in self._by_types.items() if not key & types and types != ALL}
             self._certain = None
 
-    def end_round(self) -> None:
+    def end_round(self, is_complete: bool) -> None:
         for queue in list(self._may_use_less):
             self._review(queue)
-        self.watch.end_round()
+        self.watch.end_round(is_complete)
 
     def forget(self, slots: Bitmap) -> None:
         self.watch.classes = except_for(self.watch.classes, slots)
@@ -109,6 +119,15 @@ class Preemptors:
                 del self._by_guarantee[queue]
                 self._may_use_less.discard(queue)
         self._certain = None
+
+    def _has_failed_often(self, unit: Unit) -> bool:
+        """Whether the leaf's failures since the last allocation have cost about as much as asking every node."""
+        state, count = (self._partition.allocations, unit.job.queue), 1
+        if self._failures[0] == state:
+            count += self._failures[1]
+        is_often = count > MIN_FAILURES + len(self._partition.node_set.nodes) // NODES_PER_FAILURE
+        self._failures = state, 0 if is_often else count
+        return is_often
 
     def _release(self, queues: Collection[Queue]) -> None:
         if queues:

@@ -106,7 +106,7 @@ class Round:
         """Returns whether reservations hold anything back, whether another round is needed, and their next expiry."""
         candidates, allocations = self._candidates, self._partition.allocations
         if self._index.may_preempt:
-            candidates.preemptors.end_round()
+            candidates.preemptors.end_round(is_complete=True)
         if candidates.open_nodes or self._reserved:
             candidates.close_nodes(self._reserved, self._failed)
         if not (candidates.open_nodes or self._held):
@@ -115,6 +115,13 @@ class Round:
         has_reordered = self._allocations_when_reserved not in (None, allocations)
         expiry = self._reservations.next_expiry() if self._reservations else inf
         return True, has_reordered, min(expiry, candidates.holds.next_expiry()) if self._index.watched else expiry
+
+    def abandon(self) -> None:
+        """An event or a preemption has cut the round short. What has changed so far stays open for the next."""
+        if self._index.may_preempt:
+            self._candidates.preemptors.end_round(is_complete=False)
+        if self._failed:
+            self._candidates.open_nodes.update(dict.fromkeys(self._reserved))
 
     def has_started_any(self) -> bool:
         return self._partition.allocations != self._allocations

@@ -112,7 +112,7 @@ class Scheduler:
     def _begin_round(self) -> None:
         partition = self._partition
         if self._round:
-            self._round.finish()
+            self._round.abandon()
         partition.dirty = self._is_dropping = False
         if partition.changed_gangs:
             regroup_changed(partition)

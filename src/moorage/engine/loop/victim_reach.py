@@ -68,6 +68,8 @@ class VictimReach(Struct):
         lowest, nodes, groups = -LOWEST_PRIORITY, 0, self.partition.victims.groups
         for group in [group for leaf in queue.walk() for group in groups.get(leaf, {}).values()]:
             lowest = min(lowest, group.priorities[0])
+            if self._is_out_of_reach(group.priorities[0]):
+                continue
             out_of_reach = bisect_left(group.priorities, True, key=self._is_out_of_reach)
             nodes = reduce(or_, map(group.nodes.__getitem__, group.priorities[:out_of_reach]), nodes)
         return lowest, nodes
@@ -131,7 +133,9 @@ class VictimReach(Struct):
         return 0 if self._is_protected(victim) else self.of_priority_at_least(victim.priority + self.margin)
 
     def _is_under_guarantee(self, victim: Victim) -> bool:
-        return self.is_guarded and bool(victim.demand.types & victim.group.queue.guarantee_mask)
+        """An elastic task can also go with its gang, which is judged as a whole."""
+        is_named = self.is_guarded and victim.demand.types & victim.group.queue.guarantee_mask
+        return bool(is_named) and not victim.tasks[0].elastic_gang
 
     def _is_protected(self, victim: Victim) -> bool:
         queue = victim.group.queue

@@ -72,6 +72,12 @@ class VictimWatch:
             key = scope or partition.tree.root, int(not is_tied)
             self._by_scope[key] = except_for(self._by_scope.get(key, 0), classes) | (0 if is_outranked else classes)
 
+    def add_out_of_reach(self, classes: Bitmap, unit: Unit) -> None:
+        """Ask every node at once about classes with the unit's leaf and rights, which would fail one after another."""
+        if classes := except_for(classes, self.ruled_out()):
+            self.add(classes, unit, lacks_volume=False, is_outranked=False)
+            self.classes ^= self._helped_on(self._partition.node_set.by_name(), self._reach(classes))
+
     def note_usage(self, queues: Iterable[Queue]) -> None:
         for queue in queues:
             if queue.guarantee_mask:
@@ -91,8 +97,11 @@ class VictimWatch:
     def is_up_to_date(self) -> bool:
         return self._helped is not None and not self._partition.node_prices.has_changes()
 
-    def end_round(self) -> None:
+    def end_round(self, is_complete: bool) -> None:
         """While no preemptor's turn comes, changes only pile up."""
+        # The next round may use up what seems to help many classes now, and then none need be forgotten.
+        if not is_complete and 2 * self._nodes.bit_count() < MAX_NODES_WATCHED:
+            return
         if self._was_asked and self.classes:
             self.classes = self.ruled_out()
             self._start_afresh()
@@ -114,13 +123,16 @@ class VictimWatch:
             self.note_usage(leaf.path_to_root)
             self._has_offsets = self._has_offsets or any(map(adjusts_priorities, leaf.path_to_root))
 
+    def _reach(self, classes: Bitmap) -> VictimReach:
+        base = after_terminations(self._partition)
+        return VictimReach(self._partition, base, self._fitting, classes, self._has_offsets, scope=None)
+
     def _find_helped(self) -> Bitmap:
-        base, helped, nodes = after_terminations(self._partition), 0, self._nodes
+        reach, helped, nodes = self._reach(self.classes), 0, self._nodes
         if nodes < 0 or nodes.bit_count() > MAX_NODES_WATCHED:
             return -1
-        reach = VictimReach(self._partition, base, self._fitting, self.classes, self._has_offsets, scope=None)
         for queue in self._queues:
-            used = base.used(queue)
+            used = reach.base.used(queue)
             if queue.above_guarantee(used) and at_least_zero(used - self._used.get(queue, 0)) & lanes_of(
                 queue.guarantee_mask
             ):
@@ -129,25 +141,25 @@ class VictimWatch:
                     helped |= reach.of_priority_at_least(lowest)
                 else:
                     nodes |= lent
-        changed = list(self._partition.victims.nodes_in(nodes))
-        for each in self._by_right(changed, reach):
-            helped |= self._helped_on(changed, each) if each.classes else 0
+        return helped | self._helped_on(list(self._partition.victims.nodes_in(nodes)), reach)
+
+    def _helped_on(self, nodes: list[Node], reach: VictimReach) -> Bitmap:
+        helped = 0
+        for each in self._by_right(nodes, reach):
+            if without_volume := each.classes & self._without_volume:
+                helped |= each.could_take_a_volume(nodes, without_volume)
+            if classes := each.classes ^ without_volume:
+                helped |= replace(each, classes=classes).could_start_on(nodes)
         return helped
 
     def _by_right(self, nodes: list[Node], reach: VictimReach) -> Iterator[VictimReach]:
         """A unit evicts by one right at a time. One with no victim on the nodes can still be helped by free room."""
-        partition, asked = self._partition, self.classes & self._with_guarantee
+        partition, asked = self._partition, reach.classes & self._with_guarantee
         yield replace(reach, classes=asked, scope=partition.tree.root, is_guarded=True)
         if self._by_scope:
             leaves = {victim.group.queue for node in nodes for victim in partition.victims.holdings.get(node, ())}
             for scope, margin in product({queue for leaf in leaves for queue in leaf.path_to_root}, (0, 1)):
-                if classes := self.classes & self._by_scope.get((scope, margin), 0):
+                if classes := reach.classes & self._by_scope.get((scope, margin), 0):
                     asked |= classes
                     yield replace(reach, classes=classes, scope=scope, margin=margin)
-        yield replace(reach, classes=self.classes ^ asked)
-
-    def _helped_on(self, nodes: list[Node], reach: VictimReach) -> Bitmap:
-        if not (without_volume := reach.classes & self._without_volume):
-            return reach.could_start_on(nodes)
-        others = replace(reach, classes=reach.classes ^ without_volume)
-        return reach.could_take_a_volume(nodes, without_volume) | (others.classes and others.could_start_on(nodes))
+        yield replace(reach, classes=reach.classes ^ asked)

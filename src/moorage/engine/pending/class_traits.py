@@ -25,6 +25,10 @@ def total_need(pending_class: PendingClass) -> Vector:
     return pending_class.shape.need
 
 
+def member_count(pending_class: PendingClass) -> Vector:
+    return pending_class.shape.count
+
+
 def whole_seconds(pending_class: PendingClass) -> Vector:
     return int(pending_class.time_limit) if pending_class.time_limit < NO_LIMIT else NO_LIMIT
 
@@ -47,7 +51,8 @@ def by_constraints(pending_class: PendingClass) -> Iterable[Hashable]:
 
 
 def by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
-    return ((pending_class.leaf, pending_class.is_critical, pending_class.shape.pool),)
+    shape = pending_class.shape
+    return ((pending_class.leaf, pending_class.is_critical, shape.types, shape.required_node),)
 
 
 def by_restriction(pending_class: PendingClass) -> Iterable[Hashable]:
@@ -68,5 +73,5 @@ def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
     return {*(digit for digit in range(COUNTER_DIGITS) if start >> digit & 1), ("same", None), ("same", shape.same)}
 
 
-COLUMNS: tuple[Column, ...] = smallest_member, total_need, whole_seconds, priority_above_lowest
+COLUMNS: tuple[Column, ...] = smallest_member, total_need, member_count, whole_seconds, priority_above_lowest
 GROUPINGS: tuple[Keys, ...] = by_shape, by_constraints, by_rights, by_restriction, by_gang_size

@@ -52,18 +52,20 @@ class NoVictims(Struct, frozen=True, kw_only=True):
     is_outranked: bool = False
     """No task has a priority that the unit could evict. Whatever the above say, once one does."""
 
-    # Which other units of the same leaf, `critical` and pool fail too.
+    # Which other units of the same leaf, `critical`, resource types and required node fail too.
     total_at_least: AnyOf = ()
     member_at_least: Vector | None = None
-    """Those with the same inter-task constraints whose members all need at least this."""
+    """Those of its pool with the same inter-task constraints whose members all need at least this."""
     any_rules: bool = False
     """If true, `member_at_least` also holds with other constraints."""
     task_at_most: tuple[Vector, Types] | None = None
     """If set, `member_at_least` holds only for lone tasks, and only those with no more than this of these types."""
     budgets: list[Vector] | None = None
-    """Those that fit no node as it is, and of which no member fits in one of these."""
+    """Those of its pool that fit no node as it is, and of which no member fits in one of these."""
+    any_pool: bool = False
+    """If true, `budgets` also holds in other pools."""
     rooms: tuple[Vector, ...] = ()
-    """Lone tasks without inter-task constraints that fit in one of these, and so need no victim."""
+    """Lone tasks of its pool without inter-task constraints that fit in one of these, and so need no victim."""
     volume: Volume | None = None
     """Those that need this exclusive volume, which a task has that they may not evict."""
     only_among: tuple[AnyOf, ...] = ()
@@ -143,6 +145,7 @@ def _without_places(rights: Rights, watched: Types) -> NoVictims:
         member_at_least=shape.need & lanes_of(scarce) if isinstance(rights.unit, Task) else None,
         any_rules=any_rules,
         budgets=budgets,
+        any_pool=not rights.exposed,
         only_among=tuple(
             _more_than(q.max_vector - rights.base.used(q), q.limited_mask & shape.types) for q in narrowing
         ),
@@ -195,6 +198,7 @@ def combined(first: NoVictims, other: NoVictims) -> NoVictims:
         any_rules=first.any_rules and other.any_rules,
         task_at_most=max(bounds, key=itemgetter(1), default=None),  # Only a guarantee's names any type.
         budgets=None if first.budgets is None or other.budgets is None else first.budgets + other.budgets,
+        any_pool=first.any_pool and other.any_pool,
         volume=first.volume if first.volume == other.volume else None,
         only_among=only_among,
         any_priority=any_priority,
