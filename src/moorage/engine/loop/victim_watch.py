@@ -128,20 +128,25 @@ class VictimWatch:
         return VictimReach(self._partition, base, self._fitting, classes, self._has_offsets, scope=None)
 
     def _find_helped(self) -> Bitmap:
-        reach, helped, nodes = self._reach(self.classes), 0, self._nodes
-        if nodes < 0 or nodes.bit_count() > MAX_NODES_WATCHED:
+        if self._nodes < 0 or self._nodes.bit_count() > MAX_NODES_WATCHED:
             return -1
+        reach = self._reach(self.classes)
+        helped = self._helped_on(list(self._partition.victims.nodes_in(self._nodes)), reach)
         for queue in self._queues:
             used = reach.base.used(queue)
-            if queue.above_guarantee(used) and at_least_zero(used - self._used.get(queue, 0)) & lanes_of(
-                queue.guarantee_mask
-            ):
-                lowest, lent = reach.within(queue)
-                if lent.bit_count() > MAX_LENT_NODES:
-                    helped |= reach.of_priority_at_least(lowest)
-                else:
-                    nodes |= lent
-        return helped | self._helped_on(list(self._partition.victims.nodes_in(nodes)), reach)
+            grown = at_least_zero(used - self._used.get(queue, 0))
+            if queue.above_guarantee(used) and grown & lanes_of(queue.guarantee_mask):
+                helped |= self._helped_by_borrowing(queue, replace(reach, classes=except_for(self.classes, helped)))
+        return helped
+
+    def _helped_by_borrowing(self, queue: Queue, reach: VictimReach) -> Bitmap:
+        """A queue's guarantee was never in the way of its own classes."""
+        for leaf in filter(None, map(self._partition.pending.heaps.get, queue.walk())):
+            reach.classes = except_for(reach.classes, self._partition.pending.index.order.in_leaf(leaf))
+        lowest, nodes = reach.within(queue)
+        if nodes.bit_count() > MAX_LENT_NODES:
+            return reach.of_priority_at_least(lowest)
+        return self._helped_on(list(self._partition.victims.nodes_in(nodes & ~self._nodes)), reach)
 
     def _helped_on(self, nodes: list[Node], reach: VictimReach) -> Bitmap:
         helped = 0
