@@ -9,6 +9,7 @@ from moorage.engine.planning.commit import after_terminations
 from moorage.engine.preemption import preempt
 from moorage.engine.preemption.eligibility import is_limited, rights_of
 from moorage.engine.preemption.guarantees import claim_of
+from moorage.engine.preemption.no_victims import NoVictims
 from moorage.engine.preemption.preempt import try_preempt
 from moorage.engine.preemption.victim_search import find_eviction
 from moorage.model.constraints import Constraints, HostPort, Identity, Peers, Requirement, Spread, Volume
@@ -74,7 +75,7 @@ def could_preempt(partition, unit):
         return False
     base = after_terminations(partition)
     plans = ((rights, find_eviction(rights)) for rights in rights_of(partition, unit, base, claim_of(unit, base)))
-    return any(eviction and not preempt.would_only_skip_the_line(rights, eviction) for rights, eviction in plans)
+    return any(eviction and not preempt.room_that_is_reserved(rights, eviction) for rights, eviction in plans)
 
 
 class Watched(World):
@@ -91,15 +92,22 @@ def test_at_rest_nothing_that_waits_could_preempt(seed):
     assert Watched(full_cluster(seed, 40), checked=False, shutdown=seed % 3 * 4).until().starts()
 
 
-def nothing_with_rules_could_preempt(seed):
+def with_rules(world, seed):
     kinds = random.Random(seed).sample(["port", "volume", "disk", "host", "zone", "near", "spread"], 1 + seed % 3)
     events = full_cluster(seed, 40, kinds if seed % 4 else (), evict_lower=seed % 2 == 0)
-    assert Watched(events, checked=False, shutdown=seed % 5 % 3 * 4).until().starts()
+    return world(events, checked=False, shutdown=seed % 5 % 3 * 4).until()
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_at_rest_nothing_with_rules_between_tasks_could_preempt(seed):
-    nothing_with_rules_could_preempt(seed)
+    assert with_rules(Watched, seed).starts()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_decisions_are_those_of_trying_every_preemptor_after_every_change(seed, monkeypatch):
+    remembered = with_rules(World, seed).log
+    monkeypatch.setattr(preempt, "try_preempt", lambda *args: try_preempt(*args) and NoVictims())
+    assert with_rules(World, seed).log == remembered
 
 
 def test_a_preemptor_acts_at_once_when_a_start_makes_a_queue_borrow():

@@ -4,7 +4,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import after_terminations
 from moorage.engine.preemption.eligibility import Rights, is_limited, rights_of
 from moorage.engine.preemption.guarantees import Claim, Guards, NoGuards, claim_of
-from moorage.engine.preemption.preempt import would_only_skip_the_line
+from moorage.engine.preemption.preempt import room_that_is_reserved
 from moorage.engine.preemption.victim_search import find_eviction
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.preemption_rights import has_priority_rights, preemption_delay
@@ -29,7 +29,7 @@ def preemption_cause(partition: Partition, unit: Unit) -> NoPreemption | None:
     all_rights = list(rights_of(partition, unit, base, claim))
     for rights in all_rights:
         if eviction := find_eviction(rights):
-            if would_only_skip_the_line(rights, eviction):
+            if room_that_is_reserved(rights, eviction):
                 return NoPreemption("reserved")
             until = unit.since + preemption_delay(unit, partition.policy.preemption)
             return NoPreemption("delay", until=until) if partition.now < until else None

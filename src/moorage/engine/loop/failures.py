@@ -100,9 +100,6 @@ def without_victims(
     if failure.budgets is not None:
         roomless = roomless if failure.any_pool else roomless & pool
         failing |= except_for(roomless, reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0))
-    if failure.rooms:
-        plain = except_for(index.grouping(by_constraints)[frozenset([None])], index.gangs)
-        failing |= plain & pool & reduce(or_, map(index.column(smallest_member).fitting, failure.rooms))
     if failure.member_at_least is not None:
         alike = pool & index.column(smallest_member).at_least(failure.member_at_least)
         if failure.task_at_most:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.loop.outranked import Outranked
 from moorage.engine.loop.victim_watch import VictimWatch
+from moorage.engine.loop.with_room import WithRoom
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import by_rights
 from moorage.engine.state.jobs import Unit
@@ -26,7 +27,8 @@ class Preemptors:
         self._partition = partition
         self.watch = VictimWatch(partition, fitting)
         self._outranked = Outranked(partition)
-        """The other obstacles of these classes leave their priority out of account."""
+        self._with_room = WithRoom(partition)
+        """The other obstacles of the classes in these two leave their priority out of account."""
         self._until_change: dict[Queue, tuple[Bitmap, Vector]] = {}
         """Their other obstacles hold only until a task under the queue ends, or it no longer uses this much."""
         self._by_types: dict[Types, Bitmap] = {}
@@ -43,12 +45,15 @@ class Preemptors:
 
     def rule_out(self, classes: Bitmap, unit: Unit, failure: "NoVictims") -> None:
         """The classes would fail as the unit has."""
+        assert unit.job_entries
+        pending_class, ignores_priority = unit.job_entries.pending_class, failure.is_outranked or bool(failure.room_on)
+        if failure.room_on:
+            classes = self._with_room.add(pending_class, failure.room_on, classes)
         if failure.is_local:
-            self.watch.add(classes, unit, failure.lacks_volume, failure.is_outranked)
-            if not (failure.any_priority or failure.is_outranked) and self._has_failed_often(unit):
+            self.watch.add(classes, unit, failure.lacks_volume, ignores_priority)
+            if not (failure.any_priority or ignores_priority) and self._has_failed_often(unit):
                 index = self._partition.pending.index
-                assert unit.job_entries
-                (rights,) = by_rights(unit.job_entries.pending_class)
+                (rights,) = by_rights(pending_class)
                 self.watch.add_out_of_reach(index.grouping(by_rights)[rights] & index.may_preempt, unit)
         if failure.is_outranked:
             self._outranked.add(classes, unit.job.queue)
@@ -88,14 +93,23 @@ class Preemptors:
         if self.watch.classes:
             self.watch.note_usage(queues)
 
+    def follow_tasks(self) -> None:
+        """Any start can make a victim, or take the room that spared a class the need of one."""
+        types, self._partition.changed_types = self._partition.changed_types, 0
+        if types and self.has_obstacles():
+            self.note_types(types)
+
     def note_types(self, types: Types) -> None:
         """Tasks with these types have come or gone."""
         if self._outranked.by_scope and (released := self._outranked.released()):
+            self.forget(released)
+        if self._with_room.by_node and (released := self._with_room.released()):
             self.forget(released)
         if self._until_change:
             self._release([queue for queue, (_, used) in self._until_change.items() if queue.used != used])
         if types == ALL:
             self.watch.classes = 0
+            self._with_room.forget(-1)
         if self._by_types:
             self._by_types = {key: failed for key, failed in self._by_types.items() if not key & types and types != ALL}
             self._certain = None
@@ -108,6 +122,7 @@ class Preemptors:
     def forget(self, slots: Bitmap) -> None:
         self.watch.classes = except_for(self.watch.classes, slots)
         self._outranked.forget(slots)
+        self._with_room.forget(slots)
         self._until_change = {
             queue: (rest, used) for queue, (own, used) in self._until_change.items() if (rest := except_for(own, slots))
         }

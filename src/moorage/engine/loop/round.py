@@ -33,6 +33,8 @@ MIN_CANDIDATES_GENERALISED = 4
 MIN_FAILURES_IN_A_ROW = 32
 """After so many active classes have failed, the next ones go to the index untried, where few visits rule out all."""
 UNTRIED_PER_FAILURE = 16
+MAX_STARTS_RETRIED = 16
+"""A start can give a failed preemptor its victim. In a burst, it tries again only after the last."""
 
 
 class Outcome(Enum):
@@ -128,8 +130,13 @@ class Round:
 
     def _find(self) -> Bitmap:
         if self._found is None or self._index.has_grown:
+            if self._index.may_preempt and self._retries_preemptors():
+                self._candidates.preemptors.follow_tasks()
             self._found = self._candidates.find(self._reserved, self._failed | self._held)
         return self._found
+
+    def _retries_preemptors(self) -> bool:
+        return bool(self._index.may_preempt) and self._partition.allocations <= self._allocations + MAX_STARTS_RETRIED
 
     def _is_startable(self, slot: int) -> bool:
         self._found = None
@@ -240,8 +247,9 @@ class Round:
         elif type(unit) is Task:
             found, self._found = self._found, None
             self._start_task(unit, placement)
-            # The rest of the class is likely to fit too. A start only rules candidates out, and a failure shows which.
-            if pending_class and pending_class.slot is not None and self._index.all & (found or 0) == found:
+            # The rest of the class is likely to fit too. A start makes candidates only of preemptors.
+            is_indexed = pending_class and pending_class.slot is not None
+            if is_indexed and self._index.all & (found or 0) == found and not self._retries_preemptors():
                 self._found = found
         if quotas := unit.job.limiting_quotas:
             if self._reservations:
@@ -286,7 +294,7 @@ class Round:
         partition.allocate(task, fit[0], fit[1])
         begin(partition, task, partition.now)
         partition.pending.rerank(task.job, True)
-        if self._found:
+        if self._found or (self._index.may_preempt and self._retries_preemptors()):
             self._found = None
 
     def _found_no_room(self, pending_class: PendingClass, generalise: bool) -> None:

@@ -143,7 +143,8 @@ class Scheduler:
         partition, ended = self._partition, self._round
         assert ended
         self._round = None
-        had_preemptors = self.candidates.preemptors.has_obstacles()  # A start may have helped one that `finish` frees.
+        # A start that the round has not followed may have helped a preemptor which `finish` then frees.
+        had_preemptors = bool(partition.changed_types) and self.candidates.preemptors.has_obstacles()
         self._holds_back, has_reordered, self._alarm = ended.finish()
         if has_reordered:
             partition.dirty = True

@@ -47,7 +47,7 @@ class VictimWatch:
         self._was_asked = False
         """In this round."""
 
-    def add(self, classes: Bitmap, unit: Unit, lacks_volume: bool, is_outranked: bool) -> None:
+    def add(self, classes: Bitmap, unit: Unit, lacks_volume: bool, ignores_priority: bool) -> None:
         """The classes have the same leaf and rights as the unit."""
         partition, base = self._partition, after_terminations(self._partition)
         self._catch_up()
@@ -70,12 +70,12 @@ class VictimWatch:
         if is_tied or has_priority_rights(unit):
             scope = None if is_tied or unit.spec.critical else priority_scope_of(leaf)
             key = scope or partition.tree.root, int(not is_tied)
-            self._by_scope[key] = except_for(self._by_scope.get(key, 0), classes) | (0 if is_outranked else classes)
+            self._by_scope[key] = except_for(self._by_scope.get(key, 0), classes) | (0 if ignores_priority else classes)
 
     def add_out_of_reach(self, classes: Bitmap, unit: Unit) -> None:
         """Ask every node at once about classes with the unit's leaf and rights, which would fail one after another."""
         if classes := except_for(classes, self.ruled_out()):
-            self.add(classes, unit, lacks_volume=False, is_outranked=False)
+            self.add(classes, unit, lacks_volume=False, ignores_priority=False)
             self.classes ^= self._helped_on(self._partition.node_set.by_name(), self._reach(classes))
 
     def note_usage(self, queues: Iterable[Queue]) -> None:

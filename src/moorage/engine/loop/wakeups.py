@@ -1,7 +1,6 @@
 """Between rounds: bringing the order up to date, and making candidates of just the classes that a change may help."""
 
 from moorage.engine.bitmaps.slots import except_for
-from moorage.engine.constraints.conflicts import NODE
 from moorage.engine.loop.candidates import MAX_NODES_ASKED, Candidates
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.quota import Quota
@@ -47,8 +46,8 @@ class Wakeups:
         """Follow what starts, too, can change for others. Says whether that has made any class a candidate."""
         partition, candidates, index = self._partition, self._candidates, self._index
         is_woken = bool(index.watched) and candidates.holds.release_changed(partition.now)
-        if index.may_preempt and partition.changed_types and candidates.preemptors.has_obstacles():
-            candidates.preemptors.note_types(partition.changed_types)
+        if index.may_preempt:
+            candidates.preemptors.follow_tasks()
         partition.changed_types = 0
         if partition.node_set.inter_task.changes:
             is_woken |= self._after_rule_changes()
@@ -64,7 +63,7 @@ class Wakeups:
                 anywhere |= rules.following(constraints)
                 continue
             for scope, classes in rules.freed_by(constraints, candidates.barred):
-                if scope == NODE or len(node_set.domains(scope).get(node.labels.get(scope, ""), ())) == 1:
+                if node_set.is_alone_in(node, scope):
                     on_its_node |= classes
                 else:
                     anywhere |= classes

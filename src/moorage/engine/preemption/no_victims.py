@@ -1,8 +1,6 @@
 """What a failed preemption shows: when to try again, and which other units would fail too."""
 
-from collections.abc import Iterable
 from functools import reduce
-from itertools import chain, islice
 from operator import itemgetter
 
 from msgspec import Struct
@@ -51,6 +49,8 @@ class NoVictims(Struct, frozen=True, kw_only=True):
     """Whatever the above say, after a task under one of these comes, goes or starts terminating."""
     is_outranked: bool = False
     """No task has a priority that the unit could evict. Whatever the above say, once one does."""
+    room_on: tuple[Node, ...] = ()
+    """It fits on these nodes, so its priority gives it no right. Whatever the above say, once it may not fit."""
 
     # Which other units of the same leaf, `critical`, resource types and required node fail too.
     total_at_least: AnyOf = ()
@@ -64,8 +64,6 @@ class NoVictims(Struct, frozen=True, kw_only=True):
     """Those of its pool that fit no node as it is, and of which no member fits in one of these."""
     any_pool: bool = False
     """If true, `budgets` also holds in other pools."""
-    rooms: tuple[Vector, ...] = ()
-    """Lone tasks of its pool without inter-task constraints that fit in one of these, and so need no victim."""
     volume: Volume | None = None
     """Those that need this exclusive volume, which a task has that they may not evict."""
     only_among: tuple[AnyOf, ...] = ()
@@ -82,21 +80,6 @@ def guarantee_used(claim: Claim, base: Plan) -> NoVictims:
 def _more_than(left: Vector, types: Types) -> AnyOf:
     """For each type, the least amount that does not fit."""
     return tuple([(at_least_zero(left) & lane) + (lane & -lane) for lane in map(lanes_of, each_type(types))])
-
-
-def needs_no_victim(rights: Rights, nodes: Iterable[Node]) -> NoVictims:
-    """The unit would fit on these nodes as they are, but for a reservation. So it may on the other reserved ones."""
-    partition, shape = rights.partition, rights.unit.shape
-    if partition.node_set.inter_task.filter_for(None):
-        return NoVictims()
-    reserved = (node for each in partition.reservations.values() for node in each.shares)
-    usable = (node for node in chain(nodes, reserved) if not (node.machine or node.refused))
-    rooms = {at_least_zero(node.free) for node in islice(usable, MAX_BUDGETS) if node.penalty(shape) is not None}
-    for queue in rights.unit.job.queue.path_to_root:
-        if lanes := lanes_of(queue.limited_mask):
-            left = at_least_zero(queue.max_vector - queue.used)
-            rooms = {room & ~lanes | smaller_of(room, left) & lanes for room in rooms}
-    return NoVictims(rooms=() if shape.members else tuple(rooms))
 
 
 def diagnose(rights: Rights) -> NoVictims:

@@ -16,11 +16,11 @@ from moorage.engine.preemption.no_victims import (
     combined,
     diagnose,
     guarantee_used,
-    needs_no_victim,
 )
 from moorage.engine.preemption.selection import Eviction
 from moorage.engine.preemption.victim_search import find_eviction
 from moorage.engine.state.jobs import TERMINATING, Unit
+from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.preemption_rights import has_priority_rights
 
@@ -32,28 +32,35 @@ def try_preempt(partition: Partition, unit: Unit) -> NoVictims | None:
     base = after_terminations(partition)
     claim = None if unit.shape.required_node else claim_of(unit, base)
     failures, may_use_priority = [guarantee_used(claim, base)] if claim and claim.blocking else [], False
+    room_on: tuple[Node, ...] = ()
     for rights in rights_of(partition, unit, base, claim):
-        eviction = find_eviction(rights)
-        if eviction and not would_only_skip_the_line(rights, eviction):
+        if (eviction := find_eviction(rights)) is None:
+            failures.append(diagnose(rights))
+        elif not (room_on := room_that_is_reserved(rights, eviction)):
             _carry_out(rights, eviction)
             return None
-        nodes = (node for node, _ in eviction.placements.values()) if eviction else None
-        failures.append(needs_no_victim(rights, nodes) if nodes else diagnose(rights))
         may_use_priority = rights.cause == "priority"
     failure = reduce(combined, failures) if failures else NoVictims(retry_types=0, total_at_least=(0,))
+    if room_on:
+        limited = [queue for queue in unit.job.queue.path_to_root if queue.limited_mask]
+        return replace(failure, room_on=room_on, retry_queues=(*failure.retry_queues, *limited))
     is_outranked = has_priority_rights(unit) and not (may_use_priority or unit.shape.required_node)
     return replace(failure, any_priority=False, is_outranked=True) if is_outranked else failure
 
 
-def would_only_skip_the_line(rights: Rights, eviction: Eviction) -> bool:
-    """A priority is a right to evict, not to take reserved room, or small jobs would starve the large ones."""
+def room_that_is_reserved(rights: Rights, eviction: Eviction) -> tuple[Node, ...]:
+    """The nodes on which a unit with only its priority fits as they are.
+
+    A priority is a right to evict, not to take reserved room, or small jobs would starve the large ones.
+    """
     partition, unit = rights.partition, rights.unit
     if eviction.victims or rights.cause != "priority" or unit.spec.critical:
-        return False
+        return ()
     present = Plan(partition.node_set)
-    return not any(present.short(quota, unit.shape) for quota in unit.job.quotas) and bool(
-        plan_unit(partition, unit, present)
-    )
+    if any(present.short(quota, unit.shape) for quota in unit.job.quotas):
+        return ()
+    plan = plan_unit(partition, unit, present)
+    return tuple({node: None for node, _ in plan.placements.values()}) if plan else ()
 
 
 def _carry_out(rights: Rights, eviction: Eviction) -> None:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS, PartitionPolicy
 from moorage.devices.usage import EMPTY_GRANT, Grant, Request
+from moorage.engine.constraints.conflicts import NODE
 from moorage.engine.constraints.filters import CountCheck
 from moorage.engine.constraints.inter_task import InterTaskState
+from moorage.engine.constraints.node_rules import NodeInfo
 from moorage.engine.state.node import Foreign, Node, Size
 from moorage.engine.state.node_cache import BoundedCache
 from moorage.engine.vectors import Demand, Lanes, Vector, rounded_down
@@ -238,6 +240,10 @@ class NodeSet:
             }
             pool = self._pools.put(shape.pool, dict.fromkeys(sorted(nodes, key=attrgetter("id"))))
         return pool
+
+    def is_alone_in(self, node: NodeInfo, scope: str) -> bool:
+        """Whether the node's domain of that scope has no other node."""
+        return scope == NODE or len(self.domains(scope).get(node.labels.get(scope, ""), ())) == 1
 
     def has_wide_rules(self, shape: Shape) -> bool:
         """Whether a task on one node can decide if the shape may run on another, by anything but a volume."""
