@@ -36,6 +36,10 @@ class Properties(Struct, frozen=True):
     memory_per_gpu: int = 0
     """These two are defaults, in thousandths."""
 
+    @property
+    def adjusts_priorities(self) -> bool:
+        return self.priority_fence or self.priority_offset != 0
+
 
 class Allowance(Struct, frozen=True):
     """What one user or group may have in a queue. A `max_jobs` of 0 is no cap."""

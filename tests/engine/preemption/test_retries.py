@@ -12,6 +12,7 @@ from moorage.engine.preemption.guarantees import claim_of
 from moorage.engine.preemption.no_victims import NoVictims
 from moorage.engine.preemption.preempt import try_preempt
 from moorage.engine.preemption.victim_search import find_eviction
+from moorage.engine.victims.victim_index import VictimIndex
 from moorage.model.constraints import Constraints, HostPort, Identity, Peers, Requirement, Spread, Volume
 from tests.engine.support.builders import config, job, node, queue
 from tests.engine.support.harness import World
@@ -118,9 +119,23 @@ def test_a_preemptor_acts_at_once_when_a_start_makes_a_queue_borrow():
     assert world.until(1000).starts()["claim"] == 60
 
 
-@pytest.mark.parametrize(("seed", "kinds", "most"), [(2, (), 4), (4, ("volume",), 12), (4, ("host",), 10)])
-def test_a_deep_backlog_costs_a_few_failed_preemptions_for_each_job(monkeypatch, seed, kinds, most):
+def test_the_victims_are_not_indexed_for_preemptors_that_outrank_no_task(monkeypatch):
+    indexed, add = [], VictimIndex._add
+    monkeypatch.setattr(
+        VictimIndex, "_add", lambda index, tasks, *rest: indexed.extend(tasks) or add(index, tasks, *rest)
+    )
+    queues = config(a=queue(guaranteed=4), b=queue(guaranteed=4))
+    urgent = [job(f"a{n}", cpu=1, priority=1000 - n, duration=50 + n % 7) for n in range(400)]
+    world = World(queues, node("n", cpu=8), *urgent, job("claim", queue="b", cpu=1), checked=False).until()
+    assert len(world.starts()) == 401 and not world.victims() and 0 < len(indexed) < 40
+
+
+@pytest.mark.parametrize(
+    ("seed", "kinds", "evict_lower", "most"),
+    [(2, (), False, 4), (4, ("volume",), False, 12), (4, ("host",), False, 10), (8, ("port",), True, 4)],
+)
+def test_a_deep_backlog_costs_a_few_failed_preemptions_for_each_job(monkeypatch, seed, kinds, evict_lower, most):
     outcomes = []
     monkeypatch.setattr(preempt, "try_preempt", lambda *args: outcomes.append(try_preempt(*args)) or outcomes[-1])
-    World(full_cluster(seed, 600, kinds), checked=False).until()
+    World(full_cluster(seed, 600, kinds, evict_lower), checked=False).until()
     assert 0 < len(list(filter(None, outcomes))) < most * 600

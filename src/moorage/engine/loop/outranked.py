@@ -2,7 +2,7 @@
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
-from moorage.engine.state.preemption_rights import adjusts_priorities, priority_scope_of
+from moorage.engine.state.preemption_rights import priority_scope_of
 from moorage.engine.state.queues import Queue
 
 
@@ -17,7 +17,7 @@ class Outranked:
         scope = priority_scope_of(leaf)
         assert scope
         self.by_scope[scope] = self.by_scope.get(scope, 0) | classes
-        if any(map(adjusts_priorities, leaf.path_to_root)):
+        if _has_offsets(leaf):
             self._with_offsets |= classes
 
     def released(self) -> Bitmap:
@@ -27,7 +27,7 @@ class Outranked:
             waiting = 0
             for queue in leaf.path_to_root:
                 waiting |= self.by_scope.get(queue, 0)
-            if waiting and not any(map(adjusts_priorities, leaf.path_to_root)):
+            if waiting and not _has_offsets(leaf):
                 waiting = except_for(waiting, except_for(index.of_priority_at_most(priority), self._with_offsets))
             classes |= waiting
         return classes & index.all
@@ -35,3 +35,7 @@ class Outranked:
     def forget(self, slots: Bitmap) -> None:
         self._with_offsets = except_for(self._with_offsets, slots)
         self.by_scope = {scope: rest for scope, own in self.by_scope.items() if (rest := except_for(own, slots))}
+
+
+def _has_offsets(leaf: Queue) -> bool:
+    return any(queue.policy.properties.adjusts_priorities for queue in leaf.path_to_root)

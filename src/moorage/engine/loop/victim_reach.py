@@ -32,8 +32,6 @@ class VictimReach(Struct):
     base: Plan
     fitting: Callable[[Vector], Bitmap]
     classes: Bitmap
-    has_offsets: bool
-    """Whether any queue adjusts priorities, which then rule nothing out."""
     scope: Queue | None
     """The victims are under this queue. With None there are none."""
     margin: int = 0
@@ -75,7 +73,7 @@ class VictimReach(Struct):
         return lowest, nodes
 
     def of_priority_at_least(self, priority: int) -> Bitmap:
-        if self.has_offsets or priority <= LOWEST_PRIORITY:
+        if self.partition.tree.adjusts_priorities or priority <= LOWEST_PRIORITY:
             return self.classes
         return except_for(self.classes, self.partition.pending.index.of_priority_at_most(priority - 1))
 

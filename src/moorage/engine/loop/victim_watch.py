@@ -15,7 +15,7 @@ from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import after_terminations
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
-from moorage.engine.state.preemption_rights import adjusts_priorities, has_priority_rights, priority_scope_of
+from moorage.engine.state.preemption_rights import has_priority_rights, priority_scope_of
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import Vector, at_least_zero, lanes_of, smaller_of
 
@@ -43,7 +43,10 @@ class VictimWatch:
         """A bitmap of the nodes that have changed since."""
         self._helped: Bitmap | None = 0
         """The classes that those changes may have helped. None if there are changes that it does not cover."""
-        self._has_offsets = False
+        self._roomless_seq = -1
+        """The position in the log of nodes up to which no free room has been of use to the classes."""
+        self._outranked_at = -1, -1
+        """The allocations and that position when the classes were last seen to outrank nothing."""
         self._was_asked = False
         """In this round."""
 
@@ -55,11 +58,10 @@ class VictimWatch:
         if not self.classes:
             queues = partition.tree.by_path.values()
             self._used = {queue: base.used(queue) for queue in queues if queue.guarantee_mask}
-            self._has_offsets = any(map(adjusts_priorities, queues))
             self._queues, self._nodes, self._by_scope, self._helped = {}, 0, {}, 0
+            self._roomless_seq = partition.node_set.change_seq
         for queue in self._queues.keys() & self._used.keys():
             self._used[queue] = smaller_of(self._used[queue], base.used(queue))
-        self._has_offsets = self._has_offsets or any(map(adjusts_priorities, unit.job.queue.path_to_root))
         self.classes |= classes
         self._without_volume = except_for(self._without_volume, classes) | (classes if lacks_volume else 0)
         if self._helped:
@@ -85,9 +87,13 @@ class VictimWatch:
 
     def ruled_out(self) -> Bitmap:
         """The classes that nothing has helped so far."""
+        if self._outrank_nothing():
+            self._outranked_at = self._partition.allocations, self._roomless_seq
+            return self.classes
         self._was_asked = True
         self._catch_up()
         if self._helped is None:
+            self._raise_lowest_priority()
             self.classes &= self._partition.pending.index.all
             self._helped = self.classes & self._find_helped()
             if not self._helped:
@@ -95,6 +101,8 @@ class VictimWatch:
         return except_for(self.classes, self._helped)
 
     def is_up_to_date(self) -> bool:
+        if self._outranked_at == (self._partition.allocations, self._partition.node_set.change_seq):
+            return True
         return self._helped is not None and not self._partition.node_prices.has_changes()
 
     def end_round(self, is_complete: bool) -> None:
@@ -109,6 +117,26 @@ class VictimWatch:
         if len(self._used) > 2 * len(self._partition.tree.by_path):
             self.classes = 0  # Deleted queues have piled up, and `add` drops them.
 
+    def _outrank_nothing(self) -> bool:
+        """Whether the classes have neither a victim nor free room, which can be seen without the victim index."""
+        partition, index = self._partition, self._partition.pending.index
+        if partition.terminating or partition.tree.adjusts_priorities:
+            return False
+        classes = self.classes & index.all
+        if except_for(classes, index.of_priority_at_most(partition.lowest_priority - 1)):
+            return False
+        for node in partition.node_set.changed_since(self._roomless_seq):
+            if classes & self._fitting(node.free):
+                return False
+        self._roomless_seq = partition.node_set.change_seq
+        return True
+
+    def _raise_lowest_priority(self) -> None:
+        """A nominated task is not in the index yet, and a gang of mixed priorities is there with its highest."""
+        partition = self._partition
+        if not (partition.nominations or partition.victims.shielding_types):
+            partition.lowest_priority = partition.victims.lowest_priority()
+
     def _start_afresh(self) -> None:
         if self._queues:
             base = after_terminations(self._partition)
@@ -121,11 +149,10 @@ class VictimWatch:
             self._nodes, self._helped = self._nodes | nodes, None
         for leaf in leaves:
             self.note_usage(leaf.path_to_root)
-            self._has_offsets = self._has_offsets or any(map(adjusts_priorities, leaf.path_to_root))
 
     def _reach(self, classes: Bitmap) -> VictimReach:
         base = after_terminations(self._partition)
-        return VictimReach(self._partition, base, self._fitting, classes, self._has_offsets, scope=None)
+        return VictimReach(self._partition, base, self._fitting, classes, scope=None)
 
     def _find_helped(self) -> Bitmap:
         if self._nodes < 0 or self._nodes.bit_count() > MAX_NODES_WATCHED:

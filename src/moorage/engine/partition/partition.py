@@ -102,6 +102,8 @@ class Partition:
 
         # What has happened since the scheduler last looked.
         self.dirty = False
+        self.lowest_priority = 0
+        """No allocated task that can be evicted has a lower one. The victim watch raises it again."""
         self.changed_types: Types = 0
         """The resource types of the tasks that have been allocated, been released or started terminating."""
         self.service_changes = 0
@@ -125,6 +127,8 @@ class Partition:
         if self.node_set.fullest_first:
             self.node_set.log(node)
         self.victims.changed[node] = None
+        if task.spec.priority < self.lowest_priority:
+            self.lowest_priority = task.spec.priority
         job.used += need
         for quota in job.quotas:
             quota.used += need

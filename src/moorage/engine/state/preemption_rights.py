@@ -25,11 +25,6 @@ def has_priority_rights(unit: Unit) -> bool:
     return unit.spec.critical or unit.job.queue.policy.properties.priority_preemption
 
 
-def adjusts_priorities(queue: Queue) -> bool:
-    properties = queue.policy.properties
-    return properties.priority_fence or properties.priority_offset != 0
-
-
 def guarantee_queue_of(leaf: Queue, types: Types) -> Queue | None:
     """The nearest queue whose guarantee names one of the types."""
     for queue in leaf.path_to_root:

@@ -120,6 +120,8 @@ class QueueTree:
         self.by_path = {self.root.path: self.root}
         self.placements: BoundedCache[Hashable, str] = BoundedCache()
         """What the placement rules gave for each request, until a queue comes or goes or the configuration changes."""
+        self.adjusts_priorities = False
+        """Whether any queue since the last load has had a priority offset or fence."""
         self.load(policy)
 
     def busy_leaves_made_parents(self, policy: QueuePolicy) -> Iterator[Queue]:
@@ -134,6 +136,7 @@ class QueueTree:
     def load(self, policy: QueuePolicy) -> None:
         """Make the tree what a fresh load would give, and keep the other queues while they have jobs."""
         self.placements.clear()
+        self.adjusts_priorities = False
         self._load(self.root, policy)
         for queue in list(self.by_path.values()):
             for (user, group), quota in queue.user_quotas.items():
@@ -165,6 +168,7 @@ class QueueTree:
         has_limits = bool(queue.limited_mask or queue.max_jobs or policy.user_limits or policy.group_limits)
         queue.has_limits_on_path = has_limits or bool(queue.parent and queue.parent.has_limits_on_path)
         queue.policy = policy
+        self.adjusts_priorities |= policy.properties.adjusts_priorities
         queue.weigh(self._lanes, self.capacity)
         order = JOB_ORDERS[policy.properties.job_order]
         if type(queue.order) is not order:

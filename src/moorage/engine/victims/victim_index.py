@@ -59,6 +59,9 @@ class VictimIndex:
         lowered, self._lowered = self._lowered, {}
         return lowered
 
+    def lowest_priority(self) -> int:
+        return min([group.priorities[0] for own in self.groups.values() for group in own.values()], default=2**31)
+
     def is_behind(self) -> bool:
         return bool(self.changed) or self._change_seq != self._node_set.change_seq
 
