@@ -18,8 +18,8 @@ from moorage.engine.vectors import ALL, Demand, Types, Vector
 if TYPE_CHECKING:
     from moorage.engine.preemption.no_victims import NoVictims
 
-MIN_FAILURES = 1
 NODES_PER_FAILURE = 50
+"""Asking so many nodes whom they could serve takes about as long as one failed search."""
 
 
 class Preemptors:
@@ -39,6 +39,7 @@ class Preemptors:
         self._certain: Bitmap | None = 0
         """All those classes but the ones of the queues that may use less. None until it is worked out again."""
         self._failures: tuple[object, int] = None, 0
+        """The count of allocations and the leaf at the latest failures, and how many those have been."""
 
     def has_obstacles(self) -> bool:
         return bool(self._by_types or self._by_guarantee or self.watch.classes)
@@ -140,7 +141,7 @@ class Preemptors:
         state, count = (self._partition.allocations, unit.job.queue), 1
         if self._failures[0] == state:
             count += self._failures[1]
-        is_often = count > MIN_FAILURES + len(self._partition.node_set.nodes) // NODES_PER_FAILURE
+        is_often = count > 1 + len(self._partition.node_set.nodes) // NODES_PER_FAILURE
         self._failures = state, 0 if is_often else count
         return is_often
 

@@ -10,6 +10,7 @@ from itertools import product
 from msgspec.structs import replace
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.priority_floor import PriorityFloor
 from moorage.engine.loop.victim_reach import VictimReach
 from moorage.engine.partition.partition import Partition
 from moorage.engine.planning.commit import after_terminations
@@ -43,10 +44,7 @@ class VictimWatch:
         """A bitmap of the nodes that have changed since."""
         self._helped: Bitmap | None = 0
         """The classes that those changes may have helped. None if there are changes that it does not cover."""
-        self._roomless_seq = -1
-        """The position in the log of nodes up to which no free room has been of use to the classes."""
-        self._outranked_at = -1, -1
-        """The allocations and that position when the classes were last seen to outrank nothing."""
+        self._floor = PriorityFloor(partition, fitting)
         self._was_asked = False
         """In this round."""
 
@@ -59,7 +57,7 @@ class VictimWatch:
             queues = partition.tree.by_path.values()
             self._used = {queue: base.used(queue) for queue in queues if queue.guarantee_mask}
             self._queues, self._nodes, self._by_scope, self._helped = {}, 0, {}, 0
-            self._roomless_seq = partition.node_set.change_seq
+            self._floor.start_afresh()
         for queue in self._queues.keys() & self._used.keys():
             self._used[queue] = smaller_of(self._used[queue], base.used(queue))
         self.classes |= classes
@@ -87,13 +85,12 @@ class VictimWatch:
 
     def ruled_out(self) -> Bitmap:
         """The classes that nothing has helped so far."""
-        if self._outrank_nothing():
-            self._outranked_at = self._partition.allocations, self._roomless_seq
+        if self._floor.rules_out(self.classes):
             return self.classes
         self._was_asked = True
         self._catch_up()
         if self._helped is None:
-            self._raise_lowest_priority()
+            self._floor.follow_victims()
             self.classes &= self._partition.pending.index.all
             self._helped = self.classes & self._find_helped()
             if not self._helped:
@@ -101,7 +98,7 @@ class VictimWatch:
         return except_for(self.classes, self._helped)
 
     def is_up_to_date(self) -> bool:
-        if self._outranked_at == (self._partition.allocations, self._partition.node_set.change_seq):
+        if self._floor.is_up_to_date():
             return True
         return self._helped is not None and not self._partition.node_prices.has_changes()
 
@@ -116,26 +113,6 @@ class VictimWatch:
         self._was_asked = False
         if len(self._used) > 2 * len(self._partition.tree.by_path):
             self.classes = 0  # Deleted queues have piled up, and `add` drops them.
-
-    def _outrank_nothing(self) -> bool:
-        """Whether the classes have neither a victim nor free room, which can be seen without the victim index."""
-        partition, index = self._partition, self._partition.pending.index
-        if partition.terminating or partition.tree.adjusts_priorities:
-            return False
-        classes = self.classes & index.all
-        if except_for(classes, index.of_priority_at_most(partition.lowest_priority - 1)):
-            return False
-        for node in partition.node_set.changed_since(self._roomless_seq):
-            if classes & self._fitting(node.free):
-                return False
-        self._roomless_seq = partition.node_set.change_seq
-        return True
-
-    def _raise_lowest_priority(self) -> None:
-        """A nominated task is not in the index yet, and a gang of mixed priorities is there with its highest."""
-        partition = self._partition
-        if not (partition.nominations or partition.victims.shielding_types):
-            partition.lowest_priority = partition.victims.lowest_priority()
 
     def _start_afresh(self) -> None:
         if self._queues:

@@ -103,7 +103,7 @@ class Partition:
         # What has happened since the scheduler last looked.
         self.dirty = False
         self.lowest_priority = 0
-        """No allocated task that can be evicted has a lower one. The victim watch raises it again."""
+        """No allocated task that can be evicted has a lower one. `PriorityFloor` raises it again."""
         self.changed_types: Types = 0
         """The resource types of the tasks that have been allocated, been released or started terminating."""
         self.service_changes = 0
