@@ -110,6 +110,7 @@ def test_jobs_and_why_show_what_a_job_got_and_used(box):
     work = "import time; held = b'x' * (80 << 20)\nwhile time.process_time() < 0.3: pass\ntime.sleep(600)"
     job = box.client.submit([sys.executable, "-Sc", work], gpus=4, time="1h").id
     eventually(lambda: box.job(job).peak_memory > 80 << 20 and box.job(job).cpu_seconds >= 0.25)
+    eventually(lambda: " 0:59:" in box.cli("jobs").stdout)  # In its first moment a job has its whole hour left.
     [row] = [line.split() for line in box.cli("jobs", "--state", "running").stdout.splitlines()[1:]]
     assert (row[6], row[7][:4], row[8], row[9][-2:], row[11]) == ("1:00:00", "0:59", "0,1,2,3", "Mi", "s")
     box.client.cancel(job)
