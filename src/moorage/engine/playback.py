@@ -4,12 +4,10 @@ The future that it plays is the one that can be known: nothing new arrives, a vi
 and a task runs until its time limit, or for ever.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Protocol
-
-from msgspec.structs import replace
 
 from moorage.engine.partition.partition import Partition
 from moorage.engine.state.jobs import RUNNING, TERMINATING, Job, Task
@@ -110,17 +108,7 @@ def with_expected_starts(engine: Playable, explanation: Explanation) -> Explanat
                 starts[place.task] = place.at
         if not unstarted:
             break
-    return with_starts(explanation, starts)
-
-
-def with_starts(explanation: Explanation, starts: Mapping[str, float]) -> Explanation:
-    """`starts` are by task. Those that are not in the future are left out."""
-    now = explanation.at
-    waits = (
-        replace(wait, expected_start=start) if wait.tasks and (start := starts.get(wait.tasks[0], now)) > now else wait
-        for wait in explanation.waits
-    )
-    return replace(explanation, waits=tuple(waits))
+    return explanation.with_starts(starts)
 
 
 def _could_start(wait: Wait) -> bool:

@@ -1,9 +1,11 @@
 """Why a job waits, as values with their numbers. `text.sentences` formats them. Amounts are in thousandths."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from moorage.model.decisions import Preempt
 from moorage.model.events import Dependency
@@ -221,3 +223,12 @@ class Explanation(Struct, frozen=True, omit_defaults=True):
     """The most recent evictions of the job's tasks."""
     message: str | None = None
     """Why the job was rejected or failed, or the last notice."""
+
+    def with_starts(self, starts: Mapping[str, float]) -> "Explanation":
+        """`starts` are by task. Those that are not in the future are left out."""
+        now = self.at
+        waits = (
+            replace(wait, expected_start=at) if wait.tasks and (at := starts.get(wait.tasks[0], now)) > now else wait
+            for wait in self.waits
+        )
+        return replace(self, waits=tuple(waits))

@@ -7,7 +7,6 @@ from math import inf
 from msgspec import Struct
 
 from moorage.engine import preview
-from moorage.engine.playback import with_starts
 from moorage.engine.views.jobs import cost_of_explaining
 from moorage.model.events import Submit
 from moorage.model.reasons import Cause, Explanation
@@ -63,7 +62,7 @@ class Explainer:
         if not (explanation and preview.may_have_expected_start(engine, explanation)):
             return explanation, False
         starts = self._forecast(job).starts
-        return (explanation, True) if starts is None else (with_starts(explanation, starts), False)
+        return (explanation, True) if starts is None else (explanation.with_starts(starts), False)
 
     async def causes(self, jobs: list[str]) -> dict[str, Cause]:
         """The binding cause of each job that waits. Jobs that there is no time for are left out."""

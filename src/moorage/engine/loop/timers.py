@@ -8,6 +8,7 @@ from moorage.engine.gates.drains import begin_drain
 from moorage.engine.gates.review import review
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import end
+from moorage.engine.pending.eligibility_timer import Eligibility
 from moorage.engine.planning.nominations import retry_nomination, stop_counting_on
 from moorage.engine.state import timers
 from moorage.model.decisions import Drop
@@ -31,10 +32,10 @@ def set_some_timers(partition: Partition) -> None:
             return
 
 
-def fire(partition: Partition, timer: timers.Timer) -> int:
+def fire(partition: Partition, timer: timers.Timer | Eligibility) -> int:
     """Returns the steps that this counts as."""
     match timer:
-        case timers.Eligibility():
+        case Eligibility():
             partition.pending.grant_rights(timer)
         case timers.GangTimeout():
             time_out(partition, timer.gang)

@@ -8,6 +8,7 @@ from math import inf
 
 from moorage.config.policy import PartitionPolicy
 from moorage.devices.usage import Grant
+from moorage.engine.pending.eligibility_timer import Eligibility
 from moorage.engine.pending.pending_queue import PendingQueue, pending_units
 from moorage.engine.placement.node_order import node_choice
 from moorage.engine.state.gates import Gate
@@ -20,7 +21,7 @@ from moorage.engine.state.reservation import Reservation
 from moorage.engine.state.runs import RunLog, current_run
 from moorage.engine.state.shapes import Shapes
 from moorage.engine.state.terminations import Terminations
-from moorage.engine.state.timers import Timers
+from moorage.engine.state.timers import Timer, Timers
 from moorage.engine.vectors import ALL, Lanes, Types, Vector
 from moorage.engine.victims.node_prices import NodePrices
 from moorage.engine.victims.victim_index import VictimIndex
@@ -53,10 +54,10 @@ class Partition:
         """The unit that goes ahead of all pending ones today, with the start of its wait."""
         self.to_refile: deque[Job | Unit] = deque()
         """What a reload may have put in the wrong quotas or classes. Nothing is scheduled until it is refiled."""
-        self.timers = Timers()
-        self.reserve_timers = Timers()
+        self.timers: Timers[Timer | Eligibility] = Timers()
+        self.reserve_timers: Timers[Eligibility] = Timers()
         """Timers of units that gain only the right to reserve. That starts nothing unless something is held back."""
-        self.patience = Timers()
+        self.patience: Timers[Timer] = Timers()
         """Timers for `patience`. They fire only when all that can start at their instant has started."""
 
         self.jobs: dict[str, Job] = {}

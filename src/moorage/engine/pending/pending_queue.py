@@ -7,10 +7,10 @@ from math import inf
 from moorage.engine.pending.active_set import activate, first_active
 from moorage.engine.pending.class_index import ClassIndex
 from moorage.engine.pending.classes import JobEntries, PendingClass, QueueHeap
+from moorage.engine.pending.eligibility_timer import Eligibility
 from moorage.engine.state.jobs import Gang, Job, Unit, by_number
 from moorage.engine.state.preemption_rights import preemption_delay
 from moorage.engine.state.queues import Queue
-from moorage.engine.state.timers import Eligibility
 
 
 class PendingQueue:

@@ -5,34 +5,16 @@ A timer is never cancelled. It records what it was set for, and is dropped once 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
 from moorage.engine.state.jobs import DONE, PLACEHOLDER, TERMINATING, Gang, Job, Task, Unit
 from moorage.model.events import Drain
 
-if TYPE_CHECKING:
-    from moorage.engine.pending.classes import JobEntries
-
 _MIN_COMPACTED = 1024
-
-
-class Eligibility(Struct):
-    """Pending units that may reserve or preempt from now on."""
-
-    units: Sequence[Unit]
-    job_entries: JobEntries
-    since: float
-
-    def waiting(self) -> list[Unit]:
-        return [unit for unit in self.units if unit.job_entries is self.job_entries]
-
-    def is_current(self) -> bool:
-        return self.units[-1].job_entries is self.job_entries or bool(self.job_entries.entry and self.waiting())
 
 
 class GangTimeout(Struct):
@@ -132,8 +114,7 @@ def _is_unstarted(task: Task) -> bool:
 
 
 Timer = (
-    Eligibility
-    | GangTimeout
+    GangTimeout
     | DegradedTimeout
     | PlaceholderTimeout
     | OrphanedPlaceholders
@@ -145,17 +126,24 @@ Timer = (
 )
 
 
-class Timers:
+class _AnyTimer(Protocol):
+    def is_current(self) -> bool: ...
+
+
+T = TypeVar("T", bound=_AnyTimer)
+
+
+class Timers(Generic[T]):
     """Timers in the order of their times, and within one instant in the order in which they were set."""
 
     def __init__(self) -> None:
         self.earliest = inf
         """No timer is due before. One that is no longer current may be due then."""
-        self._heap: list[tuple[float, int, Timer]] = []
+        self._heap: list[tuple[float, int, T]] = []
         self._count = 0
         self._compact_at = _MIN_COMPACTED
 
-    def add(self, at: float, timer: Timer) -> None:
+    def add(self, at: float, timer: T) -> None:
         if len(self._heap) > self._compact_at:
             self._heap = [entry for entry in self._heap if entry[2].is_current()]
             heapify(self._heap)
@@ -174,7 +162,7 @@ class Timers:
         self.earliest = heap[0][0] if heap else inf
         return self.earliest
 
-    def pop_due(self, now: float) -> Timer | None:
+    def pop_due(self, now: float) -> T | None:
         if self.next_due() > now:
             return None
         timer = heappop(self._heap)[2]
