@@ -55,10 +55,7 @@ class PortsAndVolumes:
         return None
 
     def closes_every_node(self, constraints: Constraints) -> bool:
-        return any(
-            (volume.exclusive == "cluster" and self._users[None, volume.id]) or self._sole_users[None, volume.id]
-            for volume in constraints.volumes
-        )
+        return any(map(self._is_barred_everywhere, constraints.volumes))
 
     def stamp(self, constraints: Constraints) -> object:
         """A node that refuses the task goes on doing so while this stays equal."""
@@ -72,9 +69,12 @@ class PortsAndVolumes:
         return any(self._ports[node, port.protocol, port.port, address] for address in addresses)
 
     def _is_barred(self, volume: Volume, node: str) -> bool:
-        if volume.exclusive and self._users[node if volume.exclusive == "node" else None, volume.id]:
-            return True
-        return bool(self._sole_users[node, volume.id] or self._sole_users[None, volume.id])
+        in_the_way = self._users if volume.exclusive == "node" else self._sole_users
+        return bool(in_the_way[node, volume.id]) or self._is_barred_everywhere(volume)
+
+    def _is_barred_everywhere(self, volume: Volume) -> bool:
+        in_the_way = self._users if volume.exclusive == "cluster" else self._sole_users
+        return bool(in_the_way[None, volume.id])
 
 
 class PortsAndVolumesCheck(Struct):

@@ -55,7 +55,7 @@ def kept_out_by_a_rule(partition: Partition, candidates: Candidates, pending_cla
     bit, where_free = 1 << pending_class.slot, 0
     for key, rule in _single_rules(shape.constraints):
         sharing = except_for(index.rules[key], index.gangs)
-        if any(each.exclusive == "cluster" and node_set.inter_task.nodes_using(each.id) for each in rule.volumes):
+        if node_set.inter_task.lacks_a_volume(rule):
             candidates.no_node |= sharing
             continue
         if not except_for(sharing & candidates.startable, bit) or not (

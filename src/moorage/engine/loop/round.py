@@ -34,7 +34,7 @@ MIN_FAILURES_IN_A_ROW = 32
 """After so many active classes have failed, the next ones go to the index untried, where few visits rule out all."""
 UNTRIED_PER_FAILURE = 16
 MAX_STARTS_RETRIED = 16
-"""A start can give a failed preemptor its victim. In a burst, it tries again only after the last."""
+"""Failed preemptors are retried after each of a round's first starts. Past so many, they wait for its end."""
 
 
 class Outcome(Enum):
@@ -130,7 +130,7 @@ class Round:
 
     def _find(self) -> Bitmap:
         if self._found is None or self._index.has_grown:
-            if self._index.may_preempt and self._retries_preemptors():
+            if self._retries_preemptors():
                 self._candidates.preemptors.follow_tasks()
             self._found = self._candidates.find(self._reserved, self._failed | self._held)
         return self._found

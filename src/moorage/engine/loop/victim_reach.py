@@ -66,8 +66,6 @@ class VictimReach(Struct):
         lowest, nodes, groups = -LOWEST_PRIORITY, 0, self.partition.victims.groups
         for group in [group for leaf in queue.walk() for group in groups.get(leaf, {}).values()]:
             lowest = min(lowest, group.priorities[0])
-            if self._is_out_of_reach(group.priorities[0]):
-                continue
             out_of_reach = bisect_left(group.priorities, True, key=self._is_out_of_reach)
             nodes = reduce(or_, map(group.nodes.__getitem__, group.priorities[:out_of_reach]), nodes)
         return lowest, nodes

@@ -11,7 +11,7 @@ from moorage.engine.state.node import Node
 
 
 class WithRoom:
-    """It follows the nodes and the rules between tasks. The owner follows the quotas."""
+    """Tracks the changes of nodes and of rules between tasks. `Preemptors` tracks those of quotas."""
 
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
@@ -57,7 +57,7 @@ class WithRoom:
         return index.pools.allowed_on(node, among, node_set.spec_version)
 
     def _lone_tasks_on(self, node: Node) -> Bitmap:
-        """Where devices or a kubelet have a say, amounts show nothing."""
+        """None on a node with devices or kubelet refusals, where amounts alone do not decide what fits."""
         if node.machine or node.refused:
             return 0
         return except_for(self._index.column(smallest_member).fitting(node.free), self._index.gangs)

@@ -100,11 +100,11 @@ class Partition:
         """By node and device."""
         self.drained_from = inf
         """From when every node is drained."""
+        self.lowest_priority = 0
+        """No allocated task that can be evicted has a lower one. `PriorityFloor` raises it again."""
 
         # What has happened since the scheduler last looked.
         self.dirty = False
-        self.lowest_priority = 0
-        """No allocated task that can be evicted has a lower one. `PriorityFloor` raises it again."""
         self.changed_types: Types = 0
         """The resource types of the tasks that have been allocated, been released or started terminating."""
         self.service_changes = 0
