@@ -20,6 +20,9 @@ def test_a_critical_pod_of_kube_scheduler_gets_the_capacity_of_its_victims(lab, 
     scheduler = lab.start_scheduler()
     lab.start_kube_scheduler()
     eventually(lambda: len(api.placements()) == 4)
+    # kube-scheduler may choose victims again before it has seen both leave, and among equals it may then take a third.
+    for day, name in enumerate(api.placements(), 1):
+        api.patch("pods", f"{name}/status", {"status": {"startTime": f"2025-01-0{day}T00:00:00Z"}})
 
     critical = {"schedulerName": "default-scheduler", "priorityClassName": "system-cluster-critical"}
     api.create("pods", pod("dns", cpu=2, namespace="kube-system", **critical))
