@@ -10,6 +10,9 @@ from moorage.engine.state.node import Node, by_name
 from moorage.engine.state.reservation import EarliestStart, Reservation, ReservedNodes
 
 NODES_PER_RESERVED = 10
+MAX_HOLDERS = 16
+"""Each costs time in every round. Past so many, only a pool without any reservation gets one."""
+SMALL_POOLS_PER_CLUSTER = 4
 
 
 class NodeReservations:
@@ -26,6 +29,8 @@ class NodeReservations:
     def is_exhausted(self, pool: dict[Node, None]) -> bool:
         """One reservation is always allowed in a pool, and more while they hold only a small part of its nodes."""
         by_node = self.by_node
+        if len(self.by_unit) >= MAX_HOLDERS:
+            return not by_node.keys().isdisjoint(pool.keys())
         if len(by_node) * NODES_PER_RESERVED < len(pool):
             return False
         return 0 < len(by_node.keys() & pool.keys()) * NODES_PER_RESERVED >= len(pool)
@@ -108,6 +113,7 @@ class NodeReservations:
             found.start,
             found.shares,
             found.constraints,
+            is_in_small_pool=len(pool) * SMALL_POOLS_PER_CLUSTER <= len(node_set.nodes),
             change_seq=node_set.change_seq,
             version=node_set.spec_version,
             node_caches={node: node.cache or node.cached() for node in read},

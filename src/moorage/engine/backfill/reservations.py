@@ -4,30 +4,43 @@ Reservations follow from the order and are not owned, so each round has its own.
 ranks behind their holders fits beside those made so far.
 """
 
+from collections.abc import Collection
+
 from moorage.engine.backfill.feasibility import Feasibility, is_feasible
 from moorage.engine.backfill.node_reservations import NodeReservations
 from moorage.engine.backfill.quota_reservations import QuotaReservation, refusing_earlier, reserve_quota
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.partition.partition import Partition
+from moorage.engine.pending.class_traits import by_types
 from moorage.engine.pending.classes import PendingClass, QueueHeap, SortKey
 from moorage.engine.pending.quota_refusals import QuotaRefusals
 from moorage.engine.state.jobs import Unit
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import Quota, first_refusing
+from moorage.engine.state.shapes import Shape
 
 Rank = list[SortKey]
+
+MAX_CONSIDERED = 12
+"""After so many classes, a round considers only those that compete with the unit in hand, and so many at a time."""
 
 
 class Reservations:
     def __init__(
-        self, partition: Partition, refusals: QuotaRefusals, feasibility: Feasibility, binding: bool = True
+        self,
+        partition: Partition,
+        refusals: QuotaRefusals,
+        feasibility: Feasibility,
+        binding: bool = True,
+        only_competitors: bool = False,
     ) -> None:
         self._partition = partition
         self._index = partition.pending.index
         self._refusals = refusals
         self._feasibility = feasibility
         self.nodes = NodeReservations(partition, binding)
+        self._considered = MAX_CONSIDERED if only_competitors else 0
         self._ahead_of_all: list[Unit] = []
         """The units that go before all pending classes and have yet to reserve their nodes."""
         self._plans: dict[tuple[float, float | None], Plan] = {}
@@ -67,18 +80,27 @@ class Reservations:
         """Units have been enqueued, which can move a job or a queue forward."""
         self._unconsidered = 0, []
 
-    def reserve_nodes(self, ahead_of: Rank | None, passed_by: Bitmap = 0) -> bool:
+    def reserve_nodes(
+        self, ahead_of: Rank | None, passed_by: Bitmap = 0, nodes: Collection[Node] = (), quotas: Collection[Quota] = ()
+    ) -> bool:
         """For the holders ahead of a rank, where nothing can start, or for all. Says whether any is new.
 
-        `passed_by` has classes that are known not to be ahead of it, or to be held back by a quota.
+        `passed_by` has classes that are known not to be ahead of it, or to be held back by a quota. `nodes` and
+        `quotas` are what the unit of that rank would take.
         """
         index, now, made = self._index, self._partition.now, len(self.nodes.by_unit)
         while self._ahead_of_all:
             unit = self._ahead_of_all.pop(0)
             if not self.nodes.is_exhausted(pool := self._partition.node_set.pool_of(unit.shape)):
                 self._reserve_nodes(unit, pool)
-        eligible = except_for(index.may_reserve, passed_by)
+        eligible, on_nodes, last = except_for(index.may_reserve, passed_by), None, 0
         while eligible := except_for(eligible, self._feasibility.infeasible | self._refusals.all | self._settled):
+            if nodes and self._considered >= MAX_CONSIDERED:
+                if on_nodes is None:
+                    on_nodes, last = self._able_to_use(nodes, eligible), self._considered + MAX_CONSIDERED
+                eligible = self._competitors(eligible, on_nodes, nodes, quotas)
+                if not eligible or self._considered == last:
+                    break
             if (
                 ahead_of is not None
                 and ahead_of <= self._unconsidered[1]
@@ -90,6 +112,7 @@ class Reservations:
             if ahead_of is not None and rank >= ahead_of:
                 self._unconsidered = eligible, rank
                 break
+            self._considered += 1
             self._consider(first, rank, eligible)
             # The leaves that are left rank behind the one that the rank is in.
             if ahead_of and rank[:-1] == ahead_of[:-1] and self._is_settled(first.leaf):
@@ -148,6 +171,23 @@ class Reservations:
             expiry = min(expiry, each.expiry)
         return expiry
 
+    def _able_to_use(self, nodes: Collection[Node], among: Bitmap) -> Bitmap:
+        others, spec_version = among, self._partition.node_set.spec_version
+        for node in nodes:
+            if not (others := others ^ self._index.pools.allowed_on(node, others, spec_version)):
+                break
+        return among ^ others
+
+    def _competitors(
+        self, among: Bitmap, on_nodes: Bitmap, nodes: Collection[Node], quotas: Collection[Quota]
+    ) -> Bitmap:
+        """The classes that could still reserve one of the nodes or quotas."""
+        found = 0 if all(map(self.nodes.by_node.__contains__, nodes)) else on_nodes
+        for quota in quotas:
+            if quota not in self._for_nodes:
+                found |= self._index.by_quota[quota]
+        return among & found
+
     def _consider(self, pending_class: PendingClass, rank: Rank, eligible: Bitmap) -> None:
         """In each leaf the first class reserves, and so does the first that competes with no holder for a node."""
         index, node_set, shape = self._index, self._partition.node_set, pending_class.shape
@@ -157,8 +197,8 @@ class Reservations:
         pool, leaf, unit = node_set.pool_of(shape), pending_class.leaf, pending_class.first()
         if self.nodes.is_exhausted(pool):
             self._settled |= index.pools[shape]
-        elif leaf in self._claimed and not self._claimed[leaf].keys().isdisjoint(pool.keys()):
-            self._settled |= index.order.in_leaf(leaf) & index.pools[shape]
+        elif leaf in self._claimed and (shared := next(filter(self._claimed[leaf].__contains__, pool), None)):
+            self._settled |= index.order.in_leaf(leaf) & self._sharing(shape, shared, eligible)
         elif pending_class.quotas and (held := self.holding_back(unit, rank, was_passed_over=True)):
             # It waits for a quota, and would only keep a node idle.
             self._settled |= (classes := self.also_held_back(held, pending_class, eligible))
@@ -172,6 +212,12 @@ class Reservations:
                 self._reserve_nodes(unit, pool)
             if self.nodes.is_exhausted(pool):
                 self._settled |= index.pools[shape]
+
+    def _sharing(self, shape: Shape, node: Node, among: Bitmap) -> Bitmap:
+        """Classes that have the node in their pools, as the shape has."""
+        index, spec_version = self._index, self._partition.node_set.spec_version
+        alike = except_for(among & index.grouping(by_types)[shape.types], index.gangs)
+        return index.pools[shape] | (index.pools.allowed_on(node, alike, spec_version) if not shape.members else 0)
 
     def _is_settled(self, leaf: QueueHeap) -> bool:
         return (classes := self._index.order.in_leaf(leaf)) & self._settled == classes

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-from moorage.model.constraints import ANYWHERE, UNCONSTRAINED, Constraints, Taint, Toleration, selects_node
+from moorage.model.constraints import ANYWHERE, UNCONSTRAINED, Constraints, NodeRules, Taint, Toleration, selects_node
 
 CORDON = Taint("node.kubernetes.io/unschedulable")
 
@@ -26,7 +26,7 @@ def fit_key(constraints: Constraints | None) -> Hashable | None:
     return None if constraints == UNCONSTRAINED else constraints
 
 
-def static_key(constraints: Constraints | None) -> Hashable | None:
+def static_key(constraints: Constraints | None) -> NodeRules | None:
     """Equal keys give equal `exclusion` and `preference`."""
     return None if constraints is None or constraints.nodes == ANYWHERE else constraints.nodes
 

@@ -50,7 +50,7 @@ def _regroup(partition: Partition, gang: Gang) -> None:
         else:
             partition.pending.enqueue((gang,))
     else:
-        partition.reservations.pop(gang, None)
+        partition.drop_reservation(gang)
 
     if not placed or not states & {WAITING, NOMINATED}:
         gang.broken_since, gang.lost_member = None, False

@@ -7,6 +7,7 @@ from operator import or_
 
 from moorage.engine.backfill.feasibility import Feasibility
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.deferred_nodes import DeferredNodes
 from moorage.engine.loop.gang_capacity import GangCapacity
 from moorage.engine.loop.preemptors import Preemptors
 from moorage.engine.loop.quota_holds import QuotaHolds
@@ -35,9 +36,10 @@ class Candidates:
         self.gang_capacity = GangCapacity(partition)
 
         self.no_room: Bitmap = 0
-        """They fit on no node, unless on one of the open nodes."""
+        """They fit on no node, unless on an open or a deferred one."""
         self.open_nodes: dict[Node, None] = {}
         """Nodes that have changed, or whose free capacity is reserved."""
+        self.deferred = DeferredNodes()
         self.no_node: Bitmap = 0
         """An inter-task rule of theirs closes every node, whatever is free."""
         self.kept_out: Bitmap = 0
@@ -149,9 +151,11 @@ class Candidates:
         if len(nodes) + len(open_nodes) > MAX_NODES_ASKED:
             self.no_room = self.no_member_fits = 0
             open_nodes.clear()
+            self.deferred.nodes.clear()
             return
         for node in nodes:
             open_nodes[node] = None
+            self.deferred.nodes.pop(node, None)
             if self.no_member_fits:
                 self.no_member_fits = except_for(self.no_member_fits, self.fitting(node.free))
         if len(open_nodes) > MAX_OPEN_NODES:
@@ -170,12 +174,14 @@ class Candidates:
                     self.open_nodes[node] = None
                 else:
                     self.no_room = except_for(self.no_room, except_for(fitting, failed))
+        if reserved:
+            self.deferred.take_from(self.open_nodes, reserved, self._partition.now)
 
     def roomless(self, reserved: ReservedNodes) -> Bitmap:
         """The classes that fit on no node, even with its reserved room."""
         roomless = except_for(self.no_room, self.kept_out | self.barred)
         pools, spec_version = self._index.pools, self._partition.node_set.spec_version
-        for node in self.open_nodes | reserved:
+        for node in self.open_nodes | reserved | self.deferred.nodes:
             if fitting := roomless & self.fitting(node.free):
                 roomless ^= pools.allowed_on(node, fitting, spec_version)
         # A class that a rule or a quota has stopped has not shown whether any node has room for it.

@@ -27,11 +27,22 @@ if TYPE_CHECKING:
 
 
 def tasks_without_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
-    """If no node has enough free for the task, whatever else they lack: the classes of its pool that need no less."""
-    index, pool = partition.pending.index, partition.node_set.pool_of(shape)
-    if partition.node_set.any_with_room(shape, lambda node: node in pool and shape.fits(plan.free(node))):
+    """If no node has enough free for the task, whatever else they lack: the classes of its pool that need no less.
+
+    If no node of any pool has, those of all pools.
+    """
+    index, node_set = partition.pending.index, partition.node_set
+    pool, has_room_elsewhere = node_set.pool_of(shape), False
+
+    def has_room(node: Node) -> bool:
+        nonlocal has_room_elsewhere
+        has_room_elsewhere |= (fits := shape.fits(plan.free(node)))
+        return fits and node in pool
+
+    if node_set.any_with_room(shape, has_room):
         return 0
-    return index.pools[shape] & index.column(smallest_member).at_least(shape.need)
+    larger = index.column(smallest_member).at_least(shape.need)
+    return larger & index.pools[shape] if has_room_elsewhere else larger & index.all
 
 
 def with_same_shape(partition: Partition, shape: Shape) -> Bitmap:

@@ -21,8 +21,9 @@ from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.planning import commit
 from moorage.engine.planning.claim_alternatives import choose_alternatives
 from moorage.engine.planning.planner import plan_unit
-from moorage.engine.state.jobs import Task, Unit
-from moorage.engine.state.node import Fit
+from moorage.engine.planning.topology import nodes_with_room
+from moorage.engine.state.jobs import Gang, Task, Unit
+from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import first_refusing
 from moorage.engine.state.reservation import NOTHING_RESERVED
@@ -35,6 +36,8 @@ MIN_FAILURES_IN_A_ROW = 32
 UNTRIED_PER_FAILURE = 16
 MAX_STARTS_RETRIED = 16
 """Failed preemptors are retried after each of a round's first starts. Past so many, they wait for its end."""
+MAX_DEFERRED_TRIED = 3
+"""A unit that has found so many nodes reserved leaves the deferred ones until their review."""
 
 
 class Outcome(Enum):
@@ -111,7 +114,7 @@ class Round:
             candidates.preemptors.end_round(is_complete=True)
         if candidates.open_nodes or self._reserved:
             candidates.close_nodes(self._reserved, self._failed)
-        if not (candidates.open_nodes or self._held):
+        if not (candidates.open_nodes or self._held or candidates.deferred.nodes):
             return bool(self._index.watched), False, candidates.holds.next_expiry() if self._index.watched else inf
         # A start may have moved a holder behind what it holds back.
         has_reordered = self._allocations_when_reserved not in (None, allocations)
@@ -145,7 +148,10 @@ class Round:
 
     def _reserving(self) -> Reservations:
         if self._reservations is None:
-            self._reservations = Reservations(self._partition, self._candidates.refusals, self._candidates.feasibility)
+            candidates, is_crowded = self._candidates, bool(self._candidates.deferred.nodes)
+            self._reservations = Reservations(
+                self._partition, candidates.refusals, candidates.feasibility, True, is_crowded
+            )
             self._reserved = self._reservations.nodes.by_node
         return self._reservations
 
@@ -203,43 +209,39 @@ class Round:
 
     def _start(self, unit: Unit, pending_class: PendingClass | None) -> Outcome | QuotaReservation:
         """Start a unit that its quotas admit, or return the reservation on a quota that is in its way."""
-        partition = self._partition
-        placement: Fit | Plan | None
-        if isinstance(unit, Task):
-            placement = self._best_node(unit, None if pending_class is None else pending_class.slot)
-        else:
-            plan = Plan.behind(partition.node_set, self._reserved, unit, partition.now)
-            if pending_class and pending_class.slot is not None and len(unit.shape.members) == 1:
-                bit = 1 << pending_class.slot
-                if places := self._candidates.gang_capacity.known(unit.shape, bit):
-                    if self._count_places(places, unit.shape) & bit:
-                        return RULED_OUT
-                    # The order of domains goes by all that is free in them.
-                    if not (unit.shape.same or unit.shape.tied_by or unit.rules.levels):
-                        plan.candidate_nodes = places.nodes_for(bit)
-            placement = plan_unit(partition, unit, plan)
-        if placement is None:
-            return NO_ROOM
-        if self._index.may_reserve or self._reservations:
-            reservations = self._reservations or self._reserving()
+        partition, slot = self._partition, None if pending_class is None else pending_class.slot
+        quotas, attempts = unit.job.limiting_quotas, 0
+        while True:
+            only = None
+            if (attempts := attempts + 1) > MAX_DEFERRED_TRIED and (deferred := self._candidates.deferred.nodes):
+                only = sorted(
+                    set(nodes_with_room(unit.shape.members or (unit.shape,), partition.present)) - deferred.keys()
+                )
+            placement = self._best_node(unit, slot, only) if isinstance(unit, Task) else self._plan(unit, slot, only)
+            if placement is None or isinstance(placement, Outcome):
+                return placement or NO_ROOM
+            if not (self._index.may_reserve or self._reservations):
+                break
+            reservations, candidates = self._reservations or self._reserving(), self._candidates
             rank = [] if pending_class is None else pending_class.rank(partition.now)
-            held = reservations.holding_back(unit, rank) if unit.job.limiting_quotas else None
-            candidates = self._candidates
+            held = reservations.holding_back(unit, rank) if quotas else None
             passed_by = candidates.holds.all | candidates.startable if self._found else candidates.holds.all
-            has_more = not held and reservations.reserve_nodes(rank, passed_by)
+            nodes = placement.touched if isinstance(placement, Plan) else placement[:1]
+            has_more = not held and reservations.reserve_nodes(rank, passed_by, nodes, quotas)
             while reservations.lasting_holds:
-                self._candidates.holds.add(*reservations.lasting_holds.pop())
+                candidates.holds.add(*reservations.lasting_holds.pop())
             if self._allocations_when_reserved is None and (held or self._reserved):
                 self._allocations_when_reserved = partition.allocations
             if has_more:
                 self._found = None
-                nodes = placement.touched if isinstance(placement, Plan) else placement[:1]
                 if self._reserved.with_constraints or not self._reserved.keys().isdisjoint(nodes):
-                    slot = None if pending_class is None else pending_class.slot
-                    return self._start(unit, pending_class) if slot is None or self._is_startable(slot) else RULED_OUT
-                held = reservations.holding_back(unit, rank) if unit.job.limiting_quotas else None
+                    if slot is None or self._is_startable(slot):
+                        continue
+                    return RULED_OUT
+                held = reservations.holding_back(unit, rank) if quotas else None
             if held:
                 return held
+            break
         if isinstance(placement, Plan):
             commit.start(partition, unit, placement)
             self._regroup()
@@ -251,12 +253,24 @@ class Round:
             is_indexed = pending_class and pending_class.slot is not None
             if is_indexed and self._index.all & (found or 0) == found and not self._retries_preemptors():
                 self._found = found
-        if quotas := unit.job.limiting_quotas:
+        if quotas:
             if self._reservations:
                 self._reservations.note_start(quotas)
             if self._candidates.holds.release(quotas):
                 self._found = None
         return STARTED
+
+    def _plan(self, gang: Gang, slot: int | None, only: list[Node] | None) -> Plan | Outcome | None:
+        partition, shape = self._partition, gang.shape
+        plan = Plan.behind(partition.node_set, self._reserved, gang, partition.now)
+        plan.candidate_nodes = only
+        if slot is not None and (places := self._candidates.gang_capacity.known(shape, bit := 1 << slot)):
+            if self._count_places(places, shape) & bit:
+                return RULED_OUT
+            # The order of domains goes by all that is free in them.
+            if only is None and len(shape.members) == 1 and not (shape.same or shape.tied_by or gang.rules.levels):
+                plan.candidate_nodes = places.nodes_for(bit)
+        return plan_unit(partition, gang, plan)
 
     def _count_places(self, places: GangPlaces, shape: Shape) -> Bitmap:
         """Rule out and return the candidates that are short of places."""
@@ -275,7 +289,7 @@ class Round:
         if self._reservations:
             self._reservations.forget_ranks()
 
-    def _best_node(self, task: Task, slot: int | None) -> Fit | None:
+    def _best_node(self, task: Task, slot: int | None, only: list[Node] | None) -> Fit | None:
         partition, reserved = self._partition, self._reserved
         nodes = slot is not None and self._candidates.nodes_for(slot)
         # On a full cluster there is seldom a choice. On a node with devices, the node order also chooses those.
@@ -283,9 +297,9 @@ class Round:
             is_bound = node in reserved or reserved.with_constraints
             return (self._reserving().plan_for(task) if is_bound else partition.present).admits(task.shape, node)
         plan = self._reserving().plan_for(task) if reserved else None
-        if nodes:
+        if nodes or only is not None:
             plan = (plan or partition.present).copy()
-            plan.candidate_nodes = nodes
+            plan.candidate_nodes = nodes or only
         return partition.choice.best(task.shape, plan)
 
     def _start_task(self, task: Task, fit: Fit) -> None:

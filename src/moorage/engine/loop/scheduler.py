@@ -46,6 +46,8 @@ class Scheduler:
         due = self._alarm
         if partition.timers.earliest < due or partition.patience.earliest < due:
             due = min(partition.timers.next_due(), partition.patience.next_due(), due)
+        if self.candidates.deferred.nodes:
+            due = min(due, max(self.candidates.deferred.next_review(), partition.now))
         if self._holds_back and (midnight := (partition.now // DAY + 1) * DAY) < due:
             due = midnight
         if (self._holds_back or housekeeping) and partition.reserve_timers.earliest < due:
@@ -59,6 +61,7 @@ class Scheduler:
         if self._alarm <= now:
             partition.dirty, self._alarm = True, inf
         timers, reserve_timers, patience = partition.timers, partition.reserve_timers, partition.patience
+        deferred = self.candidates.deferred
         while budget > 0:
             if partition.to_refile:
                 budget -= refile_some(partition)
@@ -71,6 +74,7 @@ class Scheduler:
             elif len(partition.terminating) > terminating:
                 break
             elif partition.dirty:
+                deferred.changes += 1
                 self._begin_round()
             elif self._round:
                 if partition.pending.preemptor_count and self._victim_indexing.is_due():
@@ -79,6 +83,8 @@ class Scheduler:
                 budget, is_over = self._round.walk(budget)
                 if is_over:
                     self._end_round()
+            elif deferred.nodes and deferred.next_review() <= now:
+                self._begin_round()
             elif patience.earliest <= now and patience.next_due() <= now:
                 self._is_dropping = True
             elif partition.pending.without_timer:
@@ -149,6 +155,7 @@ class Scheduler:
         if has_reordered:
             partition.dirty = True
         elif ended.has_started_any():
+            self.candidates.deferred.changes += 1
             is_woken = bool(partition.pending.index.all) and self._wakeups.after_task_changes()
             if self._gang_timeouts.timed:
                 is_woken |= self._gang_timeouts.forget_departed()

@@ -30,7 +30,8 @@ class Wakeups:
                 self._after_usage_changes()
             self._after_node_changes()
             self.after_task_changes()
-        elif self._candidates.open_nodes or self._index.watched:
+        elif self._candidates.open_nodes or self._index.watched or self._candidates.deferred.nodes:
+            self._candidates.deferred.nodes.clear()
             self._candidates.holds.release(self._index.watched)
             self._candidates.open_nodes.clear()
         self._change_seq, self._version, self._spec_version = (
@@ -40,6 +41,7 @@ class Wakeups:
         )
         self._service_changes, partition.changed_types = partition.service_changes, 0
         partition.usage_changed.clear()
+        partition.unreserved.clear()
         node_set.inter_task.changes.clear()
 
     def after_task_changes(self) -> bool:
@@ -90,6 +92,13 @@ class Wakeups:
     def _after_node_changes(self) -> None:
         partition, candidates, node_set = self._partition, self._candidates, self._partition.node_set
         changed = node_set.changed_since(self._change_seq) if node_set.change_seq != self._change_seq else ()
+        deferred = candidates.deferred
+        if deferred.nodes:
+            changed = [
+                *changed,
+                *filter(deferred.nodes.__contains__, partition.unreserved),
+                *deferred.take_due(partition.now),
+            ]
         candidates.open(changed)
         if node_set.version == self._version and partition.service_changes == self._service_changes:
             return

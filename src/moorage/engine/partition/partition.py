@@ -109,6 +109,8 @@ class Partition:
         """The resource types of the tasks that have been allocated, been released or started terminating."""
         self.service_changes = 0
         self.usage_changed: dict[Job, None] = {}
+        self.unreserved: dict[Node, None] = {}
+        """Nodes in small pools whose holders have started or left."""
         self.changed_gangs: dict[Gang, None] = {}
         self.maybe_over_quota: dict[Queue, None] = {}
 
@@ -177,6 +179,10 @@ class Partition:
                 self.overdue.pop(task, None)
         self.usage_changed[job] = None
         return node
+
+    def drop_reservation(self, unit: Unit) -> None:
+        if (reservation := self.reservations.pop(unit, None)) and reservation.is_in_small_pool:
+            self.unreserved.update(dict.fromkeys(reservation.shares))
 
     def set_deadline(self, task: Task, deadline: float) -> None:
         node, change = task.node, (deadline != inf) - (task.deadline != inf)

@@ -42,8 +42,8 @@ def begin(partition: Partition, task: Task, started: float) -> None:
     """An allocated task starts, or if it is only declared, becomes a placeholder."""
     job, node, spec = task.job, task.node, task.spec
     assert node is not None
-    if partition.reservations:
-        partition.reservations.pop(task, None)
+    if task in partition.reservations:
+        partition.drop_reservation(task)
     if spec.hold:
         task.move_to(PLACEHOLDER)
         partition.decisions.append(Hold(partition.now, job.id, task.name, node.id))
@@ -202,8 +202,8 @@ def end(partition: Partition, task: Task, cause: EndCause = "ended") -> None:
     if job.gate is not None:
         job.gate.held_tasks.pop(task, None)
         review_gate_at(partition, job, partition.now)
-    if partition.reservations:
-        partition.reservations.pop(task, None)
+    if task in partition.reservations:
+        partition.drop_reservation(task)
     del job.tasks[task.name]
     if task.spec.hold:
         holds = job.placeholders[task.spec.role]

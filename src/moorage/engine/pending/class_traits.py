@@ -45,6 +45,10 @@ def by_shape(pending_class: PendingClass) -> Iterable[Hashable]:
     return (pending_class.shape,)
 
 
+def by_types(pending_class: PendingClass) -> Iterable[Hashable]:
+    return (pending_class.shape.types,)
+
+
 def by_constraints(pending_class: PendingClass) -> Iterable[Hashable]:
     shape = pending_class.shape
     return (frozenset([member.constraints for member in shape.members or (shape,)]),)
@@ -74,4 +78,4 @@ def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
 
 
 COLUMNS: tuple[Column, ...] = smallest_member, total_need, member_count, whole_seconds, priority_above_lowest
-GROUPINGS: tuple[Keys, ...] = by_shape, by_constraints, by_rights, by_restriction, by_gang_size
+GROUPINGS: tuple[Keys, ...] = by_shape, by_types, by_constraints, by_rights, by_restriction, by_gang_size

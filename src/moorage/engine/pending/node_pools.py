@@ -1,64 +1,132 @@
-"""The indexed classes by the pool of nodes that they may use."""
+"""The indexed classes by the nodes that they may use. A query costs the same however many selectors wait."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
 
-from moorage.engine.bitmaps.slots import Bitmap, SlotSet
+from moorage.engine.bitmaps.slots import Bitmap, Grouping, SlotSet, except_for
+from moorage.engine.constraints.node_filter import ANY_NODE, ANY_NODES, Label, NodeFilter, value_of
+from moorage.engine.constraints.overlay_counter import adjust
 from moorage.engine.state.node import Node
 from moorage.engine.state.shapes import Shape
 
 MAX_EMPTY_POOLS = 32
+MAX_INDEXED_VALUES = 32
+"""Each value costs a step for each class, so a longer list is tested once on each node instead."""
+_NEEDS, _ACCEPTS, _REFUSES = range(3)
+
+_AnyOf = frozenset[NodeFilter]
 
 
-class _Pool:
-    __slots__ = ("members", "slots")
+class _Labels(Grouping[NodeFilter]):
+    """The classes by the label values that they list."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.members = tuple(shape.members) or (shape,)
-        self.slots = SlotSet()
+    def __init__(self) -> None:
+        super().__init__(_label_keys)
+        self._labels: dict[Label, int] = {}
+
+    def allowed_on(self, node: Node, classes: Bitmap) -> Bitmap:
+        for label in self._labels:
+            value = value_of(label, node)
+            closed = except_for(self[_NEEDS, label], self[_ACCEPTS, label, value]) | self[_REFUSES, label, value]
+            classes = except_for(classes, closed)
+        return classes
+
+    def _group_added(self, key: Hashable) -> None:
+        assert isinstance(key, tuple)
+        adjust(self._labels, key[1], 1)
+
+    def _group_removed(self, key: Hashable) -> None:
+        assert isinstance(key, tuple)
+        adjust(self._labels, key[1], -1)
+
+
+def _label_keys(node_filter: NodeFilter) -> Iterator[Hashable]:
+    for label, values in node_filter.accepted:
+        yield _NEEDS, label
+        yield from ((_ACCEPTS, label, value) for value in values)
+    yield from ((_REFUSES, label, value) for label, value in node_filter.refused)
+
+
+class _Tested:
+    """The classes by the rest of their filters, which are few, and are each tested once on a node."""
+
+    def __init__(self) -> None:
+        self._slots: dict[_AnyOf, SlotSet] = {}
+        self._log: list[tuple[_AnyOf, SlotSet]] = []
+        """In the order of their making, empty ones included."""
+        self._of_node: dict[Node, tuple[int, list[SlotSet]]] = {}
+        """How much of the log each node has been tested against, and the classes that it has failed."""
+        self._spec_version = -1
+        self._compact_at = MAX_EMPTY_POOLS
+
+    def slots(self, filters: _AnyOf) -> SlotSet:
+        if filters not in self._slots:
+            if len(self._log) >= self._compact_at:
+                self._drop_empty()
+            self._log.append((filters, self._slots.setdefault(filters, SlotSet())))
+        return self._slots[filters]
+
+    def allowed_on(self, node: Node, classes: Bitmap, spec_version: int) -> Bitmap:
+        if spec_version != self._spec_version:
+            self._spec_version, self._of_node = spec_version, {}
+        tested, failed = self._of_node.get(node) or (0, [])
+        if tested < len(self._log):
+            failed += [slots for filters, slots in self._log[tested:] if not any(map(node.passes, filters))]
+            self._of_node[node] = len(self._log), failed
+        for slots in failed:
+            classes ^= slots.among(classes)
+        return classes
+
+    def _drop_empty(self) -> None:
+        self._slots = {filters: slots for filters, slots in self._slots.items() if slots}
+        self._log, self._of_node = list(self._slots.items()), {}
+        self._compact_at = 2 * len(self._log) + MAX_EMPTY_POOLS
 
 
 class NodePools:
     def __init__(self) -> None:
-        self._by_key: dict[Hashable, _Pool] = {}
-        self._log: list[_Pool] = []
-        """In the order of their making, empty ones included."""
-        self._of_node: dict[Node, tuple[int, list[_Pool]]] = {}
-        """How much of the log each node has been tested against, and the pools that it is in."""
-        self._spec_version = -1
-        self._compact_at = MAX_EMPTY_POOLS
+        self._by_pool: dict[int, SlotSet] = {}
+        self._labels = _Labels()
+        self._tested = _Tested()
+        self._filtered: Bitmap = 0
 
     def __getitem__(self, shape: Shape) -> Bitmap:
         """The classes that have the shape's pool."""
-        pool = self._by_key.get(shape.pool)
-        return pool.slots.bitmap() if pool else 0
+        slots = self._by_pool.get(shape.pool)
+        return 0 if slots is None else slots.bitmap()
 
     def add(self, slot: int, shape: Shape) -> None:
-        if (pool := self._by_key.get(shape.pool)) is None:
-            if len(self._log) >= self._compact_at:
-                self._drop_empty()
-            pool = self._by_key[shape.pool] = _Pool(shape)
-            self._log.append(pool)
-        pool.slots.add(slot)
+        if (slots := self._by_pool.get(shape.pool)) is None:
+            slots = self._by_pool[shape.pool] = SlotSet()
+        slots.add(slot)
+        if shape.node_filters != ANY_NODES:
+            indexed, tested = _split(shape.node_filters)
+            self._filtered |= 1 << slot
+            self._labels.add(slot, indexed)
+            self._tested.slots(tested).add(slot)
 
     def remove(self, slot: int, shape: Shape) -> None:
-        self._by_key[shape.pool].slots.remove(slot)
+        if not self._by_pool[shape.pool].remove(slot):
+            del self._by_pool[shape.pool]
+        if shape.node_filters != ANY_NODES:
+            indexed, tested = _split(shape.node_filters)
+            self._filtered ^= 1 << slot
+            self._labels.remove(slot, indexed)
+            self._tested.slots(tested).remove(slot)
 
     def allowed_on(self, node: Node, classes: Bitmap, spec_version: int) -> Bitmap:
         """Those of the classes whose selectors, tolerations and node affinity admit the node."""
-        if spec_version != self._spec_version:
-            self._spec_version, self._of_node = spec_version, {}
-        tested, pools = self._of_node.get(node) or (0, [])
-        if tested < len(self._log):
-            pools += [each for each in self._log[tested:] if any(node.penalty(m) is not None for m in each.members)]
-            self._of_node[node] = len(self._log), pools
-        if len(pools) == len(self._log):
+        if not node.accepts_any and not node.passes(ANY_NODE):
+            classes &= self._filtered
+        if not classes & self._filtered:
             return classes
-        allowed = 0
-        for pool in pools:
-            allowed |= pool.slots.among(classes)
-        return allowed
+        return self._tested.allowed_on(node, self._labels.allowed_on(node, classes), spec_version)
 
-    def _drop_empty(self) -> None:
-        self._by_key = {key: pool for key, pool in self._by_key.items() if pool.slots}
-        self._log, self._of_node = list(self._by_key.values()), {}
-        self._compact_at = 2 * len(self._log) + MAX_EMPTY_POOLS
+
+@lru_cache(maxsize=1024)
+def _split(filters: _AnyOf) -> tuple[NodeFilter, _AnyOf]:
+    """The labels to index, and the filters to test."""
+    first, *others = filters
+    if others or len(first.refused) + sum([len(values) for _, values in first.accepted]) > MAX_INDEXED_VALUES:
+        return ANY_NODE, filters
+    return first, frozenset([first.without_labels()])

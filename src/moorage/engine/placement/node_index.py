@@ -63,7 +63,7 @@ class NodeIndex:
         self._skipped: list[Node] = []
         self._search: object = None
         self.rejected: RejectedNodes[Entry] | None = None
-        nodes = node_set.candidates(sample) if sample.selector else node_set.nodes.values()
+        nodes = node_set.candidates(sample) if sample.filter else node_set.nodes.values()
         self.size = len(nodes)
         self._list(nodes)
         self._sort()

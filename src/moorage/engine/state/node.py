@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from moorage.devices.usage import Grant, Request, Usage
+from moorage.engine.constraints.node_filter import NodeFilter
 from moorage.engine.constraints.node_rules import exclusion, preference
 from moorage.engine.state.jobs import Task, by_deadline
 from moorage.engine.state.node_cache import BoundedCache, NodeCache
 from moorage.engine.vectors import LANE, Vector
-from moorage.model.constraints import Taint
+from moorage.model.constraints import Constraints, Taint
 from moorage.model.events import SetForeign
 from moorage.model.resources import NOTHING, Resources
-from moorage.model.topology import Device, NumaNode, TopologyPolicy, TopologyScope
+from moorage.model.topology import Claim, Device, NumaNode, TopologyPolicy, TopologyScope
 
 if TYPE_CHECKING:
     from moorage.devices.machine import Machine
@@ -165,13 +166,21 @@ class Node:
         for label, values in shape.selector:
             if self.labels.get(label) not in values:
                 return f"selector {label}"
-        if (claim := shape.request.claim) and not (self.machine.offers(claim) if self.machine else claim.is_optional):
+        return self._exclusion_by(shape.constraints, shape.request.claim, shape.required_node is not None)
+
+    def passes(self, node_filter: NodeFilter) -> bool:
+        if not (self.registered and node_filter.admits_labels(self)):
+            return False
+        return not self._exclusion_by(node_filter.other_rules, node_filter.claim, node_filter.ignores_cordon)
+
+    def _exclusion_by(self, constraints: Constraints | None, claim: Claim | None, ignores_cordon: bool) -> str | None:
+        if claim and not (self.machine.offers(claim) if self.machine else claim.is_optional):
             return "a lack of the devices that it claims"
-        if shape.required_node and not self.schedulable:
+        if ignores_cordon and not self.schedulable:
             uncordoned = Node(self.id)
             uncordoned.labels, uncordoned.taints = self.labels, self.taints
-            return exclusion(shape.constraints, uncordoned)
-        return exclusion(shape.constraints, self)
+            return exclusion(constraints, uncordoned)
+        return exclusion(constraints, self)
 
     def fit(self, shape: Shape, free: Vector, device_usage: Usage) -> Fit | None:
         """Capacity and devices for the shape, were `free` and `device_usage` this node's state."""

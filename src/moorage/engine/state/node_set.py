@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
 from itertools import chain, islice
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from moorage.config.policy import DEFAULT_NODE_WEIGHTS, PartitionPolicy
@@ -12,8 +11,9 @@ from moorage.devices.usage import EMPTY_GRANT, Grant, Request
 from moorage.engine.constraints.conflicts import NODE
 from moorage.engine.constraints.filters import CountCheck
 from moorage.engine.constraints.inter_task import InterTaskState
+from moorage.engine.constraints.node_filter import Label
 from moorage.engine.constraints.node_rules import NodeInfo
-from moorage.engine.state.node import Foreign, Node, Size
+from moorage.engine.state.node import Foreign, Node, Size, by_name
 from moorage.engine.state.node_cache import BoundedCache
 from moorage.engine.vectors import Demand, Lanes, Vector, rounded_down
 from moorage.model.events import SetForeign, SetNode
@@ -54,6 +54,7 @@ class NodeSet:
         self._with_room: dict[Vector, tuple[int, Collection[Node]]] = {}
         self._views: dict[Hashable, dict[str, list[Node]]] = {}
         self._pools: BoundedCache[Hashable, dict[Node, None]] = BoundedCache()
+        self._wider_pools: BoundedCache[Hashable, dict[Node, None]] = BoundedCache()
         self.set_policy(policy)
 
     def set_policy(self, policy: PartitionPolicy) -> None:
@@ -220,26 +221,40 @@ class NodeSet:
         return self._views[label]
 
     def candidates(self, shape: Shape) -> list[Node]:
-        """The nodes that the shape's required node or first selector leaves, in the order of names."""
-        if shape.required_node is not None:
-            return [self.nodes[shape.required_node]] if shape.required_node in self.nodes else []
-        if not shape.selector:
+        """The nodes that the shortest list of label values in the shape's filter leaves, in the order of names."""
+        node_filter, *others = shape.node_filters
+        if others or not node_filter.accepted:
             return self.by_name()
-        label, values = shape.selector[0]
-        by_value = self.domains(label)
-        return sorted([node for value in values for node in by_value.get(value, ())], key=attrgetter("id"))
+        label, values = node_filter.accepted[0]
+        return sorted([node for value in values for node in self._with_label(label, value)], key=by_name)
 
     def pool_of(self, shape: Shape) -> dict[Node, None]:
         """The nodes that some member of the shape may run on and that have all its types, in the order of names."""
         if (pool := self._pools.get(shape.pool)) is None:
-            nodes = {
-                node
-                for member in shape.members or (shape,)
-                for node in self.candidates(member)
-                if node.penalty(member) is not None and all(name in node.capacity for name in member.resources)
-            }
-            pool = self._pools.put(shape.pool, dict.fromkeys(sorted(nodes, key=attrgetter("id"))))
+            pool, *others = map(self._pool_of_task, {each.pool: each for each in shape.members or (shape,)}.values())
+            pool = dict.fromkeys(sorted({*chain(pool, *others)}, key=by_name)) if others else pool
+            self._pools.put(shape.pool, pool)
         return pool
+
+    def _pool_of_task(self, shape: Shape) -> dict[Node, None]:
+        """Tasks that differ only in the label values that they list share the test of each node."""
+        (node_filter,) = shape.node_filters
+        key = (rest := node_filter.without_labels()), shape.types
+        if (wider := self._wider_pools.get(key)) is None:
+            suitable = (n for n in self.by_name() if n.passes(rest) and all(t in n.capacity for t in shape.resources))
+            wider = self._wider_pools.put(key, dict.fromkeys(suitable))
+        if node_filter.accepted:
+            return {node: None for node in self.candidates(shape) if node in wider and node_filter.admits_labels(node)}
+        pool = wider.copy()
+        for label, value in node_filter.refused:
+            for node in self._with_label(label, value):
+                pool.pop(node, None)
+        return pool
+
+    def _with_label(self, label: Label, value: str) -> list[Node]:
+        if label is None:
+            return [self.nodes[value]] if value in self.nodes else []
+        return self.domains(label).get(value, [])
 
     def is_alone_in(self, node: NodeInfo, scope: str) -> bool:
         """Whether the node's domain of that scope has no other node."""
@@ -279,6 +294,7 @@ class NodeSet:
         self.spec_version += 1
         self._views.clear()
         self._pools.clear()
+        self._wider_pools.clear()
         self._changed(node)
 
     def _changed(self, node: Node) -> None:

@@ -37,6 +37,7 @@ class Reservation(Struct, eq=False):
     constraints: list[tuple[Constraints, Node]]
     since: float = 0.0
     """When it took these nodes."""
+    is_in_small_pool: bool = False
     expiry: float = inf
 
     # What it was computed from, so that a later round can tell whether it is still the best.

@@ -7,13 +7,12 @@ from collections.abc import Hashable, Iterable
 
 from moorage.devices.usage import Request, request_of
 from moorage.engine.constraints.gang_affinity import shared_label
+from moorage.engine.constraints.node_filter import ANY_NODES, Selector, node_filter_of
 from moorage.engine.constraints.node_rules import fit_key, static_key
 from moorage.engine.vectors import Demand, Lanes, larger_of
 from moorage.model.constraints import Constraints
 from moorage.model.events import GangSpec, TaskGroup
 from moorage.model.resources import Resources
-
-Selector = tuple[tuple[str, frozenset[str]], ...]
 
 # Two copies of one shape are slower but still right, so one that nothing waits for may be forgotten.
 MAX_IDLE = 2048
@@ -30,6 +29,7 @@ class Shape(Demand):
         "filter",
         "has_constraints",
         "members",
+        "node_filters",
         "pending_classes",
         "pool",
         "request",
@@ -49,6 +49,8 @@ class Shape(Demand):
         self.constraints: Constraints | None = None
         self.filter: int | None = None
         """Shapes with equal filters may use the same nodes, capacity and inter-task rules aside."""
+        self.node_filters = ANY_NODES
+        """Its filter, or the different ones of a gang's members."""
         self.alternatives: tuple[Shape, ...] = ()
         """If its tasks have several claims to choose from, a shape for each, this one among them."""
         self.pool = 0
@@ -100,7 +102,8 @@ class Shapes:
             shape.request, shape.selector, shape.required_node = request, selector, spec.required_node
             shape.constraints = constraints
             node_filter = selector, spec.required_node, constraints and static_key(constraints), request.claim
-            shape.filter = self._number(node_filter) if any(node_filter) else None
+            if any(node_filter):
+                shape.filter, shape.node_filters = self._number(node_filter), frozenset([node_filter_of(*node_filter)])
             shape.pool, shape.has_constraints = self._number((shape.filter, shape.types)), constraints is not None
         return shape
 
@@ -113,6 +116,7 @@ class Shapes:
             shape = self._remember(key, Shape(self._lanes.unpack(need), need))
             shape.members, shape.same = counts, rules.same
             shape.count, shape.has_constraints = counts.total(), any(member.constraints for member in counts)
+            shape.node_filters = frozenset([each for member in counts for each in member.node_filters])
             pools = frozenset([member.pool for member in counts])
             shape.pool = self._number(pools) if len(pools) > 1 else next(iter(pools))
             shape.tied_by = shared_label(member.constraints for member in counts)
