@@ -6,6 +6,7 @@ the tasks around it. Everything is hashable, because tasks with equal constraint
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -26,6 +27,7 @@ Weight = Annotated[int, Meta(ge=1, le=100)]
 _INTEGER = re.compile(r"[+-]?[0-9]{1,63}")
 
 
+@lru_cache(maxsize=1024)
 def integer_in(label: str | None) -> int | None:
     """A label's value as a 64-bit integer, if it is one."""
     return int(label) if label and _INTEGER.fullmatch(label) and -(2**63) <= int(label) < 2**63 else None

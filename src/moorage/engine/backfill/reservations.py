@@ -112,7 +112,6 @@ class Reservations:
             if ahead_of is not None and rank >= ahead_of:
                 self._unconsidered = eligible, rank
                 break
-            self._considered += 1
             self._consider(first, rank, eligible)
             # The leaves that are left rank behind the one that the rank is in.
             if ahead_of and rank[:-1] == ahead_of[:-1] and self._is_settled(first.leaf):
@@ -196,8 +195,10 @@ class Reservations:
             return
         pool, leaf, unit = node_set.pool_of(shape), pending_class.leaf, pending_class.first()
         if self.nodes.is_exhausted(pool):
+            self._considered += 1
             self._settled |= index.pools[shape]
         elif leaf in self._claimed and (shared := next(filter(self._claimed[leaf].__contains__, pool), None)):
+            self._considered += 1
             self._settled |= index.order.in_leaf(leaf) & self._sharing(shape, shared, eligible)
         elif pending_class.quotas and (held := self.holding_back(unit, rank, was_passed_over=True)):
             # It waits for a quota, and would only keep a node idle.
@@ -205,6 +206,7 @@ class Reservations:
             if self.outlasts_the_round(held, leaf):
                 self.lasting_holds.append((classes, held))
         elif self._feasibility.holds_for(pending_class):
+            self._considered += 1
             self._claimed[leaf] = self._claimed[leaf] | pool if leaf in self._claimed else pool
             in_leaf = index.order.in_leaf(leaf)
             self._settled |= in_leaf if len(pool) == len(node_set.nodes) else in_leaf & index.pools[shape]

@@ -5,7 +5,7 @@ count that includes the task. A plan holds only its differences from the `InterT
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -153,6 +153,10 @@ class InterTaskState:
 
     def nodes_using(self, volume_id: str) -> list[str]:
         return list(self._ports_and_volumes.nodes_by_volume.get(volume_id, ()))
+
+    def volumes_attached_to(self, nodes: Iterable[NodeInfo]) -> list[str]:
+        attached = self._ports_and_volumes.attached_volumes
+        return [volume for node in nodes for volume in attached.get(node.id, ())]
 
     def is_barred_by_others(self, constraints: Constraints | None) -> bool:
         """Whether a placed task's anti-affinity applies to this one, by a term that this one does not have itself."""

@@ -21,6 +21,8 @@ class PortsAndVolumes:
 
         self.nodes_by_volume: dict[str, dict[str, int]] = {}
         """How many tasks use each volume on each node. In an overlay, only the differences."""
+        self.attached_volumes: dict[str, dict[str, int]] = {}
+        """The same by node, for the volumes that have a driver."""
 
     def change(self, constraints: Constraints, node: str, by: int) -> None:
         for port in constraints.ports:
@@ -35,6 +37,9 @@ class PortsAndVolumes:
             if volume.exclusive:
                 self._sole_users.change((node if volume.exclusive == "node" else None, volume.id), by)
             if volume.driver:
+                adjust(self.attached_volumes.setdefault(node, {}), volume.id, by)
+                if not self.attached_volumes[node]:
+                    del self.attached_volumes[node]
                 users = self._attached.change((node, volume.driver, volume.id), by)
                 self._attached.change((node, volume.driver, None), (users > 0) - (users - by > 0))
 

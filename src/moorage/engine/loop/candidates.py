@@ -7,6 +7,7 @@ from operator import or_
 
 from moorage.engine.backfill.feasibility import Feasibility
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.closed_domains import ClosedDomains
 from moorage.engine.loop.deferred_nodes import DeferredNodes
 from moorage.engine.loop.gang_capacity import GangCapacity
 from moorage.engine.loop.preemptors import Preemptors
@@ -46,6 +47,7 @@ class Candidates:
         """The classes with no room that may lack it only because of an inter-task rule."""
         self.barred: Bitmap = 0
         """The classes with no room that another task's anti-affinity may keep out."""
+        self.closed = ClosedDomains()
         self.no_member_fits: Bitmap = 0
         """Gangs with a timeout of which not even one member could start."""
         self.behind_timeout: Bitmap = 0
@@ -57,8 +59,6 @@ class Candidates:
         self.holds = QuotaHolds(index)
         self._startable_by_node: dict[Node, tuple[Vector, Reservation | None, Bitmap]] = {}
         """For this round, with what was free and reserved on each open node."""
-        self._excluded_from: dict[Node, Bitmap] = {}
-        """For this round, the classes that an inter-task rule keeps off each open node."""
 
         self._largest_rooms: tuple[object, list[Vector] | None] = None, None
         """What is free on the emptiest nodes, with the state in which it was."""
@@ -103,11 +103,15 @@ class Candidates:
                 nodes.append(node)
         return nodes
 
-    def exclude(self, classes: Bitmap, node: Node) -> None:
-        """An inter-task rule keeps them off an open node."""
-        self._excluded_from[node] = self._excluded_from.get(node, 0) | classes
+    def only_for(self, nodes: Collection[Node]) -> Bitmap:
+        """Of the latest candidates, those that could fit on none but these open nodes."""
+        elsewhere = [fitting for node, (_, _, fitting) in self._startable_by_node.items() if node not in nodes]
+        return except_for(self.no_room & self.startable, reduce(or_, elsewhere, 0))
+
+    def exclude(self, classes: Bitmap, node: Node, scope: str) -> None:
+        """An inter-task rule keeps them off an open node, and off the others of its domain."""
+        self.closed.close(classes, node, scope)
         self._startable_by_node.pop(node, None)
-        self.kept_out |= classes
 
     def catch_up(self) -> None:
         """With the classes that have been added to the index."""
@@ -121,9 +125,10 @@ class Candidates:
         self.refusals.forget(slots)
         self.gang_capacity.forget(slots)
         self.behind_timeout = except_for(self.behind_timeout, slots)
-        self._excluded_from.clear()
+        self.closed.by_scope.clear()
         self.holds.forget(slots)
         self.preemptors.forget(slots)
+        self.preemptors.limit.forget(slots)
 
     def retry_nodes(self, slots: Bitmap) -> None:
         """Forget what nodes have had against these classes."""
@@ -145,8 +150,6 @@ class Candidates:
     def open(self, nodes: Collection[Node]) -> None:
         """A round begins, and these may have gained capacity."""
         self._startable_by_node.clear()
-        if self._excluded_from:
-            self._excluded_from.clear()
         open_nodes = self.open_nodes
         if len(nodes) + len(open_nodes) > MAX_NODES_ASKED:
             self.no_room = self.no_member_fits = 0
@@ -207,7 +210,8 @@ class Candidates:
             ):
                 fitting &= beside | self._index.maybe_ending_within(reservation.start - self._partition.now)
             fitting = self._index.pools.allowed_on(node, fitting, self._partition.node_set.spec_version)
-            if node in self._excluded_from:
-                fitting = except_for(fitting, self._excluded_from[node])
+            if self.closed.by_scope and (kept_out := self.closed.among(fitting, node)):
+                self.kept_out |= kept_out
+                fitting ^= kept_out
         self._startable_by_node[node] = node.free, reservation, fitting
         return fitting

@@ -1,128 +1,156 @@
-"""What one failure says about other classes, so that thousands of unlike ones are ruled out by a few visits."""
+"""What one class's lack of room says about others, so that thousands of unlike ones are ruled out by a few visits."""
 
-from collections.abc import Hashable, Iterator
-from functools import partial, reduce
-from operator import or_
-from typing import TYPE_CHECKING
+from math import inf
 
-from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.bitmaps.slots import Bitmap
+from moorage.engine.constraints.conflicts import ReservedDomains
 from moorage.engine.constraints.filters import Filter
 from moorage.engine.loop.candidates import Candidates
+from moorage.engine.loop.gang_capacity import GangPlaces, SharedRule
+from moorage.engine.loop.single_rules import SingleRule, single_rules
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.class_traits import (
-    by_constraints,
-    by_rights,
-    by_shape,
-    smallest_member,
-    total_need,
-)
+from moorage.engine.pending.class_traits import by_shape, smallest_member
 from moorage.engine.pending.classes import PendingClass
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
+from moorage.engine.state.reservation import ReservedNodes
 from moorage.engine.state.shapes import Shape
-from moorage.model.constraints import Constraints
 
-if TYPE_CHECKING:
-    from moorage.engine.preemption.no_victims import NoVictims
-
-
-def tasks_without_capacity(partition: Partition, shape: Shape, plan: Plan) -> Bitmap:
-    """If no node has enough free for the task, whatever else they lack: the classes of its pool that need no less.
-
-    If no node of any pool has, those of all pools.
-    """
-    index, node_set = partition.pending.index, partition.node_set
-    pool, has_room_elsewhere = node_set.pool_of(shape), False
-
-    def has_room(node: Node) -> bool:
-        nonlocal has_room_elsewhere
-        has_room_elsewhere |= (fits := shape.fits(plan.free(node)))
-        return fits and node in pool
-
-    if node_set.any_with_room(shape, has_room):
-        return 0
-    larger = index.column(smallest_member).at_least(shape.need)
-    return larger & index.pools[shape] if has_room_elsewhere else larger & index.all
+MIN_CANDIDATES_GENERALISED = 4
+"""With fewer candidates left, visiting each costs less than working out which of them must fail too."""
 
 
-def with_same_shape(partition: Partition, shape: Shape) -> Bitmap:
-    return partition.pending.index.grouping(by_shape)[shape]
+class Failures:
+    """For one round. `plan` is always the present as the failed class sees it, behind the reservations so far."""
 
+    def __init__(self, partition: Partition, candidates: Candidates) -> None:
+        self._partition = partition
+        self._candidates = candidates
+        self.no_room: Bitmap = 0
+        self.held: Bitmap = 0
+        """Classes that a reservation holds back for this round only."""
+        self._counted: dict[GangPlaces, object] = {}
+        """What the latest count of each went by."""
 
-def kept_out_by_a_rule(partition: Partition, candidates: Candidates, pending_class: PendingClass) -> Bitmap:
-    """Rule out the classes that share a rule with a task, wherever that rule closes nodes.
+    def add(self, pending_class: PendingClass, plan: Plan, generalise: bool) -> None:
+        partition, candidates, shape = self._partition, self._candidates, pending_class.shape
+        assert pending_class.slot is not None
+        index, failed, has_room = partition.pending.index, 1 << pending_class.slot, True
+        if generalise and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED:
+            if shape.members and self._lacks_places(shape, failed, plan.reserved):
+                return
+            # A task that is a candidate for an open node has the capacity there.
+            alike = 0 if shape.members or candidates.no_room & failed else self._without_capacity(shape, plan)
+            no_shorter = -1
+            if any(reservation.start < inf for reservation in plan.reserved.values()):
+                no_shorter = index.lasting_at_least(pending_class.time_limit)
+            if has_room := not alike:
+                alike = index.grouping(by_shape)[shape]
+                if shape.has_constraints:
+                    self._share_rules(pending_class, plan, no_shorter)
+            failed |= alike & no_shorter
+        rules = [member.constraints for member in shape.members or (shape,)]
+        if has_room and plan.reserved.with_constraints and any(map(plan.reserved_domains, rules)):
+            self.held |= failed
+            return
+        inter_task = partition.node_set.inter_task
+        self._rule_out(failed, by_a_rule=has_room and bool(shape.has_constraints or inter_task.barred))
+        if has_room and inter_task.barred and any(map(inter_task.is_barred_by_others, rules)):
+            candidates.barred |= failed
 
-    Returns those for which it closes every node that has capacity.
-    """
-    index, node_set, shape, spec = (
-        partition.pending.index,
-        partition.node_set,
-        pending_class.shape,
-        pending_class.first().spec,
-    )
-    if shape.constraints is None or spec.claims or node_set.inter_task.filter_for(None):
-        return 0
-    assert pending_class.slot is not None
-    bit, where_free = 1 << pending_class.slot, 0
-    for key, rule in _single_rules(shape.constraints):
-        sharing = except_for(index.rules[key], index.gangs)
-        if node_set.inter_task.lacks_a_volume(rule):
+    def count(self, places: GangPlaces, shape: Shape, reserved: ReservedNodes) -> Bitmap:
+        """Rule out and return the candidates that are short of places."""
+        state = shape.same, self._partition.allocations, len(reserved)
+        if self._counted.get(places) == state:
+            return 0
+        self._counted[places] = state
+        return self._rule_out(places.short(shape.same, reserved, self._candidates.startable), by_a_rule=False)
+
+    def _rule_out(self, classes: Bitmap, by_a_rule: bool) -> Bitmap:
+        self.no_room |= classes
+        self._candidates.no_room |= classes
+        if by_a_rule:
+            self._candidates.kept_out |= classes
+        return classes
+
+    def _lacks_places(self, gang: Shape, bit: Bitmap, reserved: ReservedNodes) -> bool:
+        """By a count that is not kept yet. Those that are have been made before the gang was planned."""
+        capacity = self._candidates.gang_capacity
+        return any(
+            self.count(capacity.find(gang, position), gang, reserved) & bit
+            for position, (size, _) in enumerate(gang.places)
+            if size and not capacity.known(gang, position, bit)
+        )
+
+    def _without_capacity(self, shape: Shape, plan: Plan) -> Bitmap:
+        """If no node has enough free for the task, whatever else they lack: the classes that need no less.
+
+        If only the nodes of its pool are full, the classes of that pool.
+        """
+        index, node_set = self._partition.pending.index, self._partition.node_set
+        pool, has_room_elsewhere = node_set.pool_of(shape), False
+
+        def has_room(node: Node) -> bool:
+            nonlocal has_room_elsewhere
+            has_room_elsewhere |= (fits := shape.fits(plan.free(node)))
+            return fits and node in pool
+
+        if node_set.any_with_room(shape, has_room):
+            return 0
+        return index.column(smallest_member).at_least(shape.need) & (
+            index.pools[shape] if has_room_elsewhere else index.all
+        )
+
+    def _share_rules(self, pending_class: PendingClass, plan: Plan, no_shorter: Bitmap) -> None:
+        """Rule out the classes that share an inter-task rule with it, wherever that rule closes nodes."""
+        index, inter_task = self._partition.pending.index, self._partition.node_set.inter_task
+        shape, candidates = pending_class.shape, self._candidates
+        member = next(iter(shape.members), shape)
+        if member.constraints is None or pending_class.first().spec.claims or inter_task.filter_for(None):
+            return
+        assert pending_class.slot is not None
+        bit = 1 << pending_class.slot
+        for rule in single_rules(member.constraints, index.rules, inter_task):
+            if inter_task.lacks_a_volume(rule.constraints):
+                candidates.no_node |= rule.classes
+            elif (
+                rule.classes & bit
+                and rule.classes & candidates.startable != bit
+                and (excludes := inter_task.filter_for(rule.constraints))
+            ):
+                self._rule_out(self._kept_out(rule, excludes, shape, bit, plan, is_lasting=True), by_a_rule=True)
+                if plan.reserved.with_constraints and (closed := plan.reserved_domains(rule.constraints)):
+                    both = Filter([*excludes.checks, ReservedDomains(closed)])
+                    self.held |= self._kept_out(rule, both, shape, bit, plan, is_lasting=False) & no_shorter
+
+    def _kept_out(
+        self, rule: SingleRule, excludes: Filter, shape: Shape, bit: Bitmap, plan: Plan, is_lasting: bool
+    ) -> Bitmap:
+        """The classes for which the rule closes too many of the nodes that have capacity."""
+        candidates, index, node_set = self._candidates, self._partition.pending.index, self._partition.node_set
+        closed = list(filter(excludes, candidates.open_nodes))
+        for node in closed if is_lasting else ():
+            candidates.exclude(rule.sharing([node]), node, rule.scope)
+        if shape.members:
+            return self._short_under(rule, excludes, shape, bit, plan.reserved)
+        if candidates.no_room & bit:
+            return 0 if is_lasting else rule.sharing(closed) & candidates.only_for(closed)
+        pool = node_set.pool_of(shape)
+        if node_set.any_with_room(shape, lambda node: node in pool and not excludes(node)):
+            return 0
+        sharing = rule.sharing(pool) & index.pools[shape]
+        if is_lasting and all(map(excludes, pool)):
             candidates.no_node |= sharing
-            continue
-        if not except_for(sharing & candidates.startable, bit) or not (
-            excludes := node_set.inter_task.filter_for(rule)
-        ):
-            continue
-        for node in filter(excludes, candidates.open_nodes):
-            candidates.exclude(sharing, node)
-        pool, sharing = node_set.pool_of(shape), sharing & index.pools[shape]
-        if not (candidates.no_room & bit or node_set.any_with_room(shape, partial(_is_open, pool, excludes))):
-            where_free |= sharing & index.column(smallest_member).at_least(shape.need)
-            if all(map(excludes, pool)):
-                candidates.no_node |= sharing
-    return where_free
+            return sharing
+        return sharing & index.column(smallest_member).at_least(shape.need)
 
-
-def _is_open(pool: dict[Node, None], excludes: Filter, node: Node) -> bool:
-    return node in pool and not excludes(node)
-
-
-def _single_rules(rules: Constraints) -> Iterator[tuple[Hashable, Constraints]]:
-    """The rules that do not depend on who asks, each with its key in the rule index."""
-    for peers in rules.anti_affinity:
-        yield ("avoids", peers), Constraints(nodes=rules.nodes, anti_affinity=(peers,))
-    for port in rules.ports:
-        yield port, Constraints(nodes=rules.nodes, ports=(port,))
-    for volume in rules.volumes:
-        if volume.exclusive:
-            yield volume, Constraints(nodes=rules.nodes, volumes=(volume,))
-
-
-def without_victims(
-    partition: Partition, pending_class: PendingClass, failure: "NoVictims", roomless: Bitmap
-) -> Bitmap:
-    """`roomless` is the classes that are known to fit no node, reserved or not."""
-    index, failing = partition.pending.index, 0
-    pool = index.pools[pending_class.shape]
-    for need in failure.total_at_least:
-        failing |= index.column(total_need).at_least(need)
-    if failure.volume:
-        failing |= index.rules[failure.volume]
-    if failure.budgets is not None:
-        roomless = roomless if failure.any_pool else roomless & pool
-        failing |= except_for(roomless, reduce(or_, map(index.column(smallest_member).fitting, failure.budgets), 0))
-    if failure.member_at_least is not None:
-        alike = pool & index.column(smallest_member).at_least(failure.member_at_least)
-        if failure.task_at_most:
-            alike &= index.column(smallest_member).fitting_in(*failure.task_at_most)
-            alike = except_for(alike, index.gangs)
-        (constraints,) = by_constraints(pending_class)
-        failing |= alike if failure.any_rules else alike & index.grouping(by_constraints)[constraints]
-    for needs in failure.only_among if failing else ():
-        failing &= reduce(or_, map(index.column(total_need).at_least, needs))
-    if failing:
-        (rights,) = by_rights(pending_class)
-        failing &= index.grouping(by_rights)[rights]
-    return (
-        failing if failure.any_priority or not failing else failing & index.of_priority_at_most(pending_class.priority)
-    )
+    def _short_under(
+        self, rule: SingleRule, excludes: Filter, gang: Shape, bit: Bitmap, reserved: ReservedNodes
+    ) -> Bitmap:
+        shared, short = SharedRule(excludes, rule.scope if rule.apart & bit else None), 0
+        among = self._candidates.startable & (rule.apart if shared.scope else rule.classes)
+        for position, (size, _) in enumerate(gang.places):
+            if size and not short & bit:
+                places = self._candidates.gang_capacity.for_gang(gang, position, bit)
+                short |= places.short(gang.same, reserved, among & rule.sharing(places.by_node), shared)
+        return short

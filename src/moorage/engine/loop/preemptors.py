@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
 from moorage.engine.loop.outranked import Outranked
+from moorage.engine.loop.retry_limit import RetryLimit
 from moorage.engine.loop.victim_watch import VictimWatch
 from moorage.engine.loop.with_room import WithRoom
 from moorage.engine.partition.partition import Partition
@@ -26,6 +27,7 @@ class Preemptors:
     def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap]) -> None:
         self._partition = partition
         self.watch = VictimWatch(partition, fitting)
+        self.limit = RetryLimit(partition.pending.index)
         self._outranked = Outranked(partition)
         self._with_room = WithRoom(partition)
         """The other obstacles of the classes in these two leave their priority out of account."""
@@ -50,9 +52,11 @@ class Preemptors:
         pending_class, ignores_priority = unit.job_entries.pending_class, failure.is_outranked or bool(failure.room_on)
         if failure.room_on:
             classes = self._with_room.add(pending_class, failure.room_on, classes)
+        assert pending_class.slot is not None
+        self.limit.note_failure(pending_class.leaf, 1 << pending_class.slot, classes, self._partition.now)
         if failure.is_local:
             self.watch.add(classes, unit, failure.lacks_volume, ignores_priority)
-            if not (failure.any_priority or ignores_priority) and self._has_failed_often(unit):
+            if not ignores_priority and self._has_failed_often(unit):
                 index = self._partition.pending.index
                 (rights,) = by_rights(pending_class)
                 self.watch.add_out_of_reach(index.grouping(by_rights)[rights] & index.may_preempt, unit)
@@ -75,7 +79,7 @@ class Preemptors:
         if self._certain is None:
             sure = [failed for queue, (failed, _) in self._by_guarantee.items() if queue not in self._may_use_less]
             self._certain = reduce(or_, [*sure, *self._by_types.values()], 0)
-        classes = self._certain
+        classes = self._certain | self.limit.skipped if self.limit.skipped else self._certain
         for queue in self._may_use_less:
             failed, used = self._by_guarantee[queue]
             if self._still_uses(queue, used):
@@ -115,10 +119,12 @@ class Preemptors:
             self._by_types = {key: failed for key, failed in self._by_types.items() if not key & types and types != ALL}
             self._certain = None
 
-    def end_round(self, is_complete: bool) -> None:
+    def end_round(self, is_complete: bool) -> float:
+        """Returns when the next round is needed."""
         for queue in list(self._may_use_less):
             self._review(queue)
         self.watch.end_round(is_complete)
+        return self.limit.end_round(is_complete, self._partition.now)
 
     def forget(self, slots: Bitmap) -> None:
         self.watch.classes = except_for(self.watch.classes, slots)

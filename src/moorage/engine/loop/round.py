@@ -11,10 +11,10 @@ from moorage.engine.backfill.quota_reservations import QuotaReservation
 from moorage.engine.backfill.reservations import Reservations
 from moorage.engine.bitmaps.slots import Bitmap
 from moorage.engine.gangs.lifecycle import regroup_changed
-from moorage.engine.loop import failures
 from moorage.engine.loop.candidates import Candidates
-from moorage.engine.loop.gang_capacity import GangPlaces
+from moorage.engine.loop.failures import Failures
 from moorage.engine.loop.gang_timeouts import GangTimeouts
+from moorage.engine.loop.without_victims import without_victims
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import begin
 from moorage.engine.pending.classes import PendingClass, QueueHeap
@@ -27,10 +27,7 @@ from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.quota import first_refusing
 from moorage.engine.state.reservation import NOTHING_RESERVED
-from moorage.engine.state.shapes import Shape
 
-MIN_CANDIDATES_GENERALISED = 4
-"""With fewer candidates left, visiting each costs less than working out which of them must fail too."""
 MIN_FAILURES_IN_A_ROW = 32
 """After so many active classes have failed, the next ones go to the index untried, where few visits rule out all."""
 UNTRIED_PER_FAILURE = 16
@@ -60,17 +57,12 @@ class Round:
         self._reserved = NOTHING_RESERVED
         self._found: Bitmap | None = None
         """The candidates, or None when they have to be found again."""
-        self._failed: Bitmap = 0
-        """Classes that have found no room in this round."""
-        self._held: Bitmap = 0
-        """Classes that a reservation holds back for this round only."""
+        self._failures = Failures(partition, candidates)
         self._allocations = partition.allocations
         self._allocations_when_reserved: int | None = None
         self._blocked_since_start = 0, 0
         """The partition's count of allocations, and how many classes have been blocked at that count."""
         self._untried_to_block: tuple[QueueHeap, int] | None = None
-        self._counted: object = None
-        """What the latest count of gangs' places went by."""
 
     def start_ahead_of_all(self, unit: Unit) -> None:
         """Start a unit whatever its rank, or else have it reserve before any pending class."""
@@ -108,24 +100,24 @@ class Round:
                 budget -= self._visit(first)
 
     def finish(self) -> tuple[bool, bool, float]:
-        """Returns whether reservations hold anything back, whether another round is needed, and their next expiry."""
+        """Returns whether reservations hold anything back, whether another round is needed now, and when otherwise."""
         candidates, allocations = self._candidates, self._partition.allocations
-        if self._index.may_preempt:
-            candidates.preemptors.end_round(is_complete=True)
+        due = candidates.preemptors.end_round(is_complete=True) if self._index.may_preempt else inf
+        if self._index.watched:
+            due = min(due, candidates.holds.next_expiry())
         if candidates.open_nodes or self._reserved:
-            candidates.close_nodes(self._reserved, self._failed)
-        if not (candidates.open_nodes or self._held or candidates.deferred.nodes):
-            return bool(self._index.watched), False, candidates.holds.next_expiry() if self._index.watched else inf
+            candidates.close_nodes(self._reserved, self._failures.no_room)
+        if not (candidates.open_nodes or self._failures.held or candidates.deferred.nodes):
+            return bool(self._index.watched), False, due
         # A start may have moved a holder behind what it holds back.
         has_reordered = self._allocations_when_reserved not in (None, allocations)
-        expiry = self._reservations.next_expiry() if self._reservations else inf
-        return True, has_reordered, min(expiry, candidates.holds.next_expiry()) if self._index.watched else expiry
+        return True, has_reordered, min(due, self._reservations.next_expiry()) if self._reservations else due
 
     def abandon(self) -> None:
         """An event or a preemption has cut the round short. What has changed so far stays open for the next."""
         if self._index.may_preempt:
             self._candidates.preemptors.end_round(is_complete=False)
-        if self._failed:
+        if self._failures.no_room:
             self._candidates.open_nodes.update(dict.fromkeys(self._reserved))
 
     def has_started_any(self) -> bool:
@@ -135,7 +127,7 @@ class Round:
         if self._found is None or self._index.has_grown:
             if self._retries_preemptors():
                 self._candidates.preemptors.follow_tasks()
-            self._found = self._candidates.find(self._reserved, self._failed | self._held)
+            self._found = self._candidates.find(self._reserved, self._failures.no_room | self._failures.held)
         return self._found
 
     def _retries_preemptors(self) -> bool:
@@ -176,7 +168,8 @@ class Round:
         elif isinstance(outcome, QuotaReservation):
             self._hold_back(pending_class, outcome)
         elif outcome is NO_ROOM and (slot is None or self._is_startable(slot)):
-            self._found_no_room(pending_class, generalise=slot is not None)
+            plan = self._reserving().plan_for(unit) if self._reserved else partition.present
+            self._failures.add(pending_class, plan, generalise=slot is not None)
         elif outcome is RULED_OUT and not (pending_class.may_preempt or pending_class.has_gang_timeout):
             return 1
         self._found = None
@@ -264,25 +257,17 @@ class Round:
         partition, shape = self._partition, gang.shape
         plan = Plan.behind(partition.node_set, self._reserved, gang, partition.now)
         plan.candidate_nodes = only
-        if slot is not None and (places := self._candidates.gang_capacity.known(shape, bit := 1 << slot)):
-            if self._count_places(places, shape) & bit:
-                return RULED_OUT
-            # The order of domains goes by all that is free in them.
-            if only is None and len(shape.members) == 1 and not (shape.same or shape.tied_by or gang.rules.levels):
-                plan.candidate_nodes = places.nodes_for(bit)
+        bit = 0 if slot is None else 1 << slot
+        for position in range(len(shape.places)) if bit else ():
+            if places := self._candidates.gang_capacity.known(shape, position, bit):
+                if short := self._failures.count(places, shape, self._reserved):
+                    self._found = None
+                if short & bit:
+                    return RULED_OUT
+                # The order of domains goes by all that is free in them.
+                if only is None and len(shape.members) == 1 and not (shape.same or shape.tied_by or gang.rules.levels):
+                    plan.candidate_nodes = places.nodes_for(bit)
         return plan_unit(partition, gang, plan)
-
-    def _count_places(self, places: GangPlaces, shape: Shape) -> Bitmap:
-        """Rule out and return the candidates that are short of places."""
-        state = places, shape.same, self._partition.allocations, len(self._reserved)
-        if state == self._counted:
-            return 0
-        self._counted, candidates = state, self._candidates
-        if short := places.short(shape.same, self._reserved, candidates.startable):
-            candidates.no_room |= short
-            self._failed |= short
-            self._found = None
-        return short
 
     def _regroup(self) -> None:
         regroup_changed(self._partition)
@@ -311,43 +296,6 @@ class Round:
         if self._found or (self._index.may_preempt and self._retries_preemptors()):
             self._found = None
 
-    def _found_no_room(self, pending_class: PendingClass, generalise: bool) -> None:
-        partition, candidates, index, shape = self._partition, self._candidates, self._index, pending_class.shape
-        assert pending_class.slot is not None
-        failed = 1 << pending_class.slot
-        plan = self._reserving().plan_for(pending_class.first()) if self._reserved else partition.present
-        has_room = True
-        if generalise and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED:
-            capacity = candidates.gang_capacity
-            if (
-                len(shape.members) == 1
-                and not capacity.known(shape, failed)
-                and self._count_places(capacity.find(shape), shape) & failed
-            ):
-                return
-            # A task that is a candidate for an open node has the capacity there.
-            is_searched = not (shape.members or candidates.no_room & failed)
-            alike = failures.tasks_without_capacity(partition, shape, plan) if is_searched else 0
-            if has_room := not alike:
-                alike = failures.with_same_shape(partition, shape)
-                if where_free := failures.kept_out_by_a_rule(partition, candidates, pending_class):
-                    candidates.no_room |= where_free
-                    candidates.kept_out |= where_free
-                    self._failed |= where_free
-            if any(reservation.start < inf for reservation in self._reserved.values()):
-                alike &= index.lasting_at_least(pending_class.time_limit)
-            failed |= alike
-        members, inter_task = shape.members or (shape,), partition.node_set.inter_task
-        if has_room and self._reserved.with_constraints and any(map(plan.reserved_domains, members)):
-            self._held |= failed
-            return
-        self._failed |= failed
-        candidates.no_room |= failed
-        if has_room and (shape.has_constraints or inter_task.barred):
-            candidates.kept_out |= failed
-            if inter_task.barred and any(inter_task.is_barred_by_others(each.constraints) for each in members):
-                candidates.barred |= failed
-
     def _hold_back(self, pending_class: PendingClass, reservation: QuotaReservation) -> None:
         """All the candidates rank behind the class in hand, so the reservation binds them too."""
         self._found, reservations = None, self._reserving()
@@ -356,7 +304,7 @@ class Round:
         if reservations.outlasts_the_round(reservation, pending_class.leaf):
             self._candidates.holds.add(held, reservation)
         else:
-            self._held |= held
+            self._failures.held |= held
 
     def _preempt(self, pending_class: PendingClass) -> bool:
         from moorage.engine.preemption.preempt import try_preempt  # Most runs never preempt, and start sooner so.
@@ -373,12 +321,9 @@ class Round:
         if candidates.preemptors.is_ruled_out(bit):
             return False
         if (failure := try_preempt(partition, unit)) is None:
+            candidates.preemptors.limit.forget(bit)
             self._regroup()
             return True
-        roomless = candidates.roomless(self._reserved) if failure.budgets is not None else 0
-        if failure.budgets is not None and len(unit.shape.members) == 1:
-            places = candidates.gang_capacity.known(unit.shape, bit) or candidates.gang_capacity.find(unit.shape)
-            roomless |= places.short(unit.shape.same, NOTHING_RESERVED, self._index.may_preempt)
-        failing = bit | failures.without_victims(partition, pending_class, failure, roomless)
+        failing = bit | without_victims(partition, candidates, pending_class, failure, self._reserved)
         candidates.preemptors.rule_out(failing, unit, failure)
         return False

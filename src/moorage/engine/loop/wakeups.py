@@ -60,11 +60,15 @@ class Wakeups:
         candidates, rules, node_set = self._candidates, self._index.rules, self._partition.node_set
         changes = node_set.inter_task.changes
         anywhere, on_its_node = rules.with_any_rule() | candidates.barred if changes.is_incomplete else 0, 0
+        if changes.is_incomplete:
+            candidates.closed.by_scope.clear()
         for constraints, node, has_started in changes if rules.groups or candidates.barred else ():
             if has_started:
                 anywhere |= rules.following(constraints)
                 continue
             for scope, classes in rules.freed_by(constraints, candidates.barred):
+                if classes and candidates.closed.by_scope:
+                    candidates.closed.reopen(classes, node, scope)
                 if node_set.is_alone_in(node, scope):
                     on_its_node |= classes
                 else:
@@ -113,4 +117,5 @@ class Wakeups:
         if node_set.version != self._version:
             candidates.preemptors.note_types(ALL)
         if node_set.spec_version != self._spec_version:
+            candidates.closed.by_scope.clear()
             candidates.retry_nodes(self._index.rules.with_any_rule() | candidates.barred)

@@ -1,10 +1,11 @@
 """What the class index can be asked about: a column has an amount for each class, and a grouping has keys."""
 
 from collections.abc import Callable, Hashable, Iterable
-from functools import reduce
+
+from msgspec import Struct
 
 from moorage.engine.pending.classes import PendingClass
-from moorage.engine.vectors import Vector, smaller_of
+from moorage.engine.vectors import Vector
 
 Column = Callable[[PendingClass], Vector]
 Keys = Callable[[PendingClass], Iterable[Hashable]]
@@ -18,15 +19,11 @@ COUNTER_DIGITS = 10
 def smallest_member(pending_class: PendingClass) -> Vector:
     """No node without this much free is of any use to the class."""
     shape = pending_class.shape
-    return reduce(smaller_of, [member.need for member in shape.members]) if shape.members else shape.need
+    return shape.places[0][0] if shape.places else shape.need
 
 
 def total_need(pending_class: PendingClass) -> Vector:
     return pending_class.shape.need
-
-
-def member_count(pending_class: PendingClass) -> Vector:
-    return pending_class.shape.count
 
 
 def whole_seconds(pending_class: PendingClass) -> Vector:
@@ -68,14 +65,32 @@ def by_restriction(pending_class: PendingClass) -> Iterable[Hashable]:
     return (RESTRICTED,) if member.filter or member.constraints else ()
 
 
-def by_gang_size(pending_class: PendingClass) -> Iterable[Hashable]:
-    """The digits that are set in its counter at the start, and its required label."""
-    shape = pending_class.shape
-    if len(shape.members) != 1:
-        return ()
-    start = max(0, (1 << COUNTER_DIGITS) - shape.count)
-    return {*(digit for digit in range(COUNTER_DIGITS) if start >> digit & 1), ("same", None), ("same", shape.same)}
+class PlaceSize(Struct, frozen=True):
+    """A column of one of each gang's `Shape.places`."""
+
+    position: int
+
+    def __call__(self, pending_class: PendingClass) -> Vector:
+        places = pending_class.shape.places
+        return places[self.position][0] if self.position < len(places) else 0
 
 
-COLUMNS: tuple[Column, ...] = smallest_member, total_need, member_count, whole_seconds, priority_above_lowest
-GROUPINGS: tuple[Keys, ...] = by_shape, by_types, by_constraints, by_rights, by_restriction, by_gang_size
+class PlaceCount(Struct, frozen=True):
+    position: int
+
+    def __call__(self, pending_class: PendingClass) -> Vector:
+        places = pending_class.shape.places
+        return places[self.position][1] if self.position < len(places) else 1
+
+
+def by_places(pending_class: PendingClass) -> Iterable[Hashable]:
+    """For each of a gang's `places`: its position, and the digits that are set in its counter at the start."""
+    shape, keys = pending_class.shape, list[Hashable]()
+    for position, (_, count) in enumerate(shape.places):
+        start = max(0, (1 << COUNTER_DIGITS) - count)
+        keys += position, *[(position, digit) for digit in range(COUNTER_DIGITS) if start >> digit & 1]
+    return [*keys, ("same", shape.same)] if shape.same else keys
+
+
+COLUMNS: tuple[Column, ...] = smallest_member, total_need, PlaceCount(0), whole_seconds, priority_above_lowest
+GROUPINGS: tuple[Keys, ...] = by_shape, by_types, by_constraints, by_rights, by_restriction, by_places

@@ -21,7 +21,17 @@ def _keys(shape: Shape) -> set[Hashable]:
             keys.update(followed, rules.anti_affinity, rules.ports, rules.volumes, _contested(rules))
             keys.update(("follows", peers) for peers in followed)
             keys.update(("avoids", peers) for peers in rules.anti_affinity)
-    return keys and keys | {_ANY_RULE}
+    shared = set.intersection(*[_single_rules(member.constraints) for member in shape.members or (shape,)])
+    return keys and keys | shared | {_ANY_RULE}
+
+
+def _single_rules(rules: Constraints | None) -> set[Hashable]:
+    """Keys for `loop/single_rules.py`, which a gang has only if all its members have them."""
+    if rules is None:
+        return set()
+    drivers = [volume.driver for volume in rules.volumes if volume.driver]
+    apart = [("apart", peers) for peers in rules.anti_affinity if peers.include(rules.identity)]
+    return {*apart, *[("all", rule) for rule in (*rules.anti_affinity, *rules.ports, *rules.volumes, *drivers)]}
 
 
 def _contested(rules: Constraints) -> list[tuple[str, Hashable]]:

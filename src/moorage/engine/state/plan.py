@@ -20,7 +20,7 @@ from moorage.engine.state.quota import Quota
 from moorage.engine.state.reservation import NOTHING_RESERVED, ReservedNodes
 from moorage.engine.state.shapes import Shape
 from moorage.engine.vectors import Demand, Types, Vector
-from moorage.model.constraints import UNCONSTRAINED
+from moorage.model.constraints import UNCONSTRAINED, Constraints
 
 
 class Plan:
@@ -114,7 +114,7 @@ class Plan:
     def filter_for(self, shape: Shape) -> Filter | None:
         """The filter of the shape's inter-task rules. It is valid until the plan next changes."""
         excludes = self._inter_task.filter_for(shape.constraints)
-        if self.reserved.with_constraints and (closed := self.reserved_domains(shape)):
+        if self.reserved.with_constraints and (closed := self.reserved_domains(shape.constraints)):
             return Filter([*(excludes.checks if excludes else ()), ReservedDomains(closed)])
         return excludes
 
@@ -122,14 +122,14 @@ class Plan:
         """Whether the filter would refuse every node, because of a volume that only one task may have."""
         return shape.constraints is not None and self._inter_task.lacks_a_volume(shape.constraints)
 
-    def reserved_domains(self, shape: Shape) -> frozenset[Domain]:
-        """Where a task of this shape would keep the holder of a reservation out."""
+    def reserved_domains(self, constraints: Constraints | None) -> frozenset[Domain]:
+        """Where a task with these constraints would keep the holder of a reservation out."""
         return frozenset(
             domain
             for reservation in self.reserved.with_constraints
             if not self.ends <= reservation.start < inf
             for holder, node in reservation.constraints
-            for scope in conflict_scopes(holder, shape.constraints or UNCONSTRAINED)
+            for scope in conflict_scopes(holder, constraints or UNCONSTRAINED)
             if (domain := domain_of(node, scope))[1] is not None
         )
 

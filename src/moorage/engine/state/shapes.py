@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from functools import reduce
 
 from moorage.devices.usage import Request, request_of
 from moorage.engine.constraints.gang_affinity import shared_label
 from moorage.engine.constraints.node_filter import ANY_NODES, Selector, node_filter_of
 from moorage.engine.constraints.node_rules import fit_key, static_key
-from moorage.engine.vectors import Demand, Lanes, larger_of
+from moorage.engine.vectors import Demand, Lanes, Vector, larger_of, smaller_of
 from moorage.model.constraints import Constraints
 from moorage.model.events import GangSpec, TaskGroup
 from moorage.model.resources import Resources
@@ -31,6 +32,7 @@ class Shape(Demand):
         "members",
         "node_filters",
         "pending_classes",
+        "places",
         "pool",
         "request",
         "required_node",
@@ -62,6 +64,8 @@ class Shape(Demand):
         self.count = 1
         self.members: dict[Shape, int] = {}
         """For a gang, how many members have each shape."""
+        self.places: tuple[tuple[Vector, int], ...] = ()
+        """For a gang, some sizes, each with how many places of at least that size it needs."""
         self.same: str | None = None
         self.tied_by: str | None = None
         """The node label of an affinity between its members."""
@@ -119,6 +123,7 @@ class Shapes:
             shape.node_filters = frozenset([each for member in counts for each in member.node_filters])
             pools = frozenset([member.pool for member in counts])
             shape.pool = self._number(pools) if len(pools) > 1 else next(iter(pools))
+            shape.places = _places(counts)
             shape.tied_by = shared_label(member.constraints for member in counts)
         return shape
 
@@ -140,3 +145,12 @@ class Shapes:
             self.largest = Demand(larger_of(self.largest.need, shape.need))
         self._known[key] = shape
         return shape
+
+
+def _places(members: dict[Shape, int]) -> tuple[tuple[Vector, int], ...]:
+    """One for each member, of the smallest amounts. Then, of several kinds, the most numerous and the largest other."""
+    kinds = [(member.need, count) for member, count in members.items()]
+    if len(kinds) == 1:
+        return tuple(kinds)
+    most, *others = sorted(kinds, key=lambda kind: kind[::-1], reverse=True)
+    return (reduce(smaller_of, [need for need, _ in kinds]), sum(members.values())), most, max(others)
