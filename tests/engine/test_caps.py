@@ -33,7 +33,7 @@ CACHES = (
     "bitmaps.vector_index.SEGMENT_SLOTS",
     "constraints.inter_task.MAX_CHANGES_KEPT",
     "loop.candidates.MAX_OPEN_NODES",
-    "loop.round.MIN_CANDIDATES_GENERALISED",
+    "loop.failures.MIN_CANDIDATES_GENERALISED",
     "loop.round.MIN_FAILURES_IN_A_ROW",
     "pending.class_index.MAX_TESTED",
     "pending.class_index.MAX_LAZY_SLOTS",
@@ -42,6 +42,7 @@ CACHES = (
     "pending.leaf_order.MAX_UNPLACED_SLOT",
     "pending.leaf_order.MAX_UNPLACED_USERS",
     "pending.node_pools.MAX_EMPTY_POOLS",
+    "pending.node_pools.MAX_INDEXED_VALUES",
     "constraints.inter_task.MAX_LAYOUTS",
     "engine.MAX_UNSCHEDULED",
     "state.node_set.MAX_ROOMS_KEPT",
@@ -57,6 +58,11 @@ CACHES = (
 """They only save time or memory."""
 SHORTCUTS = (
     "backfill.earliest_start.MAX_NODES_COMPARED",
+    "backfill.node_reservations.MAX_HOLDERS",
+    "backfill.reservations.MAX_CONSIDERED",
+    "loop.deferred_nodes.MAX_REVIEWED",
+    "loop.retry_limit.MAX_RETRIES",
+    "loop.round.MAX_DEFERRED_TRIED",
     "state.job_orders.MAX_REMEMBERED_USERS",
     "placement.node_order.MAX_TIES",
     "placement.fragmentation.scores.MAX_COUNTED_GPUS",

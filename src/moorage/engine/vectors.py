@@ -150,15 +150,35 @@ def smaller_of(first: Vector, second: Vector) -> Vector:
     return first - at_least_zero(first - second)
 
 
+class LargestRooms:
+    """Rooms that no earlier one equals or exceeds in every type."""
+
+    def __init__(self) -> None:
+        self.rooms: list[Vector] = []
+        """The latest first, as that is the likeliest to outdo the next."""
+        self._guards = GUARD
+
+    def add(self, room: Vector) -> bool:
+        """Says whether it has been kept. What is below zero counts as zero."""
+        if not 0 <= room < self._guards or room & self._guards:
+            room = at_least_zero(room)
+            self._guards |= _guards(room.bit_length() // WIDTH + 1)
+        guards = self._guards
+        probe = guards - room
+        for other in self.rooms:
+            if (other + probe) & guards == guards:
+                return False
+        self.rooms.insert(0, room)
+        return True
+
+
 def largest_of(rooms: Iterable[Vector], most: int) -> list[Vector] | None:
     """Those that no other equals or exceeds in every type. None if they are more than `most`."""
-    largest: list[Vector] = []
-    for room in sorted(set(map(at_least_zero, set(rooms))), reverse=True):
-        if not any(map(Demand(room).fits, largest)):
-            largest.insert(0, room)
-            if len(largest) > most:
-                return None
-    return largest
+    largest = LargestRooms()
+    for room in sorted(set(rooms), reverse=True):
+        if largest.add(room) and len(largest.rooms) > most:
+            return None
+    return largest.rooms
 
 
 def one_of_each(need: Vector) -> Vector:

@@ -55,7 +55,7 @@ class Candidates:
         self._members = index.column(smallest_member)
         self.fitting = self._members.fitting
         """The classes of which a member may fit in so much."""
-        self.preemptors = Preemptors(partition, self.fitting)
+        self.preemptors = Preemptors(partition, self.fitting, self.closed)
         self.holds = QuotaHolds(index)
         self._startable_by_node: dict[Node, tuple[Vector, Reservation | None, Bitmap]] = {}
         """For this round, with what was free and reserved on each open node."""
@@ -182,15 +182,26 @@ class Candidates:
 
     def roomless(self, reserved: ReservedNodes) -> Bitmap:
         """The classes that fit on no node, even with its reserved room."""
-        roomless = except_for(self.no_room, self.kept_out | self.barred)
-        pools, spec_version = self._index.pools, self._partition.node_set.spec_version
-        for node in self.open_nodes | reserved | self.deferred.nodes:
-            if fitting := roomless & self.fitting(node.free):
-                roomless ^= pools.allowed_on(node, fitting, spec_version)
+        roomless = self._beside_reservations(except_for(self.no_room, self.kept_out | self.barred), reserved)
         # A class that a rule or a quota has stopped has not shown whether any node has room for it.
         if untested := (self.kept_out | self.no_node | self.refusals.all) & self._index.may_preempt:
             roomless |= except_for(untested, self._fitting_some_node())
         return roomless
+
+    def unable_to_start(self, reserved: ReservedNodes) -> Bitmap:
+        """The same, with those that inter-task rules keep off the nodes that have room."""
+        return self.no_node | self._beside_reservations(self.no_room, reserved, self.closed)
+
+    def _beside_reservations(
+        self, no_room: Bitmap, reserved: ReservedNodes, closed: ClosedDomains | None = None
+    ) -> Bitmap:
+        pools, spec_version = self._index.pools, self._partition.node_set.spec_version
+        for node in self.open_nodes | reserved | self.deferred.nodes:
+            if fitting := no_room & self.fitting(node.free):
+                no_room ^= pools.allowed_on(
+                    node, fitting ^ closed.among(fitting, node) if closed else fitting, spec_version
+                )
+        return no_room
 
     def _fitting_some_node(self) -> Bitmap:
         partition, nodes = self._partition, self._partition.node_set.by_name()

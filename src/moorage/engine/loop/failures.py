@@ -41,9 +41,7 @@ class Failures:
                 return
             # A task that is a candidate for an open node has the capacity there.
             alike = 0 if shape.members or candidates.no_room & failed else self._without_capacity(shape, plan)
-            no_shorter = -1
-            if any(reservation.start < inf for reservation in plan.reserved.values()):
-                no_shorter = index.lasting_at_least(pending_class.time_limit)
+            no_shorter = self._no_shorter(pending_class, plan)
             if has_room := not alike:
                 alike = index.grouping(by_shape)[shape]
                 if shape.has_constraints:
@@ -58,7 +56,29 @@ class Failures:
         if has_room and inter_task.barred and any(map(inter_task.is_barred_by_others, rules)):
             candidates.barred |= failed
 
-    def count(self, places: GangPlaces, shape: Shape, reserved: ReservedNodes) -> Bitmap:
+    def count_places(self, gang: PendingClass, plan: Plan) -> None:
+        """Before a gang is planned, rule out what the counts that are kept show to be short of places."""
+        assert gang.slot is not None
+        shape, bit, candidates = gang.shape, 1 << gang.slot, self._candidates
+        for position in range(len(shape.places)):
+            if (places := candidates.gang_capacity.known(shape, position, bit)) and self._count(
+                places, shape, plan.reserved
+            ) & bit:
+                return
+        if (
+            candidates.kept_out & bit
+            and shape.has_constraints
+            and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED
+        ):
+            self._share_rules(gang, plan, self._no_shorter(gang, plan))
+
+    def _no_shorter(self, pending_class: PendingClass, plan: Plan) -> Bitmap:
+        """The classes that the reservations bind at least as much."""
+        if any(reservation.start < inf for reservation in plan.reserved.values()):
+            return self._partition.pending.index.lasting_at_least(pending_class.time_limit)
+        return -1
+
+    def _count(self, places: GangPlaces, shape: Shape, reserved: ReservedNodes) -> Bitmap:
         """Rule out and return the candidates that are short of places."""
         state = shape.same, self._partition.allocations, len(reserved)
         if self._counted.get(places) == state:
@@ -77,7 +97,7 @@ class Failures:
         """By a count that is not kept yet. Those that are have been made before the gang was planned."""
         capacity = self._candidates.gang_capacity
         return any(
-            self.count(capacity.find(gang, position), gang, reserved) & bit
+            self._count(capacity.find(gang, position), gang, reserved) & bit
             for position, (size, _) in enumerate(gang.places)
             if size and not capacity.known(gang, position, bit)
         )

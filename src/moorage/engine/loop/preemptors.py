@@ -6,6 +6,7 @@ from operator import or_
 from typing import TYPE_CHECKING
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.closed_domains import ClosedDomains
 from moorage.engine.loop.outranked import Outranked
 from moorage.engine.loop.retry_limit import RetryLimit
 from moorage.engine.loop.victim_watch import VictimWatch
@@ -24,9 +25,9 @@ NODES_PER_FAILURE = 50
 
 
 class Preemptors:
-    def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap]) -> None:
+    def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap], closed: ClosedDomains) -> None:
         self._partition = partition
-        self.watch = VictimWatch(partition, fitting)
+        self.watch = VictimWatch(partition, fitting, closed)
         self.limit = RetryLimit(partition.pending.index)
         self._outranked = Outranked(partition)
         self._with_room = WithRoom(partition)

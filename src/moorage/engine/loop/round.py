@@ -210,7 +210,9 @@ class Round:
                 only = sorted(
                     set(nodes_with_room(unit.shape.members or (unit.shape,), partition.present)) - deferred.keys()
                 )
-            placement = self._best_node(unit, slot, only) if isinstance(unit, Task) else self._plan(unit, slot, only)
+            placement = (
+                self._best_node(unit, slot, only) if isinstance(unit, Task) else self._plan(unit, pending_class, only)
+            )
             if placement is None or isinstance(placement, Outcome):
                 return placement or NO_ROOM
             if not (self._index.may_reserve or self._reservations):
@@ -253,20 +255,21 @@ class Round:
                 self._found = None
         return STARTED
 
-    def _plan(self, gang: Gang, slot: int | None, only: list[Node] | None) -> Plan | Outcome | None:
+    def _plan(self, gang: Gang, pending_class: PendingClass | None, only: list[Node] | None) -> Plan | Outcome | None:
         partition, shape = self._partition, gang.shape
         plan = Plan.behind(partition.node_set, self._reserved, gang, partition.now)
-        plan.candidate_nodes = only
-        bit = 0 if slot is None else 1 << slot
-        for position in range(len(shape.places)) if bit else ():
-            if places := self._candidates.gang_capacity.known(shape, position, bit):
-                if short := self._failures.count(places, shape, self._reserved):
-                    self._found = None
-                if short & bit:
+        if pending_class and pending_class.slot is not None:
+            before, bit = self._failures.no_room, 1 << pending_class.slot
+            self._failures.count_places(pending_class, plan)
+            if self._failures.no_room != before:
+                self._found = None
+                if self._failures.no_room & bit:
                     return RULED_OUT
-                # The order of domains goes by all that is free in them.
-                if only is None and len(shape.members) == 1 and not (shape.same or shape.tied_by or gang.rules.levels):
-                    plan.candidate_nodes = places.nodes_for(bit)
+            # The order of domains goes by all that is free in them.
+            if only is None and len(shape.members) == 1 and not (shape.same or shape.tied_by or gang.rules.levels):
+                places = self._candidates.gang_capacity.known(shape, 0, bit)
+                only = places.nodes_for(bit) if places else None
+        plan.candidate_nodes = only
         return plan_unit(partition, gang, plan)
 
     def _regroup(self) -> None:

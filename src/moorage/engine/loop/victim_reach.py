@@ -3,22 +3,23 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from itertools import chain, groupby
+from itertools import chain
 from operator import itemgetter, or_
 
 from msgspec import Struct
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.closed_domains import ClosedDomains
 from moorage.engine.partition.partition import Partition
-from moorage.engine.pending.class_traits import MIXED, RESTRICTED, by_restriction
+from moorage.engine.pending.class_traits import LIMITED, MIXED, RESTRICTED, by_restriction
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
-from moorage.engine.vectors import Demand, Vector, at_least_zero, larger_of
-from moorage.engine.victims.victim import NEVER_A_VICTIM, Victim
+from moorage.engine.vectors import LargestRooms, Vector, larger_of
+from moorage.engine.victims.victim import NEVER_A_VICTIM, Victim, VictimGroup
 from moorage.model.constraints import Constraints
 
-_priority = itemgetter(0)
+_priority, _room = itemgetter(0), itemgetter(1)
 LOWEST_PRIORITY = -(2**31)
 
 _Room = tuple[int, Vector]
@@ -31,6 +32,7 @@ class VictimReach(Struct):
     partition: Partition
     base: Plan
     fitting: Callable[[Vector], Bitmap]
+    closed: ClosedDomains
     classes: Bitmap
     scope: Queue | None
     """The victims are under this queue. With None there are none."""
@@ -41,7 +43,8 @@ class VictimReach(Struct):
 
     def could_start_on(self, nodes: list[Node]) -> Bitmap:
         index, spec_version = self.partition.pending.index, self.partition.node_set.spec_version
-        rooms = {node: list(self._rooms(node)) for node in nodes}
+        surpluses: dict[VictimGroup, Vector | None] = {}
+        rooms = {node: self._rooms(node, surpluses) for node in nodes}
         found = self._fitting_any(chain(*rooms.values()), self.classes)
         doubtful = found and found & index.grouping(by_restriction)[RESTRICTED]
         for node in nodes:
@@ -80,35 +83,43 @@ class VictimReach(Struct):
 
     def _fitting_any(self, rooms: Iterable[_Room], among: Bitmap) -> Bitmap:
         """The classes that fit in a room and have the priority for it. Most rooms are outdone by an earlier one."""
-        found, asked = 0, list[Vector]()
-        for priority, room in sorted(rooms, key=lambda step: (step[0], -step[1])):
-            if not any(map(Demand(at_least_zero(room)).fits, asked)):
+        found, largest = 0, LargestRooms()
+        for priority, room in sorted(sorted(rooms, key=_room, reverse=True), key=_priority):
+            if largest.add(room):
                 if not (reaching := among & self.of_priority_at_least(priority)):
                     break
                 found |= reaching & self.fitting(room)
-                asked.insert(0, at_least_zero(room))
         return found
 
-    def _rooms(self, node: Node) -> Iterator[_Room]:
+    def _rooms(self, node: Node, surpluses: dict[VictimGroup, Vector | None]) -> list[_Room]:
         steps: list[tuple[int, Vector, Queue | None]] = []
-        for holding in self.partition.victims.holdings.get(node, {}).values():
-            victim, queue = holding.victim, holding.victim.group.queue
-            if not self._is_protected(victim):
-                is_last = self._is_under_guarantee(victim) and not (
-                    victim.gang or queue.above_guarantee(self.base.used(queue) - holding.need)
-                )
-                steps.append((victim.priority + self.margin, holding.need, queue if is_last else None))
+        for victim, holding in self.partition.victims.holdings.get(node, {}).items():
+            if (group := victim.group) not in surpluses:
+                surpluses[group] = self._surplus(group)
+            if victim.tasks[0].elastic_gang or (surplus := surpluses[group]) is None:
+                if not self._is_protected(victim):
+                    steps.append((victim.priority, holding.need, None))
+            elif surplus & (types := group.queue.guarantee_mask) & group.types:
+                is_last = not (victim.gang or (surplus - holding.need) & types)
+                steps.append((victim.priority, holding.need, group.queue if is_last else None))
         room = self.base.free(node)
-        yield LOWEST_PRIORITY, room
+        rooms = {LOWEST_PRIORITY: room}
         # Of the victims that would each end their queue's borrowing, only one can go.
         last: dict[Queue, Vector] = {}
-        for priority, equals in groupby(sorted(steps, key=_priority), _priority):
-            for _, need, lender in equals:
-                if lender:
-                    last[lender] = larger_of(last.get(lender, 0), need)
-                else:
-                    room += need
-            yield priority, room + sum(last.values())
+        for priority, need, lender in sorted(steps, key=_priority):
+            if lender:
+                before = last.get(lender, 0)
+                last[lender] = larger_of(before, need) if before else need
+                need = last[lender] - before
+            rooms[priority + self.margin] = room = room + need
+        return list(rooms.items())
+
+    def _surplus(self, group: VictimGroup) -> Vector | None:
+        """Its queue's usage with `guarantee_bias` added, if only that queue's guarantee can protect the group."""
+        queue = group.queue
+        if self.is_guarded and group.types & queue.guarantee_mask and not self._is_out_of_scope(group):
+            return self.base.used(queue) + queue.guarantee_bias
+        return None
 
     def _kept_off(self, node: Node, among: Bitmap) -> Bitmap:
         """The classes that conflict with a task on the node which they cannot evict."""
@@ -116,7 +127,22 @@ class VictimReach(Struct):
         for constraints, victim in self._constrained_tasks(node):
             if conflicting := among & index.rules.kept_off_by(constraints, node):
                 closed |= except_for(conflicting, self._able_to_evict(victim))
-        return closed and except_for(closed, index.grouping(by_restriction)[MIXED])
+        return (closed and except_for(closed, index.grouping(by_restriction)[MIXED])) | self._stay_closed(node, among)
+
+    def _stay_closed(self, node: Node, among: Bitmap) -> Bitmap:
+        """The lone tasks to which the node is known to be closed, and that no victim on it is in the way of.
+
+        One that a maximum refuses may also evict on other nodes.
+        """
+        index = self.partition.pending.index
+        if self.partition.terminating or not (closed := except_for(self.closed.among(among, node), index.gangs)):
+            return 0
+        for victim in self.partition.victims.holdings.get(node, ()):
+            if not self._is_protected(victim):
+                for constraints in {task.spec.constraints for task in victim.all_tasks()}:
+                    for _, classes in index.rules.freed_by(constraints, 0) if constraints else ():
+                        closed = except_for(closed, classes)
+        return except_for(closed, index.grouping(by_restriction)[LIMITED])
 
     def _constrained_tasks(self, node: Node) -> Iterator[tuple[Constraints, Victim]]:
         """Elastic tasks are left out, since they can also go with their gang."""
@@ -133,9 +159,12 @@ class VictimReach(Struct):
         is_named = self.is_guarded and victim.demand.types & victim.group.queue.guarantee_mask
         return bool(is_named) and not victim.tasks[0].elastic_gang
 
+    def _is_out_of_scope(self, group: VictimGroup) -> bool:
+        return group.protection == NEVER_A_VICTIM or self.scope not in group.queue.path_to_root
+
     def _is_protected(self, victim: Victim) -> bool:
         queue = victim.group.queue
-        if victim.group.protection == NEVER_A_VICTIM or self.scope not in queue.path_to_root:
+        if self._is_out_of_scope(victim.group):
             return True
         return self._is_under_guarantee(victim) and not victim.demand.types & queue.above_guarantee(
             self.base.used(queue)

@@ -10,6 +10,7 @@ from itertools import product
 from msgspec.structs import replace
 
 from moorage.engine.bitmaps.slots import Bitmap, except_for
+from moorage.engine.loop.closed_domains import ClosedDomains
 from moorage.engine.loop.priority_floor import PriorityFloor
 from moorage.engine.loop.victim_reach import VictimReach
 from moorage.engine.partition.partition import Partition
@@ -27,10 +28,11 @@ MAX_LENT_NODES = 256
 
 
 class VictimWatch:
-    def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap]) -> None:
+    def __init__(self, partition: Partition, fitting: Callable[[Vector], Bitmap], closed: ClosedDomains) -> None:
         self.classes: Bitmap = 0
         self._partition = partition
         self._fitting = fitting
+        self._closed = closed
         self._with_guarantee: Bitmap = 0
         self._by_scope: dict[tuple[Queue, int], Bitmap] = {}
         """The classes with another right, by the queue under which they may evict and their margin of priority."""
@@ -129,7 +131,7 @@ class VictimWatch:
 
     def _reach(self, classes: Bitmap) -> VictimReach:
         base = after_terminations(self._partition)
-        return VictimReach(self._partition, base, self._fitting, classes, scope=None)
+        return VictimReach(self._partition, base, self._fitting, self._closed, classes, scope=None)
 
     def _find_helped(self) -> Bitmap:
         if self._nodes < 0 or self._nodes.bit_count() > MAX_NODES_WATCHED:
@@ -145,8 +147,11 @@ class VictimWatch:
 
     def _helped_by_borrowing(self, queue: Queue, reach: VictimReach) -> Bitmap:
         """A queue's guarantee was never in the way of its own classes."""
-        for leaf in filter(None, map(self._partition.pending.heaps.get, queue.walk())):
-            reach.classes = except_for(reach.classes, self._partition.pending.index.order.in_leaf(leaf))
+        pending = self._partition.pending
+        for leaf in filter(None, map(pending.heaps.get, queue.walk())):
+            reach = replace(reach, classes=except_for(reach.classes, pending.index.order.in_leaf(leaf)))
+        if not reach.classes:
+            return 0
         lowest, nodes = reach.within(queue)
         if nodes.bit_count() > MAX_LENT_NODES:
             return reach.of_priority_at_least(lowest)

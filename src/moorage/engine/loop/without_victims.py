@@ -34,6 +34,8 @@ def without_victims(
         roomless = _beyond(failure.budgets, candidates.roomless(reserved), index.column(smallest_member))
         roomless |= _short_of_places(candidates, pending_class, failure.budgets, index.may_preempt)
         failing |= roomless if failure.any_pool else roomless & pool
+    if failure.has_no_victims and not failure.lacks_volume:
+        failing |= candidates.unable_to_start(reserved)
     if failure.member_at_least is not None:
         alike = pool & index.column(smallest_member).at_least(failure.member_at_least)
         if failure.task_at_most:

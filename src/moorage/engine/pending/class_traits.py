@@ -11,7 +11,7 @@ Column = Callable[[PendingClass], Vector]
 Keys = Callable[[PendingClass], Iterable[Hashable]]
 
 NO_LIMIT = 2**60
-RESTRICTED, MIXED = "restricted", "mixed"
+RESTRICTED, MIXED, LIMITED = "restricted", "mixed", "limited"
 COUNTER_DIGITS = 10
 """Of the counters with which `loop/gang_capacity.py` counts each gang's places."""
 
@@ -57,12 +57,12 @@ def by_rights(pending_class: PendingClass) -> Iterable[Hashable]:
 
 
 def by_restriction(pending_class: PendingClass) -> Iterable[Hashable]:
-    """Whether any rule can keep it off a node with room, and whether it has members of several kinds."""
-    shape = pending_class.shape
+    """Whether a rule can keep it off a node with room, it has members of several kinds, and a quota can refuse it."""
+    shape, limited = pending_class.shape, (LIMITED,) if pending_class.quotas else ()
     if len(shape.members) > 1:
-        return RESTRICTED, MIXED
+        return RESTRICTED, MIXED, *limited
     member = next(iter(shape.members), shape)
-    return (RESTRICTED,) if member.filter or member.constraints else ()
+    return (RESTRICTED, *limited) if member.filter or member.constraints else limited
 
 
 class PlaceSize(Struct, frozen=True):

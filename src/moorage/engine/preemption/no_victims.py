@@ -64,6 +64,8 @@ class NoVictims(Struct, frozen=True, kw_only=True):
     """Those of its pool that fit no node as it is, and of which no member fits in one of these."""
     any_pool: bool = False
     """If true, `budgets` also holds in other pools."""
+    has_no_victims: bool = False
+    """Those that cannot start as things are, whatever is reserved."""
     volume: Volume | None = None
     """Those that need this exclusive volume, which a task has that they may not evict."""
     only_among: tuple[AnyOf, ...] = ()
@@ -83,6 +85,15 @@ def _more_than(left: Vector, types: Types) -> AnyOf:
 
 
 def diagnose(rights: Rights) -> NoVictims:
+    failure = _diagnose(rights)
+    if rights.has_filter and not (rights.exposed or rights.blocking_queues or rights.partition.terminating):
+        return replace(
+            failure, has_no_victims=True, any_priority=failure.any_priority and not rights.spares_by_priority
+        )
+    return failure
+
+
+def _diagnose(rights: Rights) -> NoVictims:
     shape, any_priority = rights.unit.shape, not rights.spares_by_priority
     if unrelieved := unrelieved_maximum(rights):
         queue, used = unrelieved
@@ -182,6 +193,7 @@ def combined(first: NoVictims, other: NoVictims) -> NoVictims:
         task_at_most=max(bounds, key=itemgetter(1), default=None),  # Only a guarantee's names any type.
         budgets=None if first.budgets is None or other.budgets is None else first.budgets + other.budgets,
         any_pool=first.any_pool and other.any_pool,
+        has_no_victims=first.has_no_victims and other.has_no_victims,
         volume=first.volume if first.volume == other.volume else None,
         only_among=only_among,
         any_priority=any_priority,
