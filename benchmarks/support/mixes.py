@@ -33,6 +33,7 @@ TRAITS = {
     "gangs": "a fifth of the jobs are gangs",
     "wide-gangs": "a fifth of the jobs are gangs of up to 32",
     "launcher": "each gang also has one member of another size",
+    "small": "20 nodes, not 100",
     "big": "1,000 nodes, not 100",
     "stream": "jobs arrive at twice the rate at which they end, not all at once",
 }
@@ -78,7 +79,7 @@ def mix(name):
 
 
 def _node_count(traits):
-    return 1000 if "big" in traits else 100
+    return 1000 if "big" in traits else 20 if "small" in traits else 100
 
 
 def _queues(traits):

@@ -173,10 +173,12 @@ class Candidates:
         no_room = self.no_room & self._index.all
         for node in nodes if no_room else ():
             if fitting := no_room & self._startable_on(node, NOTHING_RESERVED):
-                if node in reserved and except_for(fitting, self.refusals.all):
+                if node not in reserved:
+                    self.no_room = except_for(self.no_room, except_for(fitting, failed))
+                elif except_for(fitting, self.refusals.all):
                     self.open_nodes[node] = None
                 else:
-                    self.no_room = except_for(self.no_room, except_for(fitting, failed))
+                    self.no_room = except_for(self.no_room, fitting)
         if reserved:
             self.deferred.take_from(self.open_nodes, reserved, self._partition.now)
 

@@ -102,13 +102,16 @@ def _diagnose(rights: Rights) -> NoVictims:
     if rights.has_filter and not rights.blocking_queues and (volume := withheld_volume(rights)):
         return NoVictims(is_local=True, lacks_volume=True, volume=volume, any_priority=any_priority)
     is_local = not (rights.claim and rights.claim.exceeded)
-    if rights.has_filter and is_local and node_of_volume(rights) and not _may_come_to_evict_for_quota(rights):
+    if rights.has_filter and is_local and node_of_volume(rights) and not _limited_queues(rights):
         return NoVictims(is_local=True, lacks_volume=True)
     watched = ALL if rights.has_filter else rights.watched | rights.prices.index.shielding_types
     if not could_hold_all(rights):
         return _without_places(rights, watched)
-    partition, is_task = rights.partition, isinstance(rights.unit, Task)
-    failure = NoVictims(retry_types=shape.types | watched, is_local=is_local, retry_queues=(*rights.blocking_queues,))
+    partition, is_task, queues = rights.partition, isinstance(rights.unit, Task), rights.blocking_queues
+    # A start elsewhere can make a guaranteed type short: under a maximum, or for a gang on a node that it would take.
+    if rights.claim and shape.types & ~rights.claim.named:
+        is_local, queues = is_local and is_task, [*queues, *_limited_queues(rights)]
+    failure = NoVictims(retry_types=shape.types | watched, is_local=is_local, retry_queues=tuple(queues))
     if rights.has_filter and has_wide_rules(rights):
         # Only a gang evicts on nodes that it does not use, and the ends of others' rules are not followed.
         is_barred = partition.node_set.inter_task.is_barred_by_others(shape.constraints)
@@ -147,10 +150,10 @@ def _without_places(rights: Rights, watched: Types) -> NoVictims:
     )
 
 
-def _may_come_to_evict_for_quota(rights: Rights) -> bool:
-    """That is the only way for a lone task to evict on a node that it does not take."""
+def _limited_queues(rights: Rights) -> list[Queue]:
+    """It may come to evict for their maxima. Only so does a lone task evict on a node that it does not take."""
     path = rights.unit.job.queue.path_to_root
-    return any(queue.limited_mask for queue in (path[1:] if rights.cause == "guarantee" else path))
+    return [queue for queue in (path[1:] if rights.cause == "guarantee" else path) if queue.limited_mask]
 
 
 def _budgets(rights: Rights) -> list[Vector] | None:
