@@ -27,11 +27,13 @@ MIXES = (
     "gangs+launcher+evict-lower+priorities+volumes",
 )
 RARE_CASES = {
-    "a quota refuses what a reservation has kept off a node": ("apart+hosts+own-volumes+parent-maxima", 77),
-    "a parent's maximum makes a guaranteed type short": ("guarantees+parent-maxima+racks", 73),
-    "a start makes a gang short of a guaranteed type": ("apart+gangs+guarantees+zone-apart", 110),
+    "a quota refuses what a reservation has kept off a node": ("apart+hosts+own-volumes+parent-maxima", 77, 160),
+    "a parent's maximum makes a guaranteed type short": ("guarantees+parent-maxima+racks", 73, 160),
+    "a start makes a gang short of a guaranteed type": ("apart+gangs+guarantees+zone-apart", 110, 160),
+    "a task's two rules close different nodes": ("apart+own-volumes+ports+priorities", 4558, 160),
+    "victims detach volumes as a round ends": ("evict-lower+guarantees+own-volumes+ports+wide-gangs", 10043, 220),
 }
-JOBS = 160
+"""Each has its mix, a seed and a number of jobs."""
 
 
 def lift_the_limits_on_a_round(monkeypatch):
@@ -50,17 +52,19 @@ def remember_nothing(monkeypatch):
     monkeypatch.setattr(round, "MIN_FAILURES_IN_A_ROW", inf)
 
 
-def some_events(traits, seed):
+def some_events(traits, seed, jobs):
     events = list(mix(f"small+{traits}")(Random(seed), 1))
-    return [event_from(each) for each in events if each["type"] != "job" or int(each["id"][1:]) < JOBS]
+    return [event_from(each) for each in events if each["type"] != "job" or int(each["id"][1:]) < jobs]
 
 
 @pytest.mark.parametrize(
-    ("traits", "seed"), [*((traits, 1) for traits in MIXES), *RARE_CASES.values()], ids=[*MIXES, *RARE_CASES]
+    ("traits", "seed", "jobs"),
+    [*((traits, 1, 160) for traits in MIXES), *RARE_CASES.values()],
+    ids=[*MIXES, *RARE_CASES],
 )
-def test_the_decisions_are_those_of_an_engine_that_remembers_no_obstacle(traits, seed, monkeypatch):
+def test_the_decisions_are_those_of_an_engine_that_remembers_no_obstacle(traits, seed, jobs, monkeypatch):
     lift_the_limits_on_a_round(monkeypatch)
-    events = some_events(traits, seed)
+    events = some_events(traits, seed, jobs)
     remembered = simulate(events).decisions
     remember_nothing(monkeypatch)
-    assert len(remembered) > JOBS and simulate(events).decisions == remembered
+    assert len(remembered) > jobs and simulate(events).decisions == remembered

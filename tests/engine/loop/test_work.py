@@ -67,7 +67,7 @@ def calls_for_each_start(traits, waiting):
     "traits",
     [
         *("limits+priorities+maxima", "user-fair+user-limits", "responsive+few-users+limits", "pools+apart+ports"),
-        *("job-limits", "evict-lower+apart"),
+        *("job-limits", "evict-lower+apart", "racks+avoid", "hosts+own-volumes", "gangs+launcher"),
     ],
 )
 def test_a_start_takes_about_as_much_work_with_thirty_times_the_backlog(traits):

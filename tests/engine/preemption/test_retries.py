@@ -1,6 +1,7 @@
 """A failed preemption rules out other waiting work until something changes. That must never cost it a preemption."""
 
 import random
+from math import inf
 
 import pytest
 
@@ -109,6 +110,18 @@ def test_the_decisions_are_those_of_trying_every_preemptor_after_every_change(se
     remembered = with_rules(World, seed).log
     monkeypatch.setattr(preempt, "try_preempt", lambda *args: try_preempt(*args) and NoVictims())
     assert with_rules(World, seed).log == remembered
+
+
+@pytest.mark.parametrize(("ahead", "start"), [(10, 100), (40, 132)])
+def test_preemptors_behind_many_that_fail_are_retried_in_turn(ahead, start, monkeypatch):
+    monkeypatch.setattr(preempt, "try_preempt", lambda *args: try_preempt(*args) and NoVictims())
+    cluster = node("held", cpu=100, labels={"pool": "held"}), node("lent", cpu=4, labels={"pool": "lent"})
+    running = [job("fixed", cpu=100, node="held", priority=1), job("borrower", cpu=2, node="lent")]
+    running += [job("brief", queue="b", cpu=2, node="lent", duration=100)]
+    hopeless = [job(f"j{n}", queue="b", cpu=1 + n, selector={"pool": ["held"]}) for n in range(ahead)]
+    last = job("last", queue="b", cpu=4, selector={"pool": ["lent"]})
+    world = World(config(a=queue(), b=queue(guaranteed=106)), *cluster, running, hopeless, last).until(1000)
+    assert world.starts()["last"] == start and (world.engine.next_wakeup() or inf) > 1100
 
 
 def test_a_preemptor_acts_at_once_when_a_start_makes_a_queue_borrow():

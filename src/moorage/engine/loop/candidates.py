@@ -111,7 +111,10 @@ class Candidates:
     def exclude(self, classes: Bitmap, node: Node, scope: str) -> None:
         """An inter-task rule keeps them off an open node, and off the others of its domain."""
         self.closed.close(classes, node, scope)
-        self._startable_by_node.pop(node, None)
+        if known := self._startable_by_node.get(node):
+            free, reservation, fitting = known
+            self.kept_out |= classes & fitting
+            self._startable_by_node[node] = free, reservation, except_for(fitting, classes)
 
     def catch_up(self) -> None:
         """With the classes that have been added to the index."""

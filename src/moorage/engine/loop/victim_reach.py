@@ -135,7 +135,9 @@ class VictimReach(Struct):
         One that a maximum refuses may also evict on other nodes.
         """
         index = self.partition.pending.index
-        if self.partition.terminating or not (closed := except_for(self.closed.among(among, node), index.gangs)):
+        if self.partition.terminating or self.partition.dirty:  # `closed` knows only of ends before the round began.
+            return 0
+        if not (closed := except_for(self.closed.among(among, node), index.gangs)):
             return 0
         for victim in self.partition.victims.holdings.get(node, ()):
             if not self._is_protected(victim):
