@@ -137,6 +137,7 @@ class Candidates:
         """Forget what nodes have had against these classes."""
         self.no_room = except_for(self.no_room, slots)
         self.retry_rules(slots, 0)
+        self.feasibility.forget(slots)
 
     def retry_rules(self, anywhere: Bitmap, on_open_nodes: Bitmap) -> None:
         """Inter-task rules may now admit these classes."""
@@ -148,7 +149,8 @@ class Candidates:
         slots = anywhere | on_open_nodes
         self.no_node = except_for(self.no_node, slots)
         self.no_member_fits = except_for(self.no_member_fits, slots)
-        self.feasibility.forget(slots)
+        # What would fit once our tasks had ended can stop doing so by an end only if it follows other tasks.
+        self.feasibility.forget(slots & (self.feasibility.infeasible | self._index.rules.following_any()))
 
     def open(self, nodes: Collection[Node]) -> None:
         """A round begins, and these may have gained capacity."""

@@ -11,10 +11,11 @@ from moorage.engine.loop.single_rules import SingleRule, single_rules
 from moorage.engine.partition.partition import Partition
 from moorage.engine.pending.class_traits import by_shape, smallest_member
 from moorage.engine.pending.classes import PendingClass
+from moorage.engine.pending.rule_index import ALL_MEMBERS, MOST_MEMBERS
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.reservation import ReservedNodes
-from moorage.engine.state.shapes import Shape
+from moorage.engine.state.shapes import MOST_NUMEROUS, Shape, most_numerous
 
 MIN_CANDIDATES_GENERALISED = 4
 """With fewer candidates left, visiting each costs less than working out which of them must fail too."""
@@ -125,30 +126,31 @@ class Failures:
         """Rule out the classes that share an inter-task rule with it, wherever that rule closes nodes."""
         index, inter_task = self._partition.pending.index, self._partition.node_set.inter_task
         shape, candidates = pending_class.shape, self._candidates
-        member = next(iter(shape.members), shape)
+        member = most_numerous(shape.members) if shape.members else shape
         if member.constraints is None or pending_class.first().spec.claims or inter_task.filter_for(None):
             return
         assert pending_class.slot is not None
         bit = 1 << pending_class.slot
-        for rule in single_rules(member.constraints, index.rules, inter_task):
-            if inter_task.lacks_a_volume(rule.constraints):
-                candidates.no_node |= rule.classes
-            elif (
-                rule.classes & bit
-                and rule.classes & candidates.startable != bit
-                and (excludes := inter_task.filter_for(rule.constraints))
-            ):
-                self._rule_out(self._kept_out(rule, excludes, shape, bit, plan, is_lasting=True), by_a_rule=True)
-                if plan.reserved.with_constraints and (closed := plan.reserved_domains(rule.constraints)):
-                    both = Filter([*excludes.checks, ReservedDomains(closed)])
-                    self.held |= self._kept_out(rule, both, shape, bit, plan, is_lasting=False) & no_shorter
+        for members in (ALL_MEMBERS, MOST_MEMBERS) if len(shape.members) > 1 else (ALL_MEMBERS,):
+            for rule in single_rules(member.constraints, members, index.rules, inter_task):
+                if inter_task.lacks_a_volume(rule.constraints):
+                    candidates.no_node |= rule.classes
+                elif rule.classes & bit and rule.classes & candidates.startable != bit:
+                    self._share_rule(rule, shape, bit, plan, no_shorter)
+
+    def _share_rule(self, rule: SingleRule, shape: Shape, bit: Bitmap, plan: Plan, no_shorter: Bitmap) -> None:
+        if excludes := self._partition.node_set.inter_task.filter_for(rule.constraints):
+            self._rule_out(self._kept_out(rule, excludes, shape, bit, plan, is_lasting=True), by_a_rule=True)
+            if plan.reserved.with_constraints and (closed := plan.reserved_domains(rule.constraints)):
+                both = Filter([*excludes.checks, ReservedDomains(closed)])
+                self.held |= self._kept_out(rule, both, shape, bit, plan, is_lasting=False) & no_shorter
 
     def _kept_out(
         self, rule: SingleRule, excludes: Filter, shape: Shape, bit: Bitmap, plan: Plan, is_lasting: bool
     ) -> Bitmap:
         """The classes for which the rule closes too many of the nodes that have capacity."""
         candidates, index, node_set = self._candidates, self._partition.pending.index, self._partition.node_set
-        closed = list(filter(excludes, candidates.open_nodes))
+        closed = list(filter(excludes, candidates.open_nodes)) if rule.members == ALL_MEMBERS else []
         for node in closed if is_lasting else ():
             candidates.exclude(rule.sharing([node]), node, rule.scope)
         if shape.members:
@@ -170,7 +172,7 @@ class Failures:
         shared, short = SharedRule(excludes, rule.scope if rule.apart & bit else None), 0
         among = self._candidates.startable & (rule.apart if shared.scope else rule.classes)
         for position, (size, _) in enumerate(gang.places):
-            if size and not short & bit:
+            if size and not short & bit and (rule.members == ALL_MEMBERS or position == MOST_NUMEROUS):
                 places = self._candidates.gang_capacity.for_gang(gang, position, bit)
                 short |= places.short(gang.same, reserved, among & rule.sharing(places.by_node), shared)
         return short

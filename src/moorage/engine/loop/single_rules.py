@@ -14,6 +14,8 @@ from moorage.model.constraints import Constraints, Volume
 
 class SingleRule(Struct):
     constraints: Constraints
+    members: str
+    """Which members of the classes have it."""
     classes: Bitmap
     apart: Bitmap
     """Those of the classes of which no two tasks may be in one domain."""
@@ -35,17 +37,16 @@ class _AttachLimit(SingleRule, kw_only=True):
         return classes
 
 
-def single_rules(own: Constraints, rules: RuleIndex, inter_task: InterTaskState) -> Iterator[SingleRule]:
+def single_rules(own: Constraints, members: str, rules: RuleIndex, inter_task: InterTaskState) -> Iterator[SingleRule]:
     """Those that do not depend on who asks."""
     for peers in own.anti_affinity:
-        yield SingleRule(
-            Constraints(anti_affinity=(peers,)), rules["all", peers], rules["apart", peers], peers.topology_key
-        )
+        apart = rules[members, ("apart", peers)]
+        yield SingleRule(Constraints(anti_affinity=(peers,)), members, rules[members, peers], apart, peers.topology_key)
     for port in own.ports:
-        yield SingleRule(Constraints(ports=(port,)), rules["all", port], rules["all", port])
+        yield SingleRule(Constraints(ports=(port,)), members, rules[members, port], rules[members, port])
     for volume in own.volumes:
         if volume.exclusive:
-            yield SingleRule(Constraints(volumes=(volume,)), rules["all", volume], rules["all", volume])
+            yield SingleRule(Constraints(volumes=(volume,)), members, rules[members, volume], rules[members, volume])
     for driver in dict.fromkeys(volume.driver for volume in own.volumes if volume.driver):
         one_more = Constraints(volumes=(Volume("", driver),))
-        yield _AttachLimit(one_more, rules["all", driver], 0, rules=rules, inter_task=inter_task)
+        yield _AttachLimit(one_more, members, rules[members, driver], 0, rules=rules, inter_task=inter_task)

@@ -6,10 +6,12 @@ from moorage.engine.bitmaps.slots import Bitmap, Grouping
 from moorage.engine.constraints.conflicts import CLUSTER, NODE
 from moorage.engine.constraints.node_rules import NodeInfo
 from moorage.engine.constraints.selector_index import SelectorIndex
-from moorage.engine.state.shapes import Shape
+from moorage.engine.state.shapes import Shape, most_numerous
 from moorage.model.constraints import Constraints, Peers
 
-_ANY_RULE = "any rule"
+_ANY_RULE, _FOLLOWS = "any rule", "affinity or spread"
+ALL_MEMBERS, MOST_MEMBERS = "all", "most"
+"""Who has a rule: the whole unit, or in a gang only some members, among them the most numerous kind."""
 
 
 def _keys(shape: Shape) -> set[Hashable]:
@@ -21,17 +23,21 @@ def _keys(shape: Shape) -> set[Hashable]:
             keys.update(followed, rules.anti_affinity, rules.ports, rules.volumes, _contested(rules))
             keys.update(("follows", peers) for peers in followed)
             keys.update(("avoids", peers) for peers in rules.anti_affinity)
+            keys.update([_FOLLOWS] if followed else ())
     shared = set.intersection(*[_single_rules(member.constraints) for member in shape.members or (shape,)])
-    return keys and keys | shared | {_ANY_RULE}
+    keys.update((ALL_MEMBERS, rule) for rule in shared)
+    if len(shape.members) > 1:
+        keys.update((MOST_MEMBERS, rule) for rule in _single_rules(most_numerous(shape.members).constraints) - shared)
+    return keys and keys | {_ANY_RULE}
 
 
 def _single_rules(rules: Constraints | None) -> set[Hashable]:
-    """Keys for `loop/single_rules.py`, which a gang has only if all its members have them."""
+    """For `loop/single_rules.py`."""
     if rules is None:
         return set()
     drivers = [volume.driver for volume in rules.volumes if volume.driver]
     apart = [("apart", peers) for peers in rules.anti_affinity if peers.include(rules.identity)]
-    return {*apart, *[("all", rule) for rule in (*rules.anti_affinity, *rules.ports, *rules.volumes, *drivers)]}
+    return {*apart, *rules.anti_affinity, *rules.ports, *rules.volumes, *drivers}
 
 
 def _contested(rules: Constraints) -> list[tuple[str, Hashable]]:
@@ -47,6 +53,9 @@ class RuleIndex(Grouping[Shape]):
 
     def with_any_rule(self) -> Bitmap:
         return self[_ANY_RULE]
+
+    def following_any(self) -> Bitmap:
+        return self[_FOLLOWS]
 
     def following(self, task: Constraints) -> Bitmap:
         """The classes with an affinity or a spread that counts this task."""

@@ -15,7 +15,7 @@ from moorage.engine.state.node import Fit, Node
 from moorage.engine.state.node_set import NodeSet
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.shapes import Shape
-from moorage.model.constraints import Spread
+from moorage.model.constraints import UNCONSTRAINED, Spread
 
 MAX_NODES_ASKED = 20_000
 """The budget of the depth-first search, beyond a few passes over the nodes and members. About 0.1 s."""
@@ -25,9 +25,19 @@ Members = dict[Shape, list[Task]]
 
 def needs_search(node_set: NodeSet, gang: Shape) -> bool:
     """False if it makes no difference to the others which node a member takes: all are equal, with one rule at most."""
-    if len(gang.members) > 1 or (gang.same and gang.tied_by):
-        return True
-    if not (rules := next(iter(gang.members)).constraints):
+    return len(gang.members) > 1 or bool(gang.same and gang.tied_by) or _has_several_rules(node_set, *gang.members)
+
+
+def fails_in_any_order(node_set: NodeSet, gang: Shape, first: Shape) -> bool:
+    """Whether it settles the gang's failure that its first kind of member has found too few places."""
+    if _has_several_rules(node_set, first) or (first.constraints and first.constraints.affinity):
+        return False
+    others = [(each.constraints or UNCONSTRAINED).identity for each in gang.members if each is not first]
+    return not any(any(map(spread.peers.include, others)) for spread in (first.constraints or UNCONSTRAINED).spread)
+
+
+def _has_several_rules(node_set: NodeSet, member: Shape) -> bool:
+    if not (rules := member.constraints):
         return False
     apart = {peers.topology_key for peers in rules.anti_affinity if peers.include(rules.identity)}
     spans_nodes = sum(len(node_set.domains(label)) < len(node_set.by_name()) for label in apart)

@@ -6,7 +6,7 @@ from math import inf
 from moorage.engine.constraints.gang_affinity import turns
 from moorage.engine.partition.partition import Partition
 from moorage.engine.placement.first_fit import allocatable, pack
-from moorage.engine.planning.gang_search import Members, needs_search, search
+from moorage.engine.planning.gang_search import Members, fails_in_any_order, needs_search, search
 from moorage.engine.planning.topology import home_of as home_of
 from moorage.engine.planning.topology import nodes_with_room, preferred_node_sets, tightest_domains
 from moorage.engine.state.jobs import Gang, Task, Unit, tasks_of
@@ -58,9 +58,11 @@ def plan_unit(partition: Partition, unit: Unit, base: Plan) -> Plan | None:
 def _plan_on(partition: Partition, unit: Unit, members: Members, nodes: list[Node] | None, base: Plan) -> Plan | None:
     plan = base.copy()
     plan.candidate_nodes = nodes
-    if first_without_room(partition, members, plan) is None:
+    if (stuck := first_without_room(partition, members, plan)) is None:
         return plan
     if isinstance(unit, Task) or not needs_search(partition.node_set, unit.shape):
+        return None
+    if stuck.shape is next(iter(members)) and fails_in_any_order(partition.node_set, unit.shape, stuck.shape):
         return None
     return search(members, sorted(nodes_with_room(members, base)) if nodes is None else nodes, base)
 

@@ -18,6 +18,8 @@ from moorage.model.resources import Resources
 # Two copies of one shape are slower but still right, so one that nothing waits for may be forgotten.
 MAX_IDLE = 2048
 MAX_NUMBERED = 16_384
+MOST_NUMEROUS = 1
+"""The position of that kind of member in the `Shape.places` of a gang with several."""
 
 
 class Shape(Demand):
@@ -147,10 +149,14 @@ class Shapes:
         return shape
 
 
+def most_numerous(members: dict[Shape, int]) -> Shape:
+    return max(members, key=lambda member: (members[member], member.need))
+
+
 def _places(members: dict[Shape, int]) -> tuple[tuple[Vector, int], ...]:
     """One for each member, of the smallest amounts. Then, of several kinds, the most numerous and the largest other."""
     kinds = [(member.need, count) for member, count in members.items()]
     if len(kinds) == 1:
         return tuple(kinds)
-    most, *others = sorted(kinds, key=lambda kind: kind[::-1], reverse=True)
-    return (reduce(smaller_of, [need for need, _ in kinds]), sum(members.values())), most, max(others)
+    most = kinds.pop(list(members).index(most_numerous(members)))
+    return (reduce(smaller_of, [member.need for member in members]), sum(members.values())), most, max(kinds)
