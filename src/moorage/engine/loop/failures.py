@@ -15,7 +15,7 @@ from moorage.engine.pending.rule_index import ALL_MEMBERS, MOST_MEMBERS
 from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.reservation import ReservedNodes
-from moorage.engine.state.shapes import MOST_NUMEROUS, Shape, most_numerous
+from moorage.engine.state.shapes import Shape, most_numerous
 
 MIN_CANDIDATES_GENERALISED = 4
 """With fewer candidates left, visiting each costs less than working out which of them must fail too."""
@@ -58,14 +58,12 @@ class Failures:
             candidates.barred |= failed
 
     def count_places(self, gang: PendingClass, plan: Plan) -> None:
-        """Before a gang is planned, rule out what the counts that are kept show to be short of places."""
+        """Before a gang is planned, rule out those whose most numerous members are known to lack places."""
         assert gang.slot is not None
         shape, bit, candidates = gang.shape, 1 << gang.slot, self._candidates
-        for position in range(len(shape.places)):
-            if (places := candidates.gang_capacity.known(shape, position, bit)) and self._count(
-                places, shape, plan.reserved
-            ) & bit:
-                return
+        places = candidates.gang_capacity.known(shape, min(shape.places), bit)
+        if places and self._count(places, shape, plan.reserved) & bit:
+            return
         if (
             candidates.kept_out & bit
             and shape.has_constraints
@@ -95,12 +93,11 @@ class Failures:
         return classes
 
     def _lacks_places(self, gang: Shape, bit: Bitmap, reserved: ReservedNodes) -> bool:
-        """By a count that is not kept yet. Those that are have been made before the gang was planned."""
         capacity = self._candidates.gang_capacity
         return any(
-            self._count(capacity.find(gang, position), gang, reserved) & bit
-            for position, (size, _) in enumerate(gang.places)
-            if size and not capacity.known(gang, position, bit)
+            self._count(capacity.for_gang(gang, position, bit), gang, reserved) & bit
+            for position, (size, _) in gang.places.items()
+            if size
         )
 
     def _without_capacity(self, shape: Shape, plan: Plan) -> Bitmap:
@@ -171,8 +168,8 @@ class Failures:
     ) -> Bitmap:
         shared, short = SharedRule(excludes, rule.scope if rule.apart & bit else None), 0
         among = self._candidates.startable & (rule.apart if shared.scope else rule.classes)
-        for position, (size, _) in enumerate(gang.places):
-            if size and not short & bit and (rule.members == ALL_MEMBERS or position == MOST_NUMEROUS):
+        for position, (size, _) in gang.places.items():
+            if size and not short & bit and (rule.members == ALL_MEMBERS or position == min(gang.places)):
                 places = self._candidates.gang_capacity.for_gang(gang, position, bit)
                 short |= places.short(gang.same, reserved, among & rule.sharing(places.by_node), shared)
         return short

@@ -2,7 +2,7 @@
 
 Each gang has a binary counter, stored across bitmaps: one bitmap for each binary digit. It starts as far below its
 overflow as the gang has members. Each place for a member on a node adds one, so the gangs that could fit overflow.
-A gang with several kinds of member is counted once for each of its `Shape.places`.
+A gang with several kinds of member can be counted once for each of its `Shape.places`.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -57,7 +57,7 @@ def _short_of_places(candidates: Candidates, gang: PendingClass, budgets: list[V
     """The gangs that lack places of a size that no eviction makes, if the failed class is a gang."""
     assert gang.slot is not None
     capacity, shape, bit, short = candidates.gang_capacity, gang.shape, 1 << gang.slot, 0
-    for position, (size, _) in enumerate(shape.places):
+    for position, (size, _) in shape.places.items():
         if size and not short & bit:
             places = capacity.for_gang(shape, position, bit)
             short |= places.short(shape.same, NOTHING_RESERVED, _beyond(budgets, among, places.sizes))

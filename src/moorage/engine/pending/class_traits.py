@@ -19,7 +19,7 @@ COUNTER_DIGITS = 10
 def smallest_member(pending_class: PendingClass) -> Vector:
     """No node without this much free is of any use to the class."""
     shape = pending_class.shape
-    return shape.places[0][0] if shape.places else shape.need
+    return shape.places[max(shape.places)][0] if shape.places else shape.need
 
 
 def total_need(pending_class: PendingClass) -> Vector:
@@ -72,7 +72,7 @@ class PlaceSize(Struct, frozen=True):
 
     def __call__(self, pending_class: PendingClass) -> Vector:
         places = pending_class.shape.places
-        return places[self.position][0] if self.position < len(places) else 0
+        return places[self.position][0] if self.position in places else 0
 
 
 class PlaceCount(Struct, frozen=True):
@@ -80,13 +80,13 @@ class PlaceCount(Struct, frozen=True):
 
     def __call__(self, pending_class: PendingClass) -> Vector:
         places = pending_class.shape.places
-        return places[self.position][1] if self.position < len(places) else 1
+        return places[self.position][1] if self.position in places else 1
 
 
 def by_places(pending_class: PendingClass) -> Iterable[Hashable]:
     """For each of a gang's `places`: its position, and the digits that are set in its counter at the start."""
     shape, keys = pending_class.shape, list[Hashable]()
-    for position, (_, count) in enumerate(shape.places):
+    for position, (_, count) in shape.places.items():
         start = max(0, (1 << COUNTER_DIGITS) - count)
         keys += position, *[(position, digit) for digit in range(COUNTER_DIGITS) if start >> digit & 1]
     return [*keys, ("same", shape.same)] if shape.same else keys

@@ -18,8 +18,6 @@ from moorage.model.resources import Resources
 # Two copies of one shape are slower but still right, so one that nothing waits for may be forgotten.
 MAX_IDLE = 2048
 MAX_NUMBERED = 16_384
-MOST_NUMEROUS = 1
-"""The position of that kind of member in the `Shape.places` of a gang with several."""
 
 
 class Shape(Demand):
@@ -66,8 +64,10 @@ class Shape(Demand):
         self.count = 1
         self.members: dict[Shape, int] = {}
         """For a gang, how many members have each shape."""
-        self.places: tuple[tuple[Vector, int], ...] = ()
-        """For a gang, some sizes, each with how many places of at least that size it needs."""
+        self.places: dict[int, tuple[Vector, int]] = {}
+        """For a gang, some sizes, each with how many places of at least that size it needs. The key is a position that
+        other gangs use for the same purpose. The first size is that of its most numerous members, and the last has the
+        smallest amounts of any."""
         self.same: str | None = None
         self.tied_by: str | None = None
         """The node label of an affinity between its members."""
@@ -153,10 +153,11 @@ def most_numerous(members: dict[Shape, int]) -> Shape:
     return max(members, key=lambda member: (members[member], member.need))
 
 
-def _places(members: dict[Shape, int]) -> tuple[tuple[Vector, int], ...]:
-    """One for each member, of the smallest amounts. Then, of several kinds, the most numerous and the largest other."""
+def _places(members: dict[Shape, int]) -> dict[int, tuple[Vector, int]]:
+    """Of several kinds: the most numerous, the largest other, and one place of the smallest amounts for each member."""
     kinds = [(member.need, count) for member, count in members.items()]
     if len(kinds) == 1:
-        return tuple(kinds)
+        return {0: kinds[0]}
     most = kinds.pop(list(members).index(most_numerous(members)))
-    return (reduce(smaller_of, [member.need for member in members]), sum(members.values())), most, max(kinds)
+    smallest = reduce(smaller_of, [member.need for member in members])
+    return {1: most, 2: max(kinds), 3: (smallest, sum(members.values()))}
