@@ -57,7 +57,7 @@ class Preemptors:
         self.limit.note_failure(pending_class.leaf, 1 << pending_class.slot, classes, self._partition.now)
         if failure.is_local:
             self.watch.add(classes, unit, failure.lacks_volume, ignores_priority)
-            if not ignores_priority and self._has_failed_often(unit):
+            if not (ignores_priority or failure.lacks_volume) and self._has_failed_often(unit):
                 index = self._partition.pending.index
                 (rights,) = by_rights(pending_class)
                 self.watch.add_out_of_reach(index.grouping(by_rights)[rights] & index.may_preempt, unit)
