@@ -17,7 +17,7 @@ from moorage.model.decisions import Place, Preempt
 from moorage.model.events import Configure, End, Requeue, Slice
 from moorage.runtime.loop import SLICE_BUDGET
 
-MIXES = ("limits", "user-fair+limits+priorities+guarantees")
+MIXES = ("limits", "user-fair+limits+priorities+guarantees", "responsive+queues+user-limits", "gangs+launcher+racks")
 
 
 class TimedEngine:

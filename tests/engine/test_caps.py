@@ -36,6 +36,7 @@ CACHES = (
     "loop.failures.MIN_CANDIDATES_GENERALISED",
     "loop.round.MIN_FAILURES_IN_A_ROW",
     "pending.class_index.MAX_TESTED",
+    "pending.class_order.MAX_PLACED_BY_A_QUERY",
     "pending.class_index.MAX_LAZY_SLOTS",
     "pending.class_index._SLOTS_BETWEEN_INDEXES",
     "pending.class_index.MIN_RECYCLED",

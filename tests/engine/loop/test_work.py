@@ -113,6 +113,18 @@ def test_no_slice_grows_with_the_running_tasks_at_the_first_preemption():
     assert longest_slice(1500) < 2 * longest_slice(300)
 
 
+@pytest.mark.parametrize("traits", ["responsive+limits", "gangs+launcher+apps"])
+def test_no_slice_grows_with_the_backlog_when_a_node_joins(traits):
+    def longest_slice(waiting):
+        (engine, _), steps = full_cluster(traits, waiting), []
+        engine.apply(builders.node("new", at=1, cpu=64, mem="512Gi"))
+        while (due := engine.next_wakeup()) is not None and due <= 1 and len(steps) < 1000:
+            steps.append(calls_of(lambda: engine.schedule(1, SLICE_BUDGET))[0])
+        return max(steps)
+
+    assert longest_slice(12_000) < 2 * longest_slice(3000)
+
+
 def test_no_slice_grows_with_the_backlog_when_timers_fire_or_the_configuration_changes():
     engine, _ = full_cluster("limits", 3000)
     user_limits = '"limits": [{"limit": "each", "users": ["*"], "maxapplications": 50}], "name": "root"'

@@ -30,10 +30,11 @@ def longest_waiting(partition: Partition, midnight: float) -> Unit | None:
     """Of the units that could start and had waited a day by then."""
     oldest: Unit | None = None
     for job in partition.jobs.values():
+        reserve_after = job.queue.order.reserve_after
+        latest = midnight - (reserve_after if reserve_after > DAY else DAY)
         # No wait begins before its job's submission.
-        if job.submitted > midnight - DAY or (oldest and job.submitted >= oldest.since):
+        if job.submitted > latest or (oldest and job.submitted >= oldest.since):
             continue
-        latest = midnight - max(DAY, job.queue.order.reserve_after)
         firsts = (min(each.units, key=_wait_order) for each in job.entries_by_class.values())
         for unit in sorted(firsts, key=_wait_order):
             if unit.since <= latest and not (oldest and oldest.since <= unit.since) and is_feasible(partition, unit):

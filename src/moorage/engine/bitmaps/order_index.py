@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import Any, Generic, TypeVar
 
-from moorage.engine.bitmaps.slots import Bitmap, SlotSet
+from moorage.engine.bitmaps.slots import Bitmap, SlotSet, bitmap_of
 
 E = TypeVar("E")
 
@@ -124,7 +124,7 @@ class SlotOrder(_SortedBuckets[int]):
         return lowest
 
     def _new_bucket(self, keys: list[Any], entries: list[int]) -> _Bucket[int]:
-        bucket = _Bucket(keys, entries, sum([1 << slot for slot in entries]))
+        bucket = _Bucket(keys, entries, bitmap_of(entries))
         bucket.is_ascending = entries == sorted(entries)
         return bucket
 

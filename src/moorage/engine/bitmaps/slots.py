@@ -24,6 +24,14 @@ def slots_in(bitmap: Bitmap) -> Iterator[int]:
         bitmap ^= 1 << slot
 
 
+def bitmap_of(slots: list[int]) -> Bitmap:
+    """Adding up the bits would copy the whole bitmap for each slot."""
+    octets = bytearray(max(slots, default=0) // 8 + 1)
+    for slot in slots:
+        octets[slot >> 3] |= 1 << (slot & 7)
+    return int.from_bytes(octets, "little")
+
+
 class SlotSet:
     """A set of slots that stays small while it has few of them: a bitmap is as long as its highest slot."""
 

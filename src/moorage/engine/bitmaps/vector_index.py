@@ -86,9 +86,11 @@ class _Table:
 class VectorIndex(Generic[T]):
     """An index of `items`, a list by slot that its owner changes. Results may include slots that have become empty."""
 
-    def __init__(self, items: list[T | None], need_of: Callable[[T], Vector]) -> None:
+    def __init__(self, items: list[T | None], need_of: Callable[[T], Vector], lag: int = 0) -> None:
+        """A full segment is sorted `lag` slots later, so that several indexes of one list need not sort in one step."""
         self._items = items
         self._need_of = need_of
+        self._lag = lag
         self._segments: list[tuple[_Table, _Table]] = []
         """Each one's sorted table, and that of its latest items."""
         self._added = list(range(len(items)))
@@ -99,8 +101,12 @@ class VectorIndex(Generic[T]):
     def add(self, slot: int) -> None:
         """The slot must be new, or have been erased."""
         self._added.append(slot)
-        if not (slot + 1) % SEGMENT_SLOTS or len(self._added) >= SEGMENT_SLOTS:
+        number = self._added[0] // SEGMENT_SLOTS
+        if not 0 <= slot - number * SEGMENT_SLOTS < SEGMENT_SLOTS + self._lag:
+            later = [each for each in self._added if each // SEGMENT_SLOTS != number]
+            self._added = [each for each in self._added if each // SEGMENT_SLOTS == number]
             self.catch_up()
+            self._added = later
 
     def erase(self, slots: Bitmap) -> None:
         """These slots are empty, and may now be filled again."""

@@ -61,7 +61,7 @@ class Scheduler:
         if self._alarm <= now:
             partition.dirty, self._alarm = True, inf
         timers, reserve_timers, patience = partition.timers, partition.reserve_timers, partition.patience
-        deferred = self.candidates.deferred
+        deferred, order = self.candidates.deferred, partition.pending.index.order
         while budget > 0:
             if partition.to_refile:
                 budget -= refile_some(partition)
@@ -77,12 +77,14 @@ class Scheduler:
                 deferred.changes += 1
                 self._begin_round()
             elif self._round:
-                if partition.pending.preemptor_count and self._victim_indexing.is_due():
+                if order.slots_to_review:
+                    budget -= order.review_some(now)
+                elif partition.pending.preemptor_count and self._victim_indexing.is_due():
                     budget -= self._victim_indexing.index_some()
-                    continue
-                budget, is_over = self._round.walk(budget)
-                if is_over:
-                    self._end_round()
+                else:
+                    budget, is_over = self._round.walk(budget)
+                    if is_over:
+                        self._end_round()
             elif deferred.nodes and deferred.next_review() <= now:
                 self._begin_round()
             elif patience.earliest <= now and patience.next_due() <= now:

@@ -13,7 +13,7 @@ from moorage.engine.planning.nominations import retry_nomination, stop_counting_
 from moorage.engine.state import timers
 from moorage.model.decisions import Drop
 
-_TIMERS_PER_STEP = 8
+_TIMERS_PER_STEP = 4
 
 
 def set_some_timers(partition: Partition) -> None:

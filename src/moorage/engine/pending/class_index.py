@@ -13,6 +13,7 @@ from moorage.engine.pending.class_order import ClassOrder
 from moorage.engine.pending.class_traits import (
     COLUMNS,
     GROUPINGS,
+    MIXED_GANG_COLUMNS,
     NO_LIMIT,
     Column,
     Keys,
@@ -64,6 +65,9 @@ class ClassIndex:
         self._vacated: list[int] = []
         self._columns: dict[Column, VectorIndex[PendingClass]] = {}
         self._groupings: dict[Keys, Grouping[PendingClass]] = {}
+        self._mixed_gangs: list[PendingClass | None] = []
+        """By slot, only the gangs with several kinds of member, so that their columns cost other classes nothing."""
+        self._mixed_columns: dict[Column, VectorIndex[PendingClass]] = {}
 
     def add(self, pending_class: PendingClass, now: float) -> None:
         slot = pending_class.slot = self._take_slot()
@@ -86,6 +90,8 @@ class ClassIndex:
             grouping.add(slot, pending_class)
         for column in self._columns.values():
             column.add(slot)
+        if len(pending_class.shape.members) > 1:
+            self._add_mixed_gang(slot, pending_class)
         if slot >= MAX_LAZY_SLOTS and not slot % _SLOTS_BETWEEN_INDEXES:
             self._make_one_more_index()
 
@@ -108,6 +114,8 @@ class ClassIndex:
         self.all ^= bit
         if pending_class.shape.count > 1:
             self.gangs ^= bit
+            if len(pending_class.shape.members) > 1:
+                self._mixed_gangs[slot] = None
         if pending_class.may_reserve:
             self.may_reserve ^= bit
         if pending_class.may_preempt:
@@ -151,7 +159,9 @@ class ClassIndex:
 
     def column(self, column: Column) -> VectorIndex[PendingClass]:
         if column not in self._columns:
-            self._columns[column] = VectorIndex(self.classes, column)
+            if column in self._mixed_columns:
+                return self._mixed_columns[column]
+            self._columns[column] = self._new_column(self.classes, column)
         return self._columns[column]
 
     def grouping(self, keys: Keys) -> Grouping[PendingClass]:
@@ -184,6 +194,17 @@ class ClassIndex:
     def of_priority_at_most(self, priority: int) -> Bitmap:
         return self.column(priority_above_lowest).fitting(priority + 2**31)
 
+    def _new_column(self, classes: list[PendingClass | None], column: Column) -> VectorIndex[PendingClass]:
+        return VectorIndex(classes, column, (len(self._columns) + len(self._mixed_columns)) * _SLOTS_BETWEEN_INDEXES)
+
+    def _add_mixed_gang(self, slot: int, gang: PendingClass) -> None:
+        for column in () if self._mixed_columns else MIXED_GANG_COLUMNS:
+            self._mixed_columns[column] = self._new_column(self._mixed_gangs, column)
+        self._mixed_gangs += [None] * (slot + 1 - len(self._mixed_gangs))
+        self._mixed_gangs[slot] = gang
+        for index in self._mixed_columns.values():
+            index.add(slot)
+
     def _make_one_more_index(self) -> None:
         if column := next((each for each in COLUMNS if each not in self._columns), None):
             self.column(column).catch_up()
@@ -196,7 +217,7 @@ class ClassIndex:
             self._free, self._vacated = sorted(self._vacated, reverse=True), []
             empty = ((1 << len(self.classes)) - 1) ^ self.all
             self.recycled |= empty
-            for column in self._columns.values():
+            for column in *self._columns.values(), *self._mixed_columns.values():
                 column.erase(empty)
         if self._free:
             return self._free.pop()

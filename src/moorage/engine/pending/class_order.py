@@ -9,6 +9,9 @@ from moorage.engine.pending.classes import PendingClass, QueueHeap
 from moorage.engine.pending.leaf_order import LeafOrder
 from moorage.engine.state.job_orders import Responsive
 
+MAX_PLACED_BY_A_QUERY = 2000
+"""After all the keys have changed. More classes get their new places in small steps, before the next query."""
+SLOTS_AT_A_TIME = 32
 _sibling_key = attrgetter("key")
 
 
@@ -18,6 +21,8 @@ class ClassOrder:
         self._classes = cast(list[PendingClass], classes)  # Only the slots of candidates are read.
         self._children: dict[QueueHeap, GroupOrder[QueueHeap]] = {}
         self._leaves: dict[QueueHeap, LeafOrder] = {}
+        self.slots_to_review = 0
+        """The lowest so many. It counts those that an explanation has placed too, which must not move a slice's end."""
 
     def in_leaf(self, leaf: QueueHeap) -> Bitmap:
         return self._leaves[leaf].slots.bitmap() if leaf in self._leaves else 0
@@ -61,9 +66,21 @@ class ClassOrder:
 
     def reorder_all(self) -> None:
         """The measure of every share has changed."""
+        count = 0
         for queue_heap, leaf in self._leaves.items():
             if isinstance(queue_heap.queue.order, Responsive):
                 leaf.misplaced = leaf.slots.bitmap()
+                count += leaf.misplaced.bit_count()
+        self.slots_to_review = len(self._classes) if count > MAX_PLACED_BY_A_QUERY else 0
+
+    def review_some(self, now: float) -> int:
+        """Returns the steps that this counts as."""
+        end, self.slots_to_review = self.slots_to_review, max(0, self.slots_to_review - SLOTS_AT_A_TIME)
+        slots = (1 << end) - (1 << self.slots_to_review)
+        for each in {each.leaf: None for each in self._classes[self.slots_to_review : end] if each}:
+            leaf = self._leaves[each]
+            leaf.place_again(leaf.misplaced & slots & leaf.slots.bitmap(), now)
+        return SLOTS_AT_A_TIME
 
     def first(self, candidates: Bitmap, now: float) -> PendingClass:
         """There must be a candidate."""

@@ -71,8 +71,7 @@ class PlaceSize(Struct, frozen=True):
     position: int
 
     def __call__(self, pending_class: PendingClass) -> Vector:
-        places = pending_class.shape.places
-        return places[self.position][0] if self.position in places else 0
+        return pending_class.shape.places[self.position][0]
 
 
 class PlaceCount(Struct, frozen=True):
@@ -93,4 +92,5 @@ def by_places(pending_class: PendingClass) -> Iterable[Hashable]:
 
 
 COLUMNS: tuple[Column, ...] = smallest_member, total_need, PlaceCount(0), whole_seconds, priority_above_lowest
+MIXED_GANG_COLUMNS: tuple[Column, ...] = tuple(kind(n) for n in (1, 2, 3) for kind in (PlaceSize, PlaceCount))
 GROUPINGS: tuple[Keys, ...] = by_shape, by_types, by_constraints, by_rights, by_restriction, by_places

@@ -15,7 +15,7 @@ from moorage.engine.state.queues import Queue
 
 MAX_UNPLACED_SLOT = 256
 """A class in a low slot gets its place only when a query needs that. In a large index that would be a long step."""
-MAX_UNPLACED_USERS = 256
+MAX_UNPLACED_USERS = 64
 
 
 class LeafOrder:
@@ -59,10 +59,7 @@ class LeafOrder:
         if misplaced := self.misplaced & candidates:
             if candidates == 1 << (last := candidates.bit_length() - 1):
                 return self._classes[last]
-            self.misplaced ^= misplaced
-            for slot in slots_in(misplaced):
-                self._displace(slot, self._classes[slot])
-                self._place(slot, now)
+            self.place_again(misplaced, now)
         if not self._by_priority:
             return self._classes[self._by_key.first(candidates)]
         ranks_users = self._queue.order.ranks_users
@@ -78,6 +75,12 @@ class LeafOrder:
         if ranks_users:
             return self._of_first_user(candidates, now)
         return first if first.may_reserve else self._shortest(first, candidates, now)
+
+    def place_again(self, misplaced: Bitmap, now: float) -> None:
+        self.misplaced ^= misplaced
+        for slot in slots_in(misplaced):
+            self._displace(slot, self._classes[slot])
+            self._place(slot, now)
 
     def _place(self, slot: int, now: float) -> None:
         pending_class = self._classes[slot]

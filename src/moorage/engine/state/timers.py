@@ -5,7 +5,7 @@ A timer is never cancelled. It records what it was set for, and is dropped once 
 
 from __future__ import annotations
 
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from math import inf
 from typing import Generic, Protocol, TypeVar
 
@@ -14,7 +14,8 @@ from msgspec import Struct
 from moorage.engine.state.jobs import DONE, PLACEHOLDER, TERMINATING, Gang, Job, Task, Unit
 from moorage.model.events import Drain
 
-_MIN_COMPACTED = 1024
+_MIN_SWEPT = 1024
+_SWEPT_AT_A_TIME = 4
 
 
 class GangTimeout(Struct):
@@ -140,31 +141,43 @@ class Timers(Generic[T]):
         self.earliest = inf
         """No timer is due before. One that is no longer current may be due then."""
         self._heap: list[tuple[float, int, T]] = []
+        self._unswept: list[tuple[float, int, T]] = []
+        """A former heap, whose current timers move to `_heap` a few at a time. None comes before that one's first."""
         self._count = 0
-        self._compact_at = _MIN_COMPACTED
+        self._sweep_at = _MIN_SWEPT
 
     def add(self, at: float, timer: T) -> None:
-        if len(self._heap) > self._compact_at:
-            self._heap = [entry for entry in self._heap if entry[2].is_current()]
-            heapify(self._heap)
-            self._compact_at = 2 * len(self._heap) + _MIN_COMPACTED
         self._count += 1
         heappush(self._heap, (at, self._count, timer))
+        if self._unswept or len(self._heap) > self._sweep_at:
+            self._sweep_some()
         self.earliest = self._heap[0][0]
 
     def __bool__(self) -> bool:
         return self.next_due() < inf
 
     def next_due(self) -> float:
-        heap = self._heap
-        while heap and not heap[0][2].is_current():
-            heappop(heap)
-        self.earliest = heap[0][0] if heap else inf
+        while self._heap and not self._heap[0][2].is_current():
+            self._pop()
         return self.earliest
 
     def pop_due(self, now: float) -> T | None:
-        if self.next_due() > now:
-            return None
-        timer = heappop(self._heap)[2]
-        self.earliest = self._heap[0][0] if self._heap else inf
+        return None if self.next_due() > now else self._pop()
+
+    def _pop(self) -> T:
+        heap, unswept = self._heap, self._unswept
+        timer = heappop(heap)[2]
+        if unswept:
+            heappush(heap, heappop(unswept))
+        self.earliest = heap[0][0] if heap else inf
         return timer
+
+    def _sweep_some(self) -> None:
+        if not self._unswept:
+            self._unswept, self._heap = self._heap, [heappop(self._heap)]
+        # A heap without its last entries is still a heap.
+        for entry in self._unswept[-_SWEPT_AT_A_TIME:]:
+            if entry[2].is_current():
+                heappush(self._heap, entry)
+        del self._unswept[-_SWEPT_AT_A_TIME:]
+        self._sweep_at = 2 * len(self._heap) + _MIN_SWEPT
