@@ -46,6 +46,7 @@ CACHES = (
     "pending.node_pools.MAX_INDEXED_VALUES",
     "constraints.inter_task.MAX_LAYOUTS",
     "engine.MAX_UNSCHEDULED",
+    "state.node_set.MAX_NODES_AVOIDED",
     "state.node_set.MAX_ROOMS_KEPT",
     "placement.node_order.MAX_LISTED_NODES",
     "placement.node_order.MAX_REMEMBERED_SHAPES",

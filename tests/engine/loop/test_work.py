@@ -10,6 +10,8 @@ from benchmarks.support.mixes import mix
 from moorage.engine.backfill import earliest_start
 from moorage.engine.backfill.reservations import Reservations
 from moorage.engine.engine import Engine
+from moorage.engine.state import node_set
+from moorage.engine.state.node import Node
 from moorage.model.codec import event_from
 from moorage.model.decisions import Place, Preempt
 from moorage.model.events import Configure, End
@@ -82,6 +84,16 @@ def test_what_a_quota_holds_back_between_rounds_it_would_hold_back_in_each(trait
     remembered = simulate(events).decisions
     monkeypatch.setattr(Reservations, "outlasts_the_round", lambda *_: False)
     assert simulate(events).decisions == remembered
+
+
+def test_a_task_that_avoids_nodes_of_its_own_choice_does_not_test_every_node(monkeypatch):
+    tested, exclusion = [], Node.exclusion
+    monkeypatch.setattr(Node, "exclusion", lambda *args: tested.append(args) or exclusion(*args))
+    events = list(map(event_from, islice(mix("big+avoid")(Random(1), 1), 1001 + 300)))
+    decisions = simulate(events, until=0).decisions
+    assert len(tested) < 1000
+    monkeypatch.setattr(node_set, "MAX_NODES_AVOIDED", 0)
+    assert simulate(events, until=0).decisions == decisions and len(tested) > 100_000
 
 
 def test_a_reservation_compares_few_of_the_nodes_whose_tasks_end_at_one_time(monkeypatch):

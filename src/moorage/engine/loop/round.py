@@ -33,6 +33,8 @@ MIN_FAILURES_IN_A_ROW = 32
 UNTRIED_PER_FAILURE = 16
 MAX_STARTS_RETRIED = 16
 """Failed preemptors are retried after each of a round's first starts. Past so many, they wait for its end."""
+STEPS_PER_PREEMPTOR = 4
+"""A search for victims takes as long as several other visits."""
 MAX_DEFERRED_TRIED = 3
 """A unit that has found so many nodes reserved leaves the deferred ones until their review."""
 
@@ -173,11 +175,12 @@ class Round:
         elif outcome is RULED_OUT and not (pending_class.may_preempt or pending_class.has_gang_timeout):
             return 1
         self._found = None
+        steps = STEPS_PER_PREEMPTOR if pending_class.may_preempt else 1
         if pending_class.may_preempt and self._preempt(pending_class):
-            return unit.shape.count
+            return max(steps, unit.shape.count)
         if pending_class.has_gang_timeout:
             self._gang_timeouts.consider(pending_class)
-        return 1
+        return steps
 
     def _block(self, pending_class: PendingClass) -> None:
         partition = self._partition

@@ -7,6 +7,8 @@ from heapq import heappop, heappush
 from msgspec import Struct
 
 from moorage.engine.constraints.filters import Filter
+from moorage.engine.constraints.node_filter import NodeFilter
+from moorage.engine.constraints.node_rules import preference
 from moorage.engine.placement.rejected_nodes import RejectedNodes
 from moorage.engine.state.node import Node
 from moorage.engine.state.node_set import NodeSet
@@ -32,6 +34,8 @@ class NodeIndex:
 
     A node that has become better is in the node set's change log. One that has become worse is noticed when it
     reaches the top, so a placement costs nothing in the indexes that are not being read.
+
+    With a `wider` filter than the sample's own, the reader must test each node that it takes.
     """
 
     __slots__ = (
@@ -47,9 +51,11 @@ class NodeIndex:
         "_top",
         "rejected",
         "size",
+        "wider",
     )
 
-    def __init__(self, node_set: NodeSet, sample: Shape, floor: Demand) -> None:
+    def __init__(self, node_set: NodeSet, sample: Shape, floor: Demand, wider: NodeFilter | None) -> None:
+        self.wider = wider
         self._node_set = node_set
         self._sample = sample
         self._floor = floor
@@ -69,7 +75,7 @@ class NodeIndex:
         self._sort()
 
     def empty_copy(self) -> "NodeIndex":
-        return NodeIndex(self._node_set, self._sample, self._floor)
+        return NodeIndex(self._node_set, self._sample, self._floor, self.wider)
 
     def rewind(self, search: object = None) -> None:
         """Bring back the nodes that were passed over, unless the same search goes on, which they would fail again."""
@@ -150,7 +156,12 @@ class NodeIndex:
         for node in nodes:
             if floor.types and not floor.fits(node.free) and node.registered:
                 continue  # If it is listed, it is dropped when it reaches the top.
-            penalty = 0 if node.accepts_any and sample.filter is None else node.penalty(sample)
+            if node.accepts_any and sample.filter is None:
+                penalty: int | None = 0
+            elif self.wider:
+                penalty = -preference(sample.constraints, node) if node.passes(self.wider) else None
+            else:
+                penalty = node.penalty(sample)
             if node in listed:
                 old = listed[node]
                 if old.rank <= node.rank and old.penalty == penalty:

@@ -75,7 +75,7 @@ class ByRank:
             if shape.fits(node.free):
                 if node.machine is None and shape.constraints is None and not (node.refused or self._barred):
                     return node, None
-                fit = node.fit(shape, node.free, node.device_usage)
+                fit = _fit(shape, node, self._present, node_index)
                 if fit and _is_aligned(fit) and not ((excludes := self._present.filter_for(shape)) and excludes(node)):
                     return fit
             elif shape not in self._too_large_for_first:
@@ -100,7 +100,7 @@ class ByRank:
             node_index = self._fine.get(shape) or self._index_for(shape, self._fine, rounded_down)
             if node_index.rejected is None:
                 node_index.rewind((shape, plan))
-                while (entry := node_index.first()) and not (fit := plan.fit(shape, entry.node)):
+                while (entry := node_index.first()) and not (fit := _fit(shape, entry.node, plan, node_index)):
                     node_index.pass_over()
                 if entry is None or (fit and _is_aligned(fit)):
                     return fit if entry else None
@@ -133,7 +133,7 @@ class ByRank:
                 if chosen and (not _ties(entry, chosen[0]) or (ties := ties + 1) > MAX_TIES):
                     later.append(entry)
                     break
-                fit = plan.fit(shape, entry.node)
+                fit = _fit(shape, entry.node, plan, node_index)
                 if fit is None:
                     continue
                 if chosen and not _is_aligned(fit):
@@ -168,9 +168,12 @@ class ByRank:
         self._limit_caches()
         floor = round_down(shape.need) if round_down else 0
         # The coarse index is never searched, so it must not be one that a search leaves nodes out of.
-        key = shape.filter, floor, round_down
+        key: Hashable = shape.filter, floor, round_down
+        wider = self._node_set.wider_filter(shape) if shape.constraints else None
+        if wider and shape.constraints:
+            key = wider, shape.constraints.nodes.preferred, floor, round_down
         if key not in self._indexes:
-            self._indexes[key] = NodeIndex(self._node_set, shape, Demand(floor))
+            self._indexes[key] = NodeIndex(self._node_set, shape, Demand(floor), wider)
             self._listed += self._indexes[key].size
         by_shape[shape] = self._indexes[key]
         return by_shape[shape]
@@ -181,6 +184,10 @@ class ByRank:
             self._listed = 0
             for cache in self._indexes, self._coarse, self._fine, self._too_large_for_first:
                 cache.clear()
+
+
+def _fit(shape: Shape, node: Node, plan: Plan, listed_in: NodeIndex | None) -> Fit | None:
+    return None if listed_in and listed_in.wider and node.penalty(shape) is None else plan.fit(shape, node)
 
 
 def _is_aligned(fit: Fit) -> bool:

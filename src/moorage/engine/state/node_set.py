@@ -11,7 +11,7 @@ from moorage.devices.usage import EMPTY_GRANT, Grant, Request
 from moorage.engine.constraints.conflicts import NODE
 from moorage.engine.constraints.filters import CountCheck
 from moorage.engine.constraints.inter_task import InterTaskState
-from moorage.engine.constraints.node_filter import Label
+from moorage.engine.constraints.node_filter import Label, NodeFilter
 from moorage.engine.constraints.node_rules import NodeInfo
 from moorage.engine.state.node import Foreign, Node, Size, by_name
 from moorage.engine.state.node_cache import BoundedCache
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_ROOMS_KEPT = 256
 NODES_SAMPLED = 64
+MAX_NODES_AVOIDED = 32
 
 _Layout = tuple[tuple[NumaNode, ...], tuple[Device, ...], TopologyPolicy, TopologyScope]
 
@@ -227,6 +228,14 @@ class NodeSet:
             return self.by_name()
         label, values = node_filter.accepted[0]
         return sorted([node for value in values for node in self._with_label(label, value)], key=by_name)
+
+    def wider_filter(self, shape: Shape) -> NodeFilter | None:
+        """A task's filter without the label values that it refuses, if few nodes have them and it lists no others."""
+        (node_filter,) = shape.node_filters
+        if node_filter.accepted or not node_filter.refused:
+            return None
+        refused = sum(len(self._with_label(label, value)) for label, value in node_filter.refused)
+        return node_filter.without_labels() if refused <= MAX_NODES_AVOIDED else None
 
     def pool_of(self, shape: Shape) -> dict[Node, None]:
         """The nodes that some member of the shape may run on and that have all its types, in the order of names."""
