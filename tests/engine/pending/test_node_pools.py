@@ -55,8 +55,8 @@ def test_pools_and_their_index_agree_with_each_node(seed, indexed_values, monkey
     shapes = {slot: each.tasks[f"{each.id}-0"].shape for slot, each in enumerate(partition.jobs.values())}
     for slot, shape in shapes.items():
         pools.add(slot, shape)
-    for _ in range(4):
-        world.apply([any_node(generator, name) for name in NODES])
+    for turn in range(4):
+        world.apply([any_node(generator, name) for name in NODES if turn % 2 == 0])
         node_set, classes = partition.node_set, sum(1 << slot for slot in shapes)
         for each in node_set.by_name():
             expected = [slot for slot, shape in shapes.items() if not each.exclusion(shape)]
@@ -66,5 +66,7 @@ def test_pools_and_their_index_agree_with_each_node(seed, indexed_values, monkey
             assert list(node_set.pool_of(shape)) == [each for each in node_set.by_name() if not each.exclusion(shape)]
         for slot in generator.sample(sorted(shapes), 40):
             pools.remove(slot, shapes.pop(slot))
+            if slot % 2:
+                pools.add(slot, shapes.setdefault(slot, generator.choice(list(shapes.values()))))
     node_pools._split.cache_clear()
     assert 1000 < allowed < 5000

@@ -1,12 +1,11 @@
 """Which slots of a bitmap have the lowest key, without looking at each of them."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
 from functools import reduce
 from operator import or_
 from typing import Any, Generic, TypeVar
 
-from moorage.engine.bitmaps.slots import Bitmap, SlotSet, bitmap_of
+from moorage.engine.bitmaps.slots import Bitmap, SlotSet, bitmap_of, union_of
 
 E = TypeVar("E")
 
@@ -164,11 +163,4 @@ class KeyOrder(_SortedBuckets[SlotSet]):
         return found
 
     def _new_bucket(self, keys: list[Any], entries: list[SlotSet]) -> _Bucket[SlotSet]:
-        return _Bucket(keys, entries, _union(entries))
-
-
-def _union(sets: Iterable[SlotSet]) -> Bitmap:
-    merged = SlotSet()
-    for each in sets:
-        merged.merge(each)
-    return merged.bitmap()
+        return _Bucket(keys, entries, union_of(entries))

@@ -94,6 +94,13 @@ class SlotSet:
         return bool(self)
 
 
+def union_of(sets: Iterable[SlotSet]) -> Bitmap:
+    merged = SlotSet()
+    for each in sets:
+        merged.merge(each)
+    return merged.bitmap()
+
+
 class Grouping(Generic[T]):
     """The slots of the items that have each key. An item may have any number of keys, which must not change."""
 

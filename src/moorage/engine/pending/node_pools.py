@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 
-from moorage.engine.bitmaps.slots import Bitmap, Grouping, SlotSet, except_for
+from moorage.engine.bitmaps.slots import Bitmap, Grouping, SlotSet, except_for, union_of
 from moorage.engine.constraints.node_filter import ANY_NODE, ANY_NODES, Label, NodeFilter, value_of
 from moorage.engine.constraints.overlay_counter import adjust
 from moorage.engine.state.node import Node
+from moorage.engine.state.node_cache import BoundedCache
 from moorage.engine.state.shapes import Shape
 
 MAX_EMPTY_POOLS = 32
@@ -56,26 +57,32 @@ class _Tested:
         """In the order of their making, empty ones included."""
         self._of_node: dict[Node, tuple[int, list[SlotSet]]] = {}
         """How much of the log each node has been tested against, and the classes that it has failed."""
+        self._closed: BoundedCache[Node, Bitmap] = BoundedCache()
+        """The union of those classes, until one is added. It may include slots that have been vacated."""
         self._spec_version = -1
         self._compact_at = MAX_EMPTY_POOLS
 
-    def slots(self, filters: _AnyOf) -> SlotSet:
+    def add(self, slot: int, filters: _AnyOf) -> None:
         if filters not in self._slots:
             if len(self._log) >= self._compact_at:
                 self._drop_empty()
             self._log.append((filters, self._slots.setdefault(filters, SlotSet())))
-        return self._slots[filters]
+        self._slots[filters].add(slot)
+        self._closed.clear()
 
-    def allowed_on(self, node: Node, classes: Bitmap, spec_version: int) -> Bitmap:
+    def remove(self, slot: int, filters: _AnyOf) -> None:
+        self._slots[filters].remove(slot)
+
+    def closed_on(self, node: Node, spec_version: int) -> Bitmap:
         if spec_version != self._spec_version:
-            self._spec_version, self._of_node = spec_version, {}
+            self._spec_version, self._of_node, self._closed = spec_version, {}, BoundedCache()
+        if node in self._closed:
+            return self._closed[node]
         tested, failed = self._of_node.get(node) or (0, [])
         if tested < len(self._log):
             failed += [slots for filters, slots in self._log[tested:] if not any(map(node.passes, filters))]
             self._of_node[node] = len(self._log), failed
-        for slots in failed:
-            classes ^= slots.among(classes)
-        return classes
+        return self._closed.put(node, union_of(failed))
 
     def _drop_empty(self) -> None:
         self._slots = {filters: slots for filters, slots in self._slots.items() if slots}
@@ -103,7 +110,7 @@ class NodePools:
             indexed, tested = _split(shape.node_filters)
             self._filtered |= 1 << slot
             self._labels.add(slot, indexed)
-            self._tested.slots(tested).add(slot)
+            self._tested.add(slot, tested)
 
     def remove(self, slot: int, shape: Shape) -> None:
         if not self._by_pool[shape.pool].remove(slot):
@@ -112,7 +119,7 @@ class NodePools:
             indexed, tested = _split(shape.node_filters)
             self._filtered ^= 1 << slot
             self._labels.remove(slot, indexed)
-            self._tested.slots(tested).remove(slot)
+            self._tested.remove(slot, tested)
 
     def allowed_on(self, node: Node, classes: Bitmap, spec_version: int) -> Bitmap:
         """Those of the classes whose selectors, tolerations and node affinity admit the node."""
@@ -120,7 +127,8 @@ class NodePools:
             classes &= self._filtered
         if not classes & self._filtered:
             return classes
-        return self._tested.allowed_on(node, self._labels.allowed_on(node, classes), spec_version)
+        closed = self._tested.closed_on(node, spec_version)
+        return self._labels.allowed_on(node, except_for(classes, closed & self._filtered) if closed else classes)
 
 
 @lru_cache(maxsize=1024)
