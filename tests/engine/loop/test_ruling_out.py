@@ -29,6 +29,7 @@ MIXES = (
 RARE_CASES = {
     "a quota refuses what a reservation has kept off a node": ("apart+hosts+own-volumes+parent-maxima", 77, 160),
     "a parent's maximum makes a guaranteed type short": ("guarantees+parent-maxima+racks", 73, 160),
+    "it does so for the larger of two tasks": ("few-users+gangs+guarantees+limits+parent-maxima", 30313, 160),
     "a start makes a gang short of a guaranteed type": ("apart+gangs+guarantees+zone-apart", 110, 160),
     "a task's two rules close different nodes": ("apart+own-volumes+ports+priorities", 4558, 160),
     "victims detach volumes as a round ends": ("evict-lower+guarantees+own-volumes+ports+wide-gangs", 10043, 220),

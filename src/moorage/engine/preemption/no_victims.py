@@ -164,14 +164,19 @@ def _budgets(rights: Rights) -> list[Vector] | None:
 
 
 def _still_uncovered(rights: Rights) -> tuple[Vector, Types]:
-    """A larger task fails too, unless it is short of a guaranteed type on a node where this one is not."""
+    """A larger task fails too, unless it is short of a guaranteed type, on a node or a queue, where this one is not."""
     shape, base = rights.unit.shape, rights.base
     uncovered = [
         at_least_zero(base.free(node))
         for node, room in rights.prices.freeable(rights.exposed, base).items()
         if shape.fits(room) and not rights.covers({node: shape.short(base.free(node))})
     ]
-    return (reduce(smaller_of, uncovered), rights.claim.named) if rights.claim and uncovered else (0, 0)
+    if not (rights.claim and uncovered):
+        return 0, 0
+    most = reduce(smaller_of, uncovered)
+    for queue in _limited_queues(rights):
+        most -= at_least_zero(most + base.used(queue) - queue.max_vector) & lanes_of(queue.limited_mask)
+    return most, rights.claim.named
 
 
 def combined(first: NoVictims, other: NoVictims) -> NoVictims:
