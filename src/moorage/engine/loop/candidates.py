@@ -196,7 +196,7 @@ class Candidates:
         return roomless
 
     def unable_to_start(self, reserved: ReservedNodes) -> Bitmap:
-        """The same, with those that inter-task rules keep off the nodes that have room."""
+        """The classes that fit on no node, even with its reserved room, or only where inter-task rules keep them off."""
         return self.no_node | self._beside_reservations(self.no_room, reserved, self.closed)
 
     def _beside_reservations(

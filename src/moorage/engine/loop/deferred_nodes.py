@@ -24,6 +24,8 @@ class DeferredNodes:
 
     def take_from(self, open_nodes: dict[Node, None], reserved: ReservedNodes, now: float) -> None:
         """At the end of a round, when all the open nodes are reserved."""
+        if len(open_nodes) + len(self.nodes) <= MAX_REVIEWED:
+            return
         nodes = [node for node in open_nodes if reserved[node].is_in_small_pool]
         if len({reserved[node] for node in nodes}) + len(self.nodes) > MAX_REVIEWED:
             for node in nodes:

@@ -14,7 +14,7 @@ from moorage.engine.gangs.lifecycle import regroup_changed
 from moorage.engine.loop.candidates import Candidates
 from moorage.engine.loop.failures import Failures
 from moorage.engine.loop.gang_timeouts import GangTimeouts
-from moorage.engine.loop.without_victims import without_victims
+from moorage.engine.loop.preemptor_visit import preempt_or_rule_out
 from moorage.engine.partition.partition import Partition
 from moorage.engine.partition.transitions import begin
 from moorage.engine.pending.classes import PendingClass, QueueHeap
@@ -176,7 +176,10 @@ class Round:
             return 1
         self._found = None
         steps = STEPS_PER_PREEMPTOR if pending_class.may_preempt else 1
-        if pending_class.may_preempt and self._preempt(pending_class):
+        if pending_class.may_preempt and preempt_or_rule_out(
+            partition, self._candidates, pending_class, self._reserved
+        ):
+            self._regroup()
             return max(steps, unit.shape.count)
         if pending_class.has_gang_timeout:
             self._gang_timeouts.consider(pending_class)
@@ -311,25 +314,3 @@ class Round:
             self._candidates.holds.add(held, reservation)
         else:
             self._failures.held |= held
-
-    def _preempt(self, pending_class: PendingClass) -> bool:
-        from moorage.engine.preemption.preempt import try_preempt  # Most runs never preempt, and start sooner so.
-
-        partition, candidates, unit = self._partition, self._candidates, pending_class.first()
-        assert pending_class.slot is not None
-        bit = 1 << pending_class.slot
-        for quota in pending_class.quotas:
-            if (pending_class.needs_slot and quota.has_no_slot()) or (
-                quota.is_personal and quota.short(unit.shape, quota.used)
-            ):
-                candidates.refusals.update(quota)
-                return False
-        if candidates.preemptors.is_ruled_out(bit):
-            return False
-        if (failure := try_preempt(partition, unit)) is None:
-            candidates.preemptors.limit.forget(bit)
-            self._regroup()
-            return True
-        failing = bit | without_victims(partition, candidates, pending_class, failure, self._reserved)
-        candidates.preemptors.rule_out(failing, unit, failure)
-        return False

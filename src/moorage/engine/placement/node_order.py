@@ -169,8 +169,8 @@ class ByRank:
         floor = round_down(shape.need) if round_down else 0
         # The coarse index is never searched, so it must not be one that a search leaves nodes out of.
         key: Hashable = shape.filter, floor, round_down
-        wider = self._node_set.wider_filter(shape) if shape.constraints else None
-        if wider and shape.constraints:
+        wider = None
+        if shape.constraints and (wider := self._node_set.wider_filter(shape)):
             key = wider, shape.constraints.nodes.preferred, floor, round_down
         if key not in self._indexes:
             self._indexes[key] = NodeIndex(self._node_set, shape, Demand(floor), wider)
