@@ -196,7 +196,7 @@ class Candidates:
         return roomless
 
     def unable_to_start(self, reserved: ReservedNodes) -> Bitmap:
-        """The classes that fit on no node, even with its reserved room, or only where inter-task rules keep them off."""
+        """The classes that fit on no node, even with its reserved room, or only where an inter-task rule forbids."""
         return self.no_node | self._beside_reservations(self.no_room, reserved, self.closed)
 
     def _beside_reservations(
