@@ -13,6 +13,7 @@ NODES_PER_RESERVED = 10
 MAX_HOLDERS = 16
 """Each costs time in every round. Past so many, only a pool without any reservation gets one."""
 SMALL_POOLS_PER_CLUSTER = 4
+"""A pool is small if the cluster has at least so many times its nodes."""
 
 
 class NodeReservations:

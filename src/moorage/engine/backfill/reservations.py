@@ -218,8 +218,10 @@ class Reservations:
     def _sharing(self, shape: Shape, node: Node, among: Bitmap) -> Bitmap:
         """Classes that have the node in their pools, as the shape has."""
         index, spec_version = self._index, self._partition.node_set.spec_version
+        if shape.members:
+            return index.pools[shape]
         alike = except_for(among & index.grouping(by_types)[shape.types], index.gangs)
-        return index.pools[shape] | (index.pools.allowed_on(node, alike, spec_version) if not shape.members else 0)
+        return index.pools[shape] | index.pools.allowed_on(node, alike, spec_version)
 
     def _is_settled(self, leaf: QueueHeap) -> bool:
         return (classes := self._index.order.in_leaf(leaf)) & self._settled == classes

@@ -30,8 +30,7 @@ def longest_waiting(partition: Partition, midnight: float) -> Unit | None:
     """Of the units that could start and had waited a day by then."""
     oldest: Unit | None = None
     for job in partition.jobs.values():
-        reserve_after = job.queue.order.reserve_after
-        latest = midnight - (reserve_after if reserve_after > DAY else DAY)
+        latest = midnight - max(DAY, job.queue.order.reserve_after)
         # No wait begins before its job's submission.
         if job.submitted > latest or (oldest and job.submitted >= oldest.since):
             continue

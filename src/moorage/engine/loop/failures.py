@@ -57,19 +57,20 @@ class Failures:
         if has_room and inter_task.barred and any(map(inter_task.is_barred_by_others, rules)):
             candidates.barred |= failed
 
-    def count_places(self, gang: PendingClass, plan: Plan) -> None:
-        """Before a gang is planned, rule out those whose most numerous members are known to lack places."""
+    def count_places(self, gang: PendingClass, plan: Plan) -> GangPlaces | None:
+        """Before a gang is planned, rule out the gangs that are known to lack places. Returns its known places."""
         assert gang.slot is not None
         shape, bit, candidates = gang.shape, 1 << gang.slot, self._candidates
         places = candidates.gang_capacity.known(shape, min(shape.places), bit)
         if places and self._count(places, shape, plan.reserved) & bit:
-            return
+            return places
         if (
             candidates.kept_out & bit
             and shape.has_constraints
             and candidates.startable.bit_count() >= MIN_CANDIDATES_GENERALISED
         ):
             self._share_rules(gang, plan, self._no_shorter(gang, plan))
+        return places
 
     def _no_shorter(self, pending_class: PendingClass, plan: Plan) -> Bitmap:
         """The classes that the reservations bind at least as much."""

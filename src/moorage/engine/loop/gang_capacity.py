@@ -43,7 +43,7 @@ def _sizes(partition: Partition, position: int) -> VectorIndex[PendingClass]:
 
 
 class SharedRule(Struct):
-    """An inter-task rule that all the members of some gangs have."""
+    """An inter-task rule that the counted members of some gangs have."""
 
     excludes: Callable[[Node], object]
     scope: str | None
@@ -87,9 +87,7 @@ class GangPlaces:
     def nodes_for(self, gang: Bitmap) -> list[Node]:
         return sorted([node for node, (_, places) in self.by_node.items() if places[0] & gang], key=by_name)
 
-    def short(
-        self, same: str | None, reserved: ReservedNodes, among: Bitmap, rule: "SharedRule | None" = None
-    ) -> Bitmap:
+    def short(self, same: str | None, reserved: ReservedNodes, among: Bitmap, rule: SharedRule | None = None) -> Bitmap:
         """Among the gangs that must stay within one value of that label, or among all if there is none."""
         grouping = self._partition.pending.index.grouping(by_places)
         short = among & self.gangs & grouping["same", same] if same else among & self.gangs

@@ -142,9 +142,12 @@ class Round:
 
     def _reserving(self) -> Reservations:
         if self._reservations is None:
-            candidates, is_crowded = self._candidates, bool(self._candidates.deferred.nodes)
+            candidates = self._candidates
             self._reservations = Reservations(
-                self._partition, candidates.refusals, candidates.feasibility, True, is_crowded
+                self._partition,
+                candidates.refusals,
+                candidates.feasibility,
+                only_competitors=bool(candidates.deferred.nodes),
             )
             self._reserved = self._reservations.nodes.by_node
         return self._reservations
@@ -175,12 +178,12 @@ class Round:
         elif outcome is RULED_OUT and not (pending_class.may_preempt or pending_class.has_gang_timeout):
             return 1
         self._found = None
-        steps = STEPS_PER_PREEMPTOR if pending_class.may_preempt else 1
-        if pending_class.may_preempt and preempt_or_rule_out(
-            partition, self._candidates, pending_class, self._reserved
-        ):
-            self._regroup()
-            return max(steps, unit.shape.count)
+        steps = 1
+        if pending_class.may_preempt:
+            steps = STEPS_PER_PREEMPTOR
+            if preempt_or_rule_out(partition, self._candidates, pending_class, self._reserved):
+                self._regroup()
+                return max(steps, unit.shape.count)
         if pending_class.has_gang_timeout:
             self._gang_timeouts.consider(pending_class)
         return steps
@@ -211,11 +214,8 @@ class Round:
         partition, slot = self._partition, None if pending_class is None else pending_class.slot
         quotas, attempts = unit.job.limiting_quotas, 0
         while True:
-            only = None
-            if (attempts := attempts + 1) > MAX_DEFERRED_TRIED and (deferred := self._candidates.deferred.nodes):
-                only = sorted(
-                    set(nodes_with_room(unit.shape.members or (unit.shape,), partition.present)) - deferred.keys()
-                )
+            attempts += 1
+            only = self._without_deferred(unit) if attempts > MAX_DEFERRED_TRIED else None
             placement = (
                 self._best_node(unit, slot, only) if isinstance(unit, Task) else self._plan(unit, pending_class, only)
             )
@@ -261,20 +261,27 @@ class Round:
                 self._found = None
         return STARTED
 
+    def _without_deferred(self, unit: Unit) -> list[Node] | None:
+        """The nodes with room for a member that are not deferred. None if no node is."""
+        if not (deferred := self._candidates.deferred.nodes):
+            return None
+        with_room = nodes_with_room(unit.shape.members or (unit.shape,), self._partition.present)
+        return sorted(set(with_room) - deferred.keys())
+
     def _plan(self, gang: Gang, pending_class: PendingClass | None, only: list[Node] | None) -> Plan | Outcome | None:
         partition, shape = self._partition, gang.shape
         plan = Plan.behind(partition.node_set, self._reserved, gang, partition.now)
         if pending_class and pending_class.slot is not None:
             before, bit = self._failures.no_room, 1 << pending_class.slot
-            self._failures.count_places(pending_class, plan)
+            places = self._failures.count_places(pending_class, plan)
             if self._failures.no_room != before:
                 self._found = None
                 if self._failures.no_room & bit:
                     return RULED_OUT
             # The order of domains goes by all that is free in them.
-            if only is None and len(shape.members) == 1 and not (shape.same or shape.tied_by or gang.rules.levels):
-                places = self._candidates.gang_capacity.known(shape, 0, bit)
-                only = places.nodes_for(bit) if places else None
+            has_domains = shape.same or shape.tied_by or gang.rules.levels
+            if places and only is None and len(shape.members) == 1 and not has_domains:
+                only = places.nodes_for(bit)
         plan.candidate_nodes = only
         return plan_unit(partition, gang, plan)
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from itertools import chain
+from itertools import chain, groupby
 from operator import itemgetter, or_
 
 from msgspec import Struct
@@ -16,7 +16,7 @@ from moorage.engine.state.node import Node
 from moorage.engine.state.plan import Plan
 from moorage.engine.state.queues import Queue
 from moorage.engine.vectors import LargestRooms, Vector, larger_of
-from moorage.engine.victims.victim import NEVER_A_VICTIM, Victim, VictimGroup
+from moorage.engine.victims.victim import NEVER_A_VICTIM, Victim
 from moorage.model.constraints import Constraints
 
 _priority, _room = itemgetter(0), itemgetter(1)
@@ -43,8 +43,7 @@ class VictimReach(Struct):
 
     def could_start_on(self, nodes: list[Node]) -> Bitmap:
         index, spec_version = self.partition.pending.index, self.partition.node_set.spec_version
-        surpluses: dict[VictimGroup, Vector | None] = {}
-        rooms = {node: self._rooms(node, surpluses) for node in nodes}
+        rooms = {node: list(self._rooms(node)) for node in nodes}
         found = self._fitting_any(chain(*rooms.values()), self.classes)
         doubtful = found and found & index.grouping(by_restriction)[RESTRICTED]
         for node in nodes:
@@ -91,35 +90,26 @@ class VictimReach(Struct):
                 found |= reaching & self.fitting(room)
         return found
 
-    def _rooms(self, node: Node, surpluses: dict[VictimGroup, Vector | None]) -> list[_Room]:
+    def _rooms(self, node: Node) -> Iterator[_Room]:
         steps: list[tuple[int, Vector, Queue | None]] = []
-        for victim, holding in self.partition.victims.holdings.get(node, {}).items():
-            if (group := victim.group) not in surpluses:
-                surpluses[group] = self._surplus(group)
-            if victim.tasks[0].elastic_gang or (surplus := surpluses[group]) is None:
-                if not self._is_protected(victim):
-                    steps.append((victim.priority, holding.need, None))
-            elif surplus & (types := group.queue.guarantee_mask) & group.types:
-                is_last = not (victim.gang or (surplus - holding.need) & types)
-                steps.append((victim.priority, holding.need, group.queue if is_last else None))
+        for holding in self.partition.victims.holdings.get(node, {}).values():
+            victim, queue = holding.victim, holding.victim.group.queue
+            if not self._is_protected(victim):
+                is_last = self._is_under_guarantee(victim) and not (
+                    victim.gang or queue.above_guarantee(self.base.used(queue) - holding.need)
+                )
+                steps.append((victim.priority + self.margin, holding.need, queue if is_last else None))
         room = self.base.free(node)
-        rooms = {LOWEST_PRIORITY: room}
+        yield LOWEST_PRIORITY, room
         # Of the victims that would each end their queue's borrowing, only one can go.
         last: dict[Queue, Vector] = {}
-        for priority, need, lender in sorted(steps, key=_priority):
-            if lender:
-                before = last.get(lender, 0)
-                last[lender] = larger_of(before, need) if before else need
-                need = last[lender] - before
-            rooms[priority + self.margin] = room = room + need
-        return list(rooms.items())
-
-    def _surplus(self, group: VictimGroup) -> Vector | None:
-        """Its queue's usage with `guarantee_bias` added, if only that queue's guarantee can protect the group."""
-        queue = group.queue
-        if self.is_guarded and group.types & queue.guarantee_mask and not self._is_out_of_scope(group):
-            return self.base.used(queue) + queue.guarantee_bias
-        return None
+        for priority, equals in groupby(sorted(steps, key=_priority), _priority):
+            for _, need, lender in equals:
+                if lender:
+                    last[lender] = larger_of(last.get(lender, 0), need)
+                else:
+                    room += need
+            yield priority, room + sum(last.values())
 
     def _kept_off(self, node: Node, among: Bitmap) -> Bitmap:
         """The classes that conflict with a task on the node which they cannot evict."""
@@ -161,12 +151,9 @@ class VictimReach(Struct):
         is_named = self.is_guarded and victim.demand.types & victim.group.queue.guarantee_mask
         return bool(is_named) and not victim.tasks[0].elastic_gang
 
-    def _is_out_of_scope(self, group: VictimGroup) -> bool:
-        return group.protection == NEVER_A_VICTIM or self.scope not in group.queue.path_to_root
-
     def _is_protected(self, victim: Victim) -> bool:
         queue = victim.group.queue
-        if self._is_out_of_scope(victim.group):
+        if victim.group.protection == NEVER_A_VICTIM or self.scope not in queue.path_to_root:
             return True
         return self._is_under_guarantee(victim) and not victim.demand.types & queue.above_guarantee(
             self.base.used(queue)

@@ -198,8 +198,9 @@ class ClassIndex:
         return VectorIndex(classes, column, (len(self._columns) + len(self._mixed_columns)) * _SLOTS_BETWEEN_INDEXES)
 
     def _add_mixed_gang(self, slot: int, gang: PendingClass) -> None:
-        for column in () if self._mixed_columns else MIXED_GANG_COLUMNS:
-            self._mixed_columns[column] = self._new_column(self._mixed_gangs, column)
+        if not self._mixed_columns:
+            for column in MIXED_GANG_COLUMNS:
+                self._mixed_columns[column] = self._new_column(self._mixed_gangs, column)
         self._mixed_gangs += [None] * (slot + 1 - len(self._mixed_gangs))
         self._mixed_gangs[slot] = gang
         for index in self._mixed_columns.values():

@@ -22,7 +22,7 @@ class ClassOrder:
         self._children: dict[QueueHeap, GroupOrder[QueueHeap]] = {}
         self._leaves: dict[QueueHeap, LeafOrder] = {}
         self.slots_to_review = 0
-        """The lowest so many. It counts those that an explanation has placed too, which must not move a slice's end."""
+        """Slots below this may be misplaced. An explanation never lowers it, so that it cannot move a slice's end."""
 
     def in_leaf(self, leaf: QueueHeap) -> Bitmap:
         return self._leaves[leaf].slots.bitmap() if leaf in self._leaves else 0

@@ -29,7 +29,7 @@ def needs_search(node_set: NodeSet, gang: Shape) -> bool:
 
 
 def fails_in_any_order(node_set: NodeSet, gang: Shape, first: Shape) -> bool:
-    """Whether it settles the gang's failure that its first kind of member has found too few places."""
+    """The gang's first kind of member has found too few places. True if no other order of placing could help."""
     if _has_several_rules(node_set, first) or (first.constraints and first.constraints.affinity):
         return False
     others = [(each.constraints or UNCONSTRAINED).identity for each in gang.members if each is not first]

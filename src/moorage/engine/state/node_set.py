@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 MAX_ROOMS_KEPT = 256
 NODES_SAMPLED = 64
 MAX_NODES_AVOIDED = 32
+"""A task that avoids no more nodes than this shares a node index, and passes over them in each search."""
 
 _Layout = tuple[tuple[NumaNode, ...], tuple[Device, ...], TopologyPolicy, TopologyScope]
 
